@@ -1,0 +1,55 @@
+"""Notes and progress, on standard error."""
+
+import os
+import re
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
+
+LOG_INTERVAL = 15  # seconds between progress lines where there is no terminal to redraw
+CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def visible(text: str) -> str:
+    """Spell out control characters, so that text from a file or a model cannot drive the terminal."""
+    return CONTROL.sub(lambda match: f"\\x{ord(match[0]):02x}", text)
+
+
+def is_main_process() -> bool:
+    return os.environ.get("RANK", "0") == "0"
+
+
+def say(text: str) -> None:
+    if is_main_process():
+        print(visible(text), file=sys.stderr, flush=True)
+
+
+@contextmanager
+def progress(label: str, total: int | None, done: int = 0) -> Iterator[Callable[..., None]]:
+    """Yields `advance(amount, note)`, which shows a bar on a terminal and occasional lines in a log."""
+    live = sys.stderr.isatty() and is_main_process()
+    columns = TextColumn(label, markup=False), BarColumn(20), MofNCompleteColumn()
+    status = TextColumn("{task.description}", markup=False)
+    start = logged = time.monotonic()
+    count = done
+    with Progress(*columns, status, console=Console(stderr=True, quiet=not live), transient=True) as bar:
+        task = bar.add_task("", total=total, completed=done)
+
+        def advance(amount: int = 1, note: str = "") -> None:
+            nonlocal count, logged
+            count += amount
+            now = time.monotonic()
+            if total and count > done:
+                left = (now - start) / (count - done) * (total - count)
+                note = f"{timedelta(seconds=round(left))} left  {note}"
+            bar.update(task, completed=count, description=note)
+            if not live and (now - logged > LOG_INTERVAL or (note and total == count)):
+                say(f"{label} {count:,}{f'/{total:,}' if total else ''}  {note}".rstrip())
+                logged = now
+
+        yield advance

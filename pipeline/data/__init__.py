@@ -1,0 +1,1 @@
+"""Groups, and how files become groups. Imports no torch."""

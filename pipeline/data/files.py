@@ -1,0 +1,303 @@
+"""Containers: a file becomes a stream of records, each with the line that it starts on."""
+
+import csv
+import gzip
+import json
+import re
+import zipfile
+import zlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from datetime import datetime, time
+from itertools import chain, islice
+from pathlib import Path
+from typing import Any, TextIO
+
+from pipeline.data import limits
+from pipeline.data.values import Typed, show
+from pipeline.errors import UserError, first_line, suggest
+
+Record = tuple[int, dict[str, Any]]
+Cells = tuple[int, list[str]]
+# Rates a row of cells as a header: 0 if it marks no shape, else the number of columns that it names.
+HeaderRating = Callable[[Sequence[str]], int]
+
+KINDS = {
+    **dict.fromkeys([".json", ".jsonl", ".ndjson"], "json"),
+    **dict.fromkeys([".csv", ".tsv"], "table"),
+    ".parquet": "parquet",
+    ".xlsx": "workbook",
+    ".txt": "lines",
+}
+HEADER_SEARCH = 30  # rows in which a header is looked for
+BLOCK = 1 << 20
+NOT_UTF8 = re.compile("[\x00\udc80-\udcff]")
+BETWEEN_RECORDS = re.compile(r"[\s\ufeff]*")
+
+
+def kind(path: Path) -> str | None:
+    return KINDS.get(Path(path.name.lower().removesuffix(".gz")).suffix)
+
+
+def malformed(path: Path | str, line: int, cause: object) -> UserError:
+    return UserError(f"{path}, line {line}: {str(cause).rstrip('.')}.")
+
+
+def read_file(path: Path, rate: HeaderRating, sheet: str | None = None) -> Iterator[Record]:
+    try:
+        match kind(path):
+            case "json":
+                yield from read_json(path)
+            case "table":
+                yield from read_table(path, rate)
+            case "parquet":
+                yield from read_parquet(path)
+            case "workbook":
+                yield from read_workbook(path, rate, sheet)
+            case "lines":
+                yield from read_prompts(path, rate)
+            case _:
+                raise UserError(f"{path}: cannot tell the format. Give the file one of the endings {' '.join(KINDS)}.")
+    except (OSError, EOFError, zlib.error) as error:
+        raise UserError(f"{path} cannot be read: {first_line(error)}.") from error
+
+
+def open_binary(path: Path) -> Any:
+    return gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb")
+
+
+def open_text(path: Path) -> TextIO:
+    opener: Any = gzip.open if path.suffix.lower() == ".gz" else open
+    file: TextIO = opener(path, "rt", encoding="utf-8-sig", errors="surrogateescape")
+    return file
+
+
+def require_utf8(path: Path, line: int, text: str) -> None:
+    if bad := NOT_UTF8.search(text):
+        raise malformed(path, line + text.count("\n", 0, bad.start()), "this is not UTF-8 text. Save the file as UTF-8")
+
+
+def lines(path: Path) -> Iterator[str]:
+    with open_text(path) as file:
+        for number, line in enumerate(iter(lambda: file.readline(limits.ROW_CHARACTERS + 1), ""), 1):
+            if len(line) > limits.ROW_CHARACTERS:
+                raise malformed(path, number, limits.ROW_TOO_LARGE)
+            require_utf8(path, number, line)
+            yield line
+
+
+def read_prompts(path: Path, rate: HeaderRating) -> Iterator[Record]:
+    """One prompt a line, unless this is a table or JSON under a .txt name, which would make nonsense prompts."""
+    opening = next((line.strip() for line in lines(path) if line.strip()), "")
+    if re.match(r'(\[\s*)?\{\s*"[^"]+"\s*:|[\[{]$', opening):
+        yield from read_json(path)
+    elif any(rate(opening.split(separator)) > 1 for separator in ",;\t"):
+        yield from read_table(path, rate)
+    else:
+        yield from ((number, {"prompt": line.strip()}) for number, line in enumerate(lines(path), 1))
+
+
+class JsonStream:
+    """A window on a JSON file, so that an array of any length is read one element at a time."""
+
+    def __init__(self, path: Path, file: TextIO) -> None:
+        self.path, self.file = path, file
+        self.decoder = json.JSONDecoder(parse_float=Typed)
+        self.text, self.at, self.line = "", 0, 1
+
+    def extend(self) -> bool:
+        block = self.file.read(BLOCK)
+        self.text, self.at = self.text[self.at :] + block, 0
+        require_utf8(self.path, self.line, self.text)
+        return bool(block)
+
+    def move(self, to: int) -> None:
+        self.line += self.text.count("\n", self.at, to)
+        self.at = to
+
+    def peek(self) -> str:
+        """The next character that is not white space, or nothing at the end of the file."""
+        while True:
+            gap = BETWEEN_RECORDS.match(self.text, self.at)
+            self.move(gap.end() if gap else self.at)
+            if self.at < len(self.text) or not self.extend():
+                return self.text[self.at : self.at + 1]
+
+    def take(self, character: str) -> bool:
+        if found := self.peek() == character:
+            self.at += 1
+        return found
+
+    def record(self) -> Record:
+        self.peek()
+        value, end = self.decode()
+        line = self.line
+        if end - self.at > limits.ROW_CHARACTERS:
+            raise malformed(self.path, line, limits.ROW_TOO_LARGE)
+        brackets = self.text.count("[", self.at, end) + self.text.count("{", self.at, end)
+        if brackets > limits.NESTING and depth(value) > limits.NESTING:
+            raise malformed(self.path, line, limits.ROW_TOO_DEEP)
+        self.move(end)
+        if isinstance(value, str):
+            return line, {"prompt": value}
+        if not isinstance(value, dict):
+            raise malformed(self.path, line, f"expected an object with named columns, found {show(value)}")
+        return line, value
+
+    def decode(self) -> tuple[Any, int]:
+        while True:
+            try:
+                return self.decoder.raw_decode(self.text, self.at)
+            except RecursionError:
+                raise malformed(self.path, self.line, limits.ROW_TOO_DEEP) from None
+            except json.JSONDecodeError as error:
+                cut_off = error.msg.startswith("Unterminated string") or error.pos > len(self.text) - 16
+                if cut_off and len(self.text) - self.at > limits.ROW_CHARACTERS:
+                    raise malformed(self.path, self.line, limits.ROW_TOO_LARGE) from None
+                line = self.line + self.text.count("\n", self.at, error.pos)
+                if not cut_off or not self.extend():
+                    place = f"column {error.colno}" if line == self.line else f"line {line}"
+                    cause = f"the row is not valid JSON ({error.msg.removesuffix(' at')} at {place})"
+                    raise malformed(self.path, self.line, cause) from None
+            except ValueError as error:
+                raise malformed(self.path, self.line, first_line(error)) from None
+
+
+def depth(value: Any) -> int:
+    levels, level = 0, [value]
+    while level := [each.values() if isinstance(each, dict) else each for each in level if isinstance(each, list | dict)]:
+        levels, level = levels + 1, list(chain.from_iterable(level))
+    return levels
+
+
+def read_json(path: Path) -> Iterator[Record]:
+    """An array of rows or rows one after another, whatever the file's ending says."""
+    with open_text(path) as file:
+        stream = JsonStream(path, file)
+        while stream.peek():
+            if not stream.take("["):
+                yield stream.record()
+                continue
+            while not stream.take("]"):
+                yield stream.record()
+                if not stream.take(",") and stream.peek() != "]":
+                    raise malformed(path, stream.line, "expected a comma or the ] that closes the array")
+
+
+def split_cells(path: Path, separator: str) -> Iterator[Cells]:
+    csv.field_size_limit(limits.ROW_CHARACTERS)
+    start, size = 1, 0
+
+    def measured() -> Iterator[str]:
+        nonlocal size
+        for line in lines(path):
+            if (size := size + len(line)) > limits.ROW_CHARACTERS:
+                raise malformed(path, start, f"{limits.ROW_TOO_LARGE}, or close its quotation mark")
+            yield line
+
+    reader = csv.reader(measured(), delimiter=separator, strict=True, skipinitialspace=False)
+    try:
+        for cells in reader:
+            yield start, cells
+            start, size = reader.line_num + 1, 0
+    except csv.Error as error:
+        cause = f'a quoted cell is not closed properly ({error}). Quote the whole cell and write " inside it as ""'
+        raise malformed(path, start, cause) from None
+
+
+def read_table(path: Path, rate: HeaderRating) -> Iterator[Record]:
+    """The separator is the one that gives the best header."""
+
+    def quality(separator: str) -> tuple[int, int]:
+        best = (0, 0)
+        try:
+            for _, cells in islice(split_cells(path, separator), HEADER_SEARCH):
+                best = max(best, (rating := rate(cells), len(cells) if rating or not best[0] else 0))
+        except UserError:
+            pass  # a wrong separator misreads quotes; the right one reports a real fault below
+        return best
+
+    separator = max("\t,;|" if ".tsv" in path.name.lower() else ",;\t|", key=quality)
+    return under_header(path, split_cells(path, separator), rate)
+
+
+def under_header(path: Path, rows: Iterable[Cells], rate: HeaderRating) -> Iterator[Record]:
+    filled = ((line, cells) for line, cells in rows if any(cell.strip() for cell in cells))
+    opening = list(islice(filled, HEADER_SEARCH))
+    if not opening:
+        return
+    top = max(range(len(opening)), key=lambda index: (rate(opening[index][1]), len(opening[index][1]), -index))
+    line, header = opening[top]
+    names = [name.strip() for name in header]
+    folded = [name.casefold() for name in names if name]
+    if len(set(folded)) < len(folded):
+        twice = next(name for name in folded if folded.count(name) > 1)
+        raise malformed(path, line, f"two columns are named {show(twice)}. Rename one")
+    for line, cells in chain(opening[top + 1 :], filled):
+        if any(cell.strip() for cell in cells[len(names) :]):
+            cause = f"the row has {len(cells)} cells under {len(names)} columns. Quote text that holds the separator"
+            raise malformed(path, line, cause)
+        if cells != header:
+            padded = cells + [""] * (len(names) - len(cells))
+            yield line, {name: cell for name, cell in zip(names, padded, strict=False) if name}
+
+
+def read_workbook(path: Path, rate: HeaderRating, sheet: str | None) -> Iterator[Record]:
+    import openpyxl
+
+    def rows(name: str) -> Iterator[Cells]:
+        book[name].reset_dimensions()  # some writers state a wrong size, which would cut the sheet short
+        return enumerate(([displayed(cell) for cell in row] for row in book[name].iter_rows()), 1)
+
+    with open_binary(path) as file:
+        try:
+            if sum(member.file_size for member in zipfile.ZipFile(file).infolist()) > limits.WORKBOOK_BYTES:
+                raise UserError(f"{path} unpacks to more than {limits.WORKBOOK_BYTES:,} bytes. Save it as CSV.")
+            book = openpyxl.load_workbook(file, read_only=True, data_only=True)
+            names = [page.title for page in book.worksheets]
+            if sheet is not None and sheet not in names:
+                raise UserError(f"{path} has no sheet '{sheet}'. {suggest(sheet, names)}")
+            fitting = [name for name in names if any(rate(cells) for _, cells in islice(rows(name), HEADER_SEARCH))]
+            if sheet is None and len(fitting) > 1:
+                raise UserError(f"{path} has data on the sheets {', '.join(fitting)}. Choose one with ,sheet=NAME.")
+            yield from under_header(path, rows(sheet or (fitting or names)[0]), rate)
+        except (zipfile.BadZipFile, KeyError, SyntaxError, ValueError) as error:
+            raise UserError(f"{path} is not a readable xlsx workbook: {first_line(error)}.") from error
+
+
+def displayed(cell: Any) -> str:
+    """A cell as the spreadsheet shows it, so that 7 formatted as 000 is `007`."""
+    value = cell.value
+    if isinstance(value, bool):
+        return str(value).upper()
+    if isinstance(value, datetime) and value.time() == time():
+        return value.date().isoformat()
+    if isinstance(value, int | float):
+        if form := re.fullmatch(r"(#,##)?(0+)(?:\.(0+))?(%?)", cell.number_format):
+            grouped, digits, decimals, percent = form.groups("")
+            width = len(digits) + len(decimals) + bool(decimals)
+            return format(value, f"0{width}{',' if grouped else ''}.{len(decimals)}{percent or 'f'}")
+        return format(value, ".15g")
+    return "" if value is None else str(value).replace("_x000D_", "").replace("\r\n", "\n")
+
+
+def read_parquet(path: Path) -> Iterator[Record]:
+    import pyarrow
+    import pyarrow.parquet
+
+    with open_binary(path) as file:
+        try:
+            yield from read_batches(path, pyarrow.parquet.ParquetFile(file).iter_batches(batch_size=64))
+        except pyarrow.ArrowException as error:
+            raise UserError(f"{path} is not a readable Parquet file: {first_line(error)}") from error
+
+
+def read_batches(name: Path | str, batches: Iterable[Any]) -> Iterator[Record]:
+    """Arrow record batches or tables. A row's number stands in for its line."""
+    start = 1
+    for batch in batches:
+        if batch.nbytes > limits.ROW_CHARACTERS:
+            for index in range(len(batch)):
+                if batch.slice(index, 1).nbytes > limits.ROW_CHARACTERS:
+                    raise malformed(name, start + index, limits.ROW_TOO_LARGE)
+        yield from enumerate(batch.to_pylist(), start)
+        start += len(batch)

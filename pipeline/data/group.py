@@ -1,0 +1,117 @@
+"""The one record that every stage learns from: a prompt, K responses and comparisons between them."""
+
+import unicodedata
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import dataclass, field
+from itertools import combinations
+from typing import Any, NamedTuple
+
+from pipeline.hashing import number
+
+Message = dict[str, Any]
+
+
+class Malformed(Exception):
+    """A row that is not what its columns promise. It stops the command."""
+
+
+class Unusable(Exception):
+    """A well-formed row that cannot be learnt from. It is skipped and counted under this reason."""
+
+
+@dataclass(frozen=True, slots=True)
+class Response:
+    message: Message
+    finished: bool = True
+    flags: tuple[str, ...] = ()
+    tokens: tuple[int, ...] = ()  # as sampled; empty for a response read from a file
+
+    @property
+    def text(self) -> str:
+        return str(self.message["content"])
+
+    @property
+    def empty(self) -> bool:
+        return not self.text.strip() and not self.message.get("tool_calls")
+
+
+class Comparison(NamedTuple):
+    """`share` of the vote went to response `first` against `second`: 1, 0, 0.5 for a tie, or between."""
+
+    first: int
+    second: int
+    share: float
+
+
+@dataclass(frozen=True, slots=True)
+class Group:
+    prompt: list[Message]
+    responses: Sequence[Response] = ()
+    comparisons: Sequence[Comparison] = ()
+    tools: list[dict[str, Any]] | None = None
+    all_bad: bool = False
+    conversational: bool = True  # False where the file gave the prompt as plain text
+    annotator: str | None = None
+    columns: dict[str, Any] = field(default_factory=dict)  # the row as read, for reward functions
+
+    @property
+    def key(self) -> int:
+        """Decides the split. Only the opening question counts, so all turns of a conversation fall on one side."""
+        opening = next(message["content"] for message in self.prompt if message["role"] == "user")
+        return number(" ".join(unicodedata.normalize("NFKC", opening).casefold().split()))
+
+    @property
+    def identity(self) -> int:
+        """Equal for groups whose prompts are exactly the same."""
+        return number(self.prompt, self.tools)
+
+
+def user(text: str) -> Message:
+    return {"role": "user", "content": text}
+
+
+def assistant(text: str) -> Message:
+    return {"role": "assistant", "content": text}
+
+
+def from_scores(scores: Sequence[float | None]) -> list[Comparison]:
+    """Compare every two responses that have a score; the higher wins."""
+    scored = [(index, score) for index, score in enumerate(scores) if score is not None]
+    return [Comparison(i, j, 0.5 if a == b else float(a > b)) for (i, a), (j, b) in combinations(scored, 2)]
+
+
+def pool(names: Sequence[Hashable | None], votes: Iterable[Comparison]) -> tuple[list[int], list[Comparison]]:
+    """Merge responses of the same name, drop those named None, and average the votes on each pair.
+
+    Returns the indices of the responses that are still compared, and comparisons renumbered to match.
+    """
+    first_seen: dict[Hashable, int] = {}
+    same = [None if name is None else first_seen.setdefault(name, index) for index, name in enumerate(names)]
+    shares = defaultdict(list)
+    for first, second, share in votes:
+        i, j = same[first], same[second]
+        if i is not None and j is not None and i != j:
+            shares[min(i, j), max(i, j)].append(share if i < j else 1 - share)
+    kept = sorted({index for pair in shares for index in pair})
+    place = {index: position for position, index in enumerate(kept)}
+    return kept, [Comparison(place[i], place[j], sum(cast) / len(cast)) for (i, j), cast in shares.items()]
+
+
+def standings(count: int, comparisons: Iterable[Comparison]) -> list[float | None]:
+    """Each response's mean share of the vote, or None if it was never compared."""
+    shares: list[list[float]] = [[] for _ in range(count)]
+    for first, second, share in comparisons:
+        shares[first].append(share)
+        shares[second].append(1 - share)
+    return [sum(won) / len(won) if won else None for won in shares]
+
+
+def agreement(scores: Sequence[float], comparisons: Iterable[Comparison]) -> float | None:
+    """How often the higher score went to the preferred response. Equal scores count half, tied votes not at all."""
+    hits = [
+        0.5 if scores[first] == scores[second] else float((scores[first] > scores[second]) == (share > 0.5))
+        for first, second, share in comparisons
+        if share != 0.5
+    ]
+    return sum(hits) / len(hits) if hits else None

@@ -1,0 +1,102 @@
+"""Sources become a stream of groups, each with its place in a file."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import chain, islice
+from typing import Any
+
+from pipeline.data import shapes, values
+from pipeline.data.files import Record, malformed
+from pipeline.data.group import Group, Malformed, Unusable
+from pipeline.data.sources import Part, Source, parts
+from pipeline.errors import UserError, suggest
+
+
+@dataclass(frozen=True, slots=True)
+class Entry:
+    """A group, or the reason why a row gave none."""
+
+    file: str
+    line: int
+    shape: str
+    content: Group | Unusable
+
+
+def read(sources: Sequence[Source]) -> Iterator[Entry]:
+    for source in sources:
+        entries = islice(chain.from_iterable(read_part(source, part) for part in parts(source)), source.limit)
+        if (first := next(entries, None)) is None:
+            raise UserError(f"{source.path} holds no rows.")
+        yield first
+        yield from entries
+
+
+def read_part(source: Source, part: Part) -> Iterator[Entry]:
+    mapping = tuple(source.columns.items())
+    shape: shapes.Shape | None = None
+    flat: list[Record] = []
+    for line, record in part.records():
+        if all(map(values.blank, record.values())):
+            continue
+        if isinstance(record.get("data"), dict) and "annotations" in record:
+            record = record | record["data"]
+        names = shapes.name_columns(tuple(record), mapping)
+        row = {ours: record[theirs] for ours, theirs in names.items()}
+        own = shapes.recognise(tuple(names))
+        if shape is None:
+            shape = first_shape(source, part.name, line, record, own)
+        if own is shapes.FLAT_TREE:
+            flat.append((line, {name: row.get(name) for name in FLAT_COLUMNS}))
+        elif own is None:
+            yield Entry(part.name, line, shape.name, Unusable("missing columns"))
+        else:
+            yield from convert(part.name, line, own, row, {} if own is shapes.TREE else record)
+    for line, root in grow_trees(part.name, flat):
+        if values.blank(root["parent_id"]):
+            yield from convert(part.name, line, shapes.FLAT_TREE, {"prompt": root}, {})
+        else:
+            yield Entry(part.name, line, shapes.FLAT_TREE.name, Unusable("the parent message is missing"))
+
+
+def first_shape(source: Source, file: str, line: int, record: dict[str, Any], own: shapes.Shape | None) -> shapes.Shape:
+    present = {shapes.plain_name(name) for name in record}
+    for theirs in source.columns.values():
+        if shapes.plain_name(theirs) not in present:
+            raise malformed(file, line, f"there is no column '{theirs}'. {suggest(theirs, record)}")
+    if own is None:
+        found = ", ".join(values.show(name) for name in list(record)[:12])
+        remedy = f"{source.path},prompt=COLUMN,response=COLUMN (or chosen= and rejected=)"
+        raise malformed(file, line, f"the columns {found} match no known shape. Say what they hold, as in {remedy}")
+    return own
+
+
+def convert(file: str, line: int, shape: shapes.Shape, row: shapes.Row, columns: dict[str, Any]) -> Iterator[Entry]:
+    try:
+        for group in shape.read(row):
+            yield Entry(file, line, shape.name, replace(group, columns=columns) if isinstance(group, Group) else group)
+    except Unusable as reason:
+        yield Entry(file, line, shape.name, reason)
+    except Malformed as cause:
+        raise malformed(file, line, cause) from None
+
+
+FLAT_COLUMNS = ("message_id", "parent_id", "role", "text", "rank", "deleted", "review_result")
+
+
+def grow_trees(file: str, flat: Sequence[Record]) -> Iterable[Record]:
+    """Link OpenAssistant's flat messages, which come in any order, and return those with no parent in the file."""
+    replies = defaultdict(list)
+    seen = set()
+    for line, node in flat:
+        try:
+            name, review = values.text(node["message_id"]), node["review_result"]
+            node |= {"deleted": values.truth(node["deleted"]), "review_result": values.blank(review) or values.truth(review)}
+            replies[values.text(node["parent_id"])].append(node)
+        except (Malformed, Unusable) as cause:
+            raise malformed(file, line, cause) from None
+        if not name or name in seen:
+            raise malformed(file, line, f"the message id {values.show(name)} is empty or used twice")
+        seen.add(name)
+        node["replies"] = replies[name]
+    return [(line, node) for line, node in flat if values.text(node["parent_id"]) not in seen]

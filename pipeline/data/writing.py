@@ -1,0 +1,53 @@
+"""Groups as JSON, in the three shapes that the pipeline writes."""
+
+from collections.abc import Callable
+from typing import Any
+
+from pipeline.data.group import Group, Response, Unusable, assistant, from_scores, standings
+from pipeline.data.uses import Use
+
+Json = dict[str, Any]
+
+
+def response_json(response: Response) -> str | Json:
+    if response.message == assistant(response.text) and response.finished and not response.flags:
+        return response.text
+    return response.message | {"finished": response.finished, "flags": list(response.flags)}
+
+
+def group_json(group: Group) -> Json:
+    """Comparisons are written as ranks wherever ranks say exactly the same."""
+    row: Json = {"prompt": group.prompt if group.conversational else group.prompt[0]["content"]}
+    row["responses"] = [response_json(response) for response in group.responses]
+    if group.comparisons:
+        shares = standings(len(group.responses), group.comparisons)
+        if None not in shares and sorted(group.comparisons) == from_scores(shares):
+            row["ranks"] = [1 + sum((other or 0) > (share or 0) for other in shares) for share in shares]
+        else:
+            row["comparisons"] = [comparison._asdict() for comparison in group.comparisons]
+    extras = {"tools": group.tools, "all_bad": group.all_bad, "annotator": group.annotator}
+    return row | {name: value for name, value in extras.items() if value}
+
+
+def to_messages(group: Group) -> list[Json]:
+    return [{"messages": [*group.prompt, group.responses[0].message]} | ({"tools": group.tools} if group.tools else {})]
+
+
+def to_pairs(group: Group) -> list[Json]:
+    """A pair cannot hold a tie, or say that a response was cut off, so those comparisons give no row."""
+    rows = []
+    for first, second, share in group.comparisons:
+        chosen, rejected = (group.responses[index] for index in ((first, second) if share > 0.5 else (second, first)))
+        if share != 0.5 and chosen.finished and rejected.finished:
+            pair = {"prompt": group.prompt, "chosen": [chosen.message], "rejected": [rejected.message]}
+            rows.append(pair | ({"tools": group.tools} if group.tools else {}))
+    if not rows:
+        raise Unusable("only ties or unfinished responses")
+    return rows
+
+
+WRITERS: dict[str, tuple[Use, Callable[[Group], list[Json]]]] = {
+    "messages": ("demonstrations", to_messages),
+    "pairs": ("preferences", to_pairs),
+    "groups": ("groups", lambda group: [group_json(group)]),
+}

@@ -1,0 +1,22 @@
+"""The error that a user can act on."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class UserError(Exception):
+    """A mistake in a command, setting or file. The message gives the cause and the remedy."""
+
+
+def suggest(word: str, known: Iterable[str]) -> str:
+    """A sentence that names the known word nearest to a misspelt one."""
+    choices = list(known)
+    if nearest := get_close_matches(word, choices, n=1, cutoff=0.5):
+        return f"Did you mean '{nearest[0]}'?"
+    return f"Choose from: {', '.join(choices)}."
+
+
+def first_line(error: BaseException) -> str:
+    """A library's error, cut down to fit inside one of our messages."""
+    lines = str(error).strip().splitlines()
+    return lines[0][:300] if lines else type(error).__name__

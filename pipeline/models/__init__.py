@@ -1,0 +1,1 @@
+"""Models: loading, rendering, batch layouts, scoring, sampling and rewards."""

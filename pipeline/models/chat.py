@@ -1,0 +1,241 @@
+"""The one renderer: messages become the tokens that are trained on, scored and generated from."""
+
+import copy
+import re
+from collections.abc import Iterable, Sequence
+from functools import cached_property
+from os.path import commonprefix
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from jinja2 import TemplateError
+from tokenizers import AddedToken
+
+from pipeline.data.census import TEMPLATE
+from pipeline.data.group import Message, Response, Unusable, assistant, user
+from pipeline.errors import UserError, first_line
+from pipeline.hashing import digest
+from pipeline.models import templates
+
+Tools = list[dict[str, Any]] | None
+
+# Unicode non-characters. BREAK, set inside a control token's spelling, marks it as a message's own text.
+BREAK = "\ufdd0\ufdd1\ufdd0"
+ALIAS = "\ufdd2\ufdd3{}\ufdd2"
+MARK = "Zq7mark"
+PROBE = [user("a"), assistant("b"), user("c")]
+
+
+class Turn(NamedTuple):
+    prompt: list[int]  # exactly what generation starts from
+    response: list[int]  # up to and including the stop token, if it finished
+    whole: list[int]  # the finished conversation, as `apply_chat_template` gives it
+
+
+def choose_template(tokenizer: Any, choice: str) -> str:
+    has_markers = all(marker in tokenizer.get_added_vocab() for marker in templates.CHATML_MARKERS)
+    if choice == "auto" and tokenizer.chat_template:
+        return str(tokenizer.get_chat_template())
+    if choice == "auto":
+        choice = "chatml" if has_markers else "plain"
+    if choice == "chatml" and not has_markers:
+        raise UserError("This vocabulary has no ChatML markers, and it is never resized. Use --template plain.")
+    if choice not in templates.SUPPLIED:
+        if not Path(choice).is_file():
+            raise UserError(f"The template '{choice}' is not auto, chatml, plain, none or the path of a Jinja file.")
+        return Path(choice).read_text(encoding="utf-8-sig")
+    starts_with_bos = tokenizer("a")["input_ids"][0] == tokenizer.bos_token_id
+    return ("{{ bos_token }}" if starts_with_bos else "") + templates.SUPPLIED[choice]
+
+
+class Chat:
+    def __init__(self, tokenizer: Any, template: str = "auto", stop_tokens: Iterable[int] = ()) -> None:
+        if not hasattr(tokenizer, "backend_tokenizer"):
+            raise UserError(f"{tokenizer.name_or_path} has no tokenizer.json. Save its fast tokenizer beside it.")
+        self.tokenizer = tokenizer
+        tokenizer.chat_template = self.template = choose_template(tokenizer, template)
+        self.continues_text = self.template.endswith(templates.NONE)
+        self.backend = tokenizer.backend_tokenizer
+        self.backend.no_truncation()
+        self.backend.no_padding()
+        try:
+            self.sample = self.apply([*PROBE, assistant(MARK)], None, generation=False)
+            opening = self.apply(PROBE, None, generation=True)
+        except Unusable as reason:
+            raise UserError(f"A plain conversation does not render: {reason}. Try --template plain.") from None
+        added = self.backend.get_added_tokens_decoder()
+        # Some vocabularies do not mark their role markers as special. Reasoning tags are for messages to use.
+        self.control: dict[int, AddedToken] = {
+            index: token
+            for index, token in added.items()
+            if token.special or (re.fullmatch(r"[<\[].+[>\]]", token.content) and token.content in opening)
+            if token.special or "think" not in token.content.lower()
+        }
+        spellings = sorted((token.content for token in self.control.values()), key=len, reverse=True)
+        self.spelling = re.compile("|".join(map(re.escape, spellings)) or "(?!)")
+        closing = [index for index in self.encode(self.sample.rpartition(MARK)[2]) if index in self.control]
+        self.end_of_turn: int = closing[0] if closing else tokenizer.eos_token_id
+        if self.end_of_turn is None:
+            raise UserError(f"{tokenizer.name_or_path} has no end-of-sequence token, so it cannot learn to stop.")
+        self.stop_tokens = sorted({self.end_of_turn, tokenizer.eos_token_id, *stop_tokens} - {None})
+        self.markers = sorted({index for index in self.encode(self.sample) if index in self.control} | {self.end_of_turn})
+        self.choose_padding()
+
+    def choose_padding(self) -> None:
+        """Stock classifiers score the last token that is not padding, so padding must not be the template's last."""
+        last = self.encode(self.sample)[-1]
+        special = [index for index, token in sorted(self.control.items()) if token.special]
+        unused = [index for index in special if index not in self.markers]
+        choices = [self.tokenizer.pad_token_id, self.tokenizer.eos_token_id, *unused]
+        self.pad: int = next((index for index in choices if index not in (None, last)), last)
+        self.tokenizer.pad_token = self.backend.id_to_token(self.pad)
+
+    @cached_property
+    def fingerprint(self) -> str:
+        # The sample is included because some templates print today's date.
+        return digest(self.backend.to_str(), self.template, self.sample, self.stop_tokens, self.pad)
+
+    def prompt(self, messages: Sequence[Message], tools: Tools = None) -> list[int]:
+        return self.encode(self.render(messages, tools, generation=True))
+
+    def whole(self, messages: Sequence[Message], tools: Tools = None) -> list[int]:
+        return self.encode(self.render(messages, tools, generation=False))
+
+    def scored(self, whole: list[int]) -> list[int]:
+        """What a reward model reads: the conversation up to the token that a stock classifier would score."""
+        end = len(whole)
+        while end > 1 and whole[end - 1] == self.pad:
+            end -= 1
+        return whole[:end]
+
+    def turns(self, messages: Sequence[Message], responses: Sequence[Response], tools: Tools = None) -> list[Turn]:
+        opening = self.render(messages, tools, generation=True)
+        prompt = self.encode(opening)
+        result = []
+        for response in responses:
+            text = self.render([*messages, response.message], tools, generation=False)
+            whole = self.encode(text)
+            if whole[: len(prompt)] == prompt:
+                tokens = whole[len(prompt) :]
+            else:
+                tokens = self.encode_continuation(self.continuation(opening, text, response.message))
+            stop = next((index for index, token in enumerate(tokens) if token in self.stop_tokens), len(tokens))
+            ending = (tokens[stop : stop + 1] or [self.end_of_turn]) if response.finished else []
+            result.append(Turn(prompt, tokens[:stop] + ending, whole))
+        return result
+
+    def continuation(self, opening: str, text: str, message: Message) -> str:
+        """The response's text after the generation prompt, where the finished conversation is tokenised otherwise."""
+        if text.startswith(opening):
+            return text[len(opening) :]
+        # The template's generation prompt holds something that it leaves out of finished turns.
+        content = self.protect(message["content"])
+        cue = opening[len(commonprefix([opening, text])) :]
+        thinking = opening.rfind("<think>") > opening.rfind("</think>") and "think>" in cue
+        if message.get("tool_calls"):
+            raise Unusable(f"{TEMPLATE} writes tool calls without its generation prompt")
+        if not thinking:
+            return str(content)
+        reasoning, closed, answer = content.removeprefix("<think>").partition("</think>")
+        if not closed:
+            reasoning, answer = self.protect(message.get("reasoning_content", "")), content
+        return f"{reasoning.strip()}\n</think>\n\n{answer.lstrip()}"
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        return str(self.backend.decode(list(tokens), skip_special_tokens=False))
+
+    def response(self, prompt: Sequence[int], tokens: Sequence[int]) -> Response:
+        """Sampled tokens as a message. They are decoded after the prompt, which keeps a leading space."""
+        stopped = bool(tokens) and tokens[-1] in self.stop_tokens
+        lead = self.decode(prompt[-4:])
+        text = self.decode([*prompt[-4:], *tokens[: len(tokens) - stopped]])[len(lead) :]
+        content = text if self.continues_text else text.strip()
+        return Response(assistant(content), finished=stopped or self.continues_text, tokens=tuple(tokens))
+
+    def render(self, messages: Sequence[Message], tools: Tools, generation: bool) -> str:
+        used = {
+            "system messages": any(message["role"] == "system" for message in messages),
+            "tools": bool(tools),
+            "tool calls": any("tool_calls" in message for message in messages),
+            "tool results": any(message["role"] == "tool" for message in messages),
+        }
+        for feature in self.dropped:
+            if used[feature]:
+                raise Unusable(f"{TEMPLATE} cannot show {feature}")
+        return self.apply(self.protect(list(messages)), self.protect(tools), generation)
+
+    def apply(self, messages: list[Message], tools: Tools, generation: bool) -> str:
+        try:
+            rendered = self.tokenizer.apply_chat_template(
+                messages, tools=tools, add_generation_prompt=generation, tokenize=False
+            )
+        except (TemplateError, TypeError, ValueError) as error:
+            raise Unusable(f"{TEMPLATE} refuses it: {first_line(error)[:100]}") from None
+        return str(rendered)
+
+    @cached_property
+    def dropped(self) -> list[str]:
+        """The features of a conversation that this template leaves out without a word."""
+        schema = {"name": "f", "description": MARK, "parameters": {"type": "object", "properties": {}}}
+        tools = [{"type": "function", "function": schema}]
+
+        def call(name: str) -> Message:
+            function = {"name": name, "arguments": {}}
+            return assistant("") | {"tool_calls": [{"type": "function", "id": "123456789", "function": function}]}
+
+        result = {"role": "tool", "name": "f", "tool_call_id": "123456789", "content": MARK}
+        probes: dict[str, tuple[list[Message], Tools]] = {
+            "system messages": ([{"role": "system", "content": MARK}, user("a"), assistant("b")], None),
+            "tools": ([user("a"), assistant("b")], tools),
+            "tool calls": ([user("a"), call(MARK)], None),
+            "tool results": ([user("a"), call("f"), result, assistant("b")], None),
+        }
+        missing = []
+        for feature, (messages, offered) in probes.items():
+            try:
+                if MARK not in self.apply(messages, offered, generation=False):
+                    missing.append(feature)
+            except Unusable:
+                continue  # the template will refuse such a row in its own words
+        return missing
+
+    def protect(self, value: Any) -> Any:
+        """Break up the spellings of control tokens in every string of a message."""
+        if isinstance(value, str):
+            return self.spelling.sub(lambda match: match[0][0] + BREAK + match[0][1:], value)
+        if isinstance(value, list):
+            return [self.protect(item) for item in value]
+        if isinstance(value, dict):
+            return {self.protect(name): self.protect(item) for name, item in value.items()}
+        return value
+
+    def encode(self, text: str) -> list[int]:
+        if BREAK in text:
+            return self.encode_literally(text)
+        return list(self.backend.encode(text, add_special_tokens=False).ids)
+
+    def encode_continuation(self, text: str) -> list[int]:
+        """Tokenise text as following other tokens, without the space that some tokenizers put before a start."""
+        return self.encode_literally(ALIAS.format("start") + text)[1:]
+
+    def encode_literally(self, text: str) -> list[int]:
+        """The template's control tokens go in under aliases, so that their usual spellings can be plain text."""
+        twin, real = self.twin
+        aliased = self.spelling.sub(lambda match: ALIAS.format(self.backend.token_to_id(match[0])), text)
+        tokens = twin.encode(aliased.replace(BREAK, ""), add_special_tokens=False).ids
+        if any(token in self.control and token != self.tokenizer.unk_token_id for token in tokens):
+            raise Unusable("the tokenizer cannot spell a control token as text")
+        return [real.get(token, token) for token in tokens]
+
+    @cached_property
+    def twin(self) -> tuple[Any, dict[int, int]]:
+        """A tokenizer that knows control tokens only by alias, and the real id of each alias."""
+        twin = copy.deepcopy(self.backend)
+        aliases = {
+            index: AddedToken(ALIAS.format(index), lstrip=token.lstrip, rstrip=token.rstrip, normalized=False)
+            for index, token in self.control.items()
+        }
+        twin.add_special_tokens([token.content for token in self.control.values() if not token.special])
+        twin.add_tokens([*aliases.values(), AddedToken(ALIAS.format("start"), normalized=False)])
+        twin.encode_special_tokens = True
+        return twin, {twin.token_to_id(alias.content): index for index, alias in aliases.items()}
