@@ -8,6 +8,14 @@ class UserError(Exception):
     """A mistake in a command, setting or file. The message gives the cause and the remedy."""
 
 
+class Interrupted(UserError):
+    """A run that was told to stop, and saved first. `status` is the exit status that a shell expects."""
+
+    def __init__(self, message: str, signal: int) -> None:
+        super().__init__(message)
+        self.status = 128 + signal
+
+
 def suggest(word: str, known: Iterable[str]) -> str:
     """A sentence that names the known word nearest to a misspelt one."""
     choices = list(known)

@@ -164,7 +164,9 @@ class JsonStream:
 
 def depth(value: Any) -> int:
     levels, level = 0, [value]
-    while level := [each.values() if isinstance(each, dict) else each for each in level if isinstance(each, list | dict)]:
+    while level := [
+        each.values() if isinstance(each, dict) else each for each in level if isinstance(each, list | dict)
+    ]:
         levels, level = levels + 1, list(chain.from_iterable(level))
     return levels
 

@@ -91,7 +91,10 @@ def grow_trees(file: str, flat: Sequence[Record]) -> Iterable[Record]:
     for line, node in flat:
         try:
             name, review = values.text(node["message_id"]), node["review_result"]
-            node |= {"deleted": values.truth(node["deleted"]), "review_result": values.blank(review) or values.truth(review)}
+            node |= {
+                "deleted": values.truth(node["deleted"]),
+                "review_result": values.blank(review) or values.truth(review),
+            }
             replies[values.text(node["parent_id"])].append(node)
         except (Malformed, Unusable) as cause:
             raise malformed(file, line, cause) from None

@@ -215,7 +215,9 @@ def read_pair(row: Row) -> Iterator[Group]:
 
 def common_opening(first: str, second: str) -> str:
     """The prompt of two plain texts: their common lines, else their common sentences, else their common words."""
-    same = next((i for i, (a, b) in enumerate(zip(first, second, strict=False)) if a != b), min(len(first), len(second)))
+    same = next(
+        (i for i, (a, b) in enumerate(zip(first, second, strict=False)) if a != b), min(len(first), len(second))
+    )
     for boundary in (r"\n", r"(?<=[.?!:])\s", r"\s"):
         if ends := [match.start() for match in re.finditer(boundary, first[:same]) if match.start()]:
             return first[: ends[-1]]

@@ -7,9 +7,9 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
+from pydantic import BaseModel, ConfigDict, Field, field_serializer, field_validator, model_validator
 
 from pipeline.data import files, shapes
 from pipeline.errors import UserError, first_line, suggest
@@ -17,6 +17,12 @@ from pipeline.hashing import digest, digest_files
 
 HUB_NAME = re.compile(r"\w[\w.-]*/[\w.-]+")
 SPLIT_WORDS = {"train": "train", "test": "test", **dict.fromkeys(["validation", "valid", "val", "dev"], "validation")}
+
+
+def without_password(text: str) -> str:
+    """Hide the password of any database URL in a text."""
+    hidden = re.sub(r"(://[^:/\s]*:)\S*@", r"\1***@", text)
+    return re.sub(r"([?&](?:ssl)?password=)[^&,\s]*", r"\1***", hidden)
 
 
 class Source(BaseModel):
@@ -32,6 +38,14 @@ class Source(BaseModel):
     revision: str | None = None
     sheet: str | None = None
     columns: dict[str, str] = {}
+    # For a preference store only:
+    labels: Literal["all", "human"] | None = None
+    without: str | None = None  # annotators to leave out, joined by +
+    until: int | None = Field(None, ge=0)  # read the store as it was after this judgment
+
+    @field_serializer("path", when_used="json")
+    def public_path(self, path: str) -> str:
+        return without_password(path)
 
     @model_validator(mode="before")
     @classmethod
@@ -70,6 +84,9 @@ class Part:
 
 
 def parts(source: Source) -> list[Part]:
+    for option in ("labels", "without", "until"):
+        if getattr(source, option) is not None:
+            raise UserError(f"{source.path} is not a preference store, so '{option}' does not apply. Remove it.")
     path = Path(source.path).expanduser()
     if os.path.isfile(path / "state.json") or os.path.isfile(path / "dataset_dict.json"):
         return [saved_part(source, path)]

@@ -78,7 +78,9 @@ class Chat:
         if self.end_of_turn is None:
             raise UserError(f"{tokenizer.name_or_path} has no end-of-sequence token, so it cannot learn to stop.")
         self.stop_tokens = sorted({self.end_of_turn, tokenizer.eos_token_id, *stop_tokens} - {None})
-        self.markers = sorted({index for index in self.encode(self.sample) if index in self.control} | {self.end_of_turn})
+        self.markers = sorted(
+            {index for index in self.encode(self.sample) if index in self.control} | {self.end_of_turn}
+        )
         self.choose_padding()
 
     def choose_padding(self) -> None:

@@ -21,7 +21,9 @@ CHATML = (
 PLAIN = (
     "{% if tools %}{{ 'Tools: ' }}{{ tools | tojson }}{{ '\\n\\n' }}{% endif %}"
     "{% for message in messages %}"
-    "{{ message.role | capitalize + ': ' }}" + _BODY + "{{ eos_token + '\\n' if message.role == 'assistant' else '\\n\\n' }}"
+    "{{ message.role | capitalize + ': ' }}"
+    + _BODY
+    + "{{ eos_token + '\\n' if message.role == 'assistant' else '\\n\\n' }}"
     "{% endfor %}"
     "{% if add_generation_prompt %}{{ 'Assistant:' }}{% endif %}"
 )

@@ -1,0 +1,120 @@
+"""The `align` command: parse, call, print."""
+
+import argparse
+import json
+import os
+import sys
+from collections.abc import Iterator, Sequence
+from typing import Any, Literal, NoReturn, get_args, get_origin
+
+from pipeline.commands import COMMANDS, Command
+from pipeline.console import is_main_process, visible
+from pipeline.data.sources import without_password
+from pipeline.errors import Interrupted, UserError, suggest
+from pipeline.settings.parsing import parse
+
+ABOUT = "Align a language model: instruction tuning, human rankings, a reward model, DPO or PPO, and a report."
+PLACEHOLDERS = {int: "N", float: "X"}
+
+
+class Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UserError(f"{message[0].upper()}{message[1:]}. See `{self.prog} --help`.")
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def kinds(annotation: Any) -> list[Any]:
+    """A type and all the types inside it."""
+    inner = () if get_origin(annotation) is Literal else get_args(annotation)
+    return [annotation, *(kind for part in inner for kind in kinds(part))]
+
+
+def parser_for(command: Command) -> Parser:
+    parser = Parser(f"align {command.words}", description=command.__doc__, allow_abbrev=False)
+    usage = [parser.prog]
+    for name, field in command.settings.model_fields.items():
+        inside = kinds(field.annotation)
+        listed = get_origin(field.annotation) is list
+        default = "" if field.is_required() or field.default in (None, [], False) else f" [{field.default}]"
+        options: dict[str, Any] = {"help": f"{field.description}{default}".replace("%", "%%")}
+        choices = [str(choice) for kind in inside if get_origin(kind) is Literal for choice in get_args(kind)]
+        number = next((PLACEHOLDERS[kind] for kind in inside if kind in (int, float)), None)
+        shown = "|".join(choices) or number or name.split("_")[-1].upper()
+        if name == command.settings.positional:
+            parser.add_argument(name, nargs="*" if listed else "?", metavar=shown, **options)
+            usage.insert(1, shown)
+            continue
+        if bool in inside:
+            options |= {"action": argparse.BooleanOptionalAction}
+        else:
+            options |= {"metavar": shown} | ({"nargs": "+", "action": "extend"} if listed else {})
+        parser.add_argument(flag(name), **options)
+        usage += [f"{flag(name)} {shown}"] * field.is_required()
+    parser.add_argument("--config", metavar="FILE", help="A YAML file of these settings. Flags win over it.")
+    parser.add_argument("--json", action="store_true", help="Print the result as JSON.")
+    parser.usage = " ".join([*usage, "[settings]"])
+    return parser
+
+
+def overview(prefix: str = "") -> str:
+    rows = [f"  {words:<14}{command.__doc__}" for words, command in COMMANDS.items() if words.startswith(prefix)]
+    return "\n".join(["usage: align COMMAND [settings]", "", ABOUT, "", *rows, "", "`align COMMAND --help` says more."])
+
+
+def execute(arguments: list[str]) -> None:
+    count = next((n for n in (2, 1) if " ".join(arguments[:n]) in COMMANDS and len(arguments) >= n), 0)
+    if not count:
+        words = " ".join(word for word in arguments[:2] if word not in ("-h", "--help", "help"))
+        if words == "--version":
+            from importlib.metadata import version
+
+            return print(version("align"))
+        if words and not any(known.startswith(f"{words} ") for known in COMMANDS):
+            asked = words.partition(" -")[0]
+            raise UserError(f"There is no command '{asked}'. {suggest(asked, COMMANDS)}")
+        return print(overview(words))
+    command = COMMANDS[" ".join(arguments[:count])]
+    parser = parser_for(command)
+    given, unknown = parser.parse_known_intermixed_args(arguments[count:])
+    for word in unknown:
+        if not word.startswith("-"):
+            parser.error(f"'{word}' follows no flag")
+        name = word.partition("=")[0]
+        raise UserError(f"There is no setting {name}. {suggest(name, map(flag, command.settings.model_fields))}")
+    values = {name: value for name, value in vars(given).items() if value not in (None, [])}
+    as_json, config = values.pop("json"), values.pop("config", None)
+    show(command.run(parse(command.settings, values, config)), as_json)
+
+
+def show(result: Any, as_json: bool) -> None:
+    """A result is rows of JSON, or an object with a text and a JSON form."""
+    if isinstance(result, Iterator):
+        for row in result:
+            if is_main_process():
+                print(json.dumps(row, ensure_ascii=sys.stdout.isatty()))
+    elif result is not None and is_main_process():
+        if as_json:
+            print(json.dumps(result.to_json(), indent=2))
+        elif sys.stdout.isatty() and hasattr(result, "__rich__"):
+            import rich
+
+            rich.print(result)
+        else:
+            print(visible(str(result)))
+    sys.stdout.flush()
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    try:
+        execute(list(sys.argv[1:] if arguments is None else arguments))
+    except UserError as error:
+        print(f"align: {visible(without_password(str(error)))}", file=sys.stderr)
+        return error.status if isinstance(error, Interrupted) else 1
+    except KeyboardInterrupt:
+        return 130
+    except BrokenPipeError:  # the reader, such as `head`, has seen enough
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    return 0

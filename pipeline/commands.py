@@ -1,0 +1,46 @@
+"""Every command: its words, its settings and the function that does it. Calling one is the Python API."""
+
+import inspect
+import os
+from collections.abc import Iterator
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+from pipeline.settings import data, training
+from pipeline.settings.parsing import Settings, parse
+
+
+class Command:
+    def __init__(self, words: str, settings: type[Settings], function: str) -> None:
+        self.words, self.settings, self.function = words, settings, function
+        self.__doc__ = settings.__doc__
+        COMMANDS[words] = self
+
+    @property
+    def __signature__(self) -> inspect.Signature:
+        return inspect.signature(self.settings)
+
+    def __call__(self, argument: Any = None, /, *, config: Path | str | None = None, **values: Any) -> Any:
+        if argument is not None:
+            if not self.settings.positional:
+                raise TypeError(f"{self.words} takes its settings by keyword")
+            values[self.settings.positional] = argument
+        result = self.run(parse(self.settings, values, config))
+        return list(result) if isinstance(result, Iterator) else result
+
+    def run(self, settings: Settings) -> Any:
+        """The function is imported only now, since importing torch takes seconds."""
+        os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+        module, _, name = self.function.partition(":")
+        return getattr(import_module(f"pipeline.{module}"), name)(settings)
+
+
+COMMANDS: dict[str, Command] = {}
+
+sft = Command("sft", training.SftSettings, "stages.sft:run")
+reward = Command("reward", training.RewardSettings, "stages.reward:run")
+dpo = Command("dpo", training.DpoSettings, "stages.dpo:run")
+ppo = Command("ppo", training.PpoSettings, "stages.ppo:run")
+check_data = Command("data check", data.CheckSettings, "stages.check:run")
+convert_data = Command("data convert", data.ConvertSettings, "stages.convert:run")

@@ -1,0 +1,97 @@
+"""The base of every settings model, and the way from loose values to a checked one."""
+
+import os
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, ClassVar, TypeVar
+
+import yaml
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainSerializer, ValidationError
+
+from pipeline.data.sources import Source, without_password
+from pipeline.errors import UserError, suggest
+
+
+class Settings(BaseModel):
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, use_attribute_docstrings=True, allow_inf_nan=False, defer_build=True
+    )
+    positional: ClassVar[str | None] = None  # the field that a command line gives without a flag
+
+
+S = TypeVar("S", bound=Settings)
+
+
+def as_text(value: Any) -> Any:
+    return os.path.expanduser(value) if isinstance(value, os.PathLike | str) else value
+
+
+def as_list(value: Any) -> Any:
+    return value if isinstance(value, list | tuple) else [value]
+
+
+Name = Annotated[str, BeforeValidator(as_text), Field(min_length=1)]  # a Hub name, a path or a stage's output
+Folder = Annotated[Path, BeforeValidator(as_text)]
+Sources = Annotated[list[Source], BeforeValidator(as_list)]
+StoreAddress = Annotated[Name, PlainSerializer(without_password, when_used="json")]
+
+
+class Loader(yaml.SafeLoader):
+    """Refuses a repeated key, of which YAML would silently keep the last."""
+
+    def construct_mapping(self, node: Any, deep: bool = False) -> Any:
+        seen = set()
+        for key, _ in node.value:
+            if isinstance(key.value, str) and (name := key.value.replace("-", "_")):
+                if name in seen:
+                    raise yaml.MarkedYAMLError(problem=f"'{key.value}' is given twice", problem_mark=key.start_mark)
+                seen.add(name)
+        return super().construct_mapping(node, deep)
+
+
+def read_yaml(path: Path) -> dict[str, Any]:
+    try:
+        content = yaml.load(path.read_bytes(), Loader)
+    except OSError as error:
+        raise UserError(f"{path} cannot be read: {error.strerror}.") from None
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        raise UserError(f"{path}, line {line}: not valid YAML: {error.problem}.") from None
+    except yaml.YAMLError:
+        raise UserError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+    if not isinstance(content, dict):
+        raise UserError(f"{path} must hold settings as `name: value` lines.")
+    return field_names(content)
+
+
+def field_names(values: Mapping[Any, Any]) -> dict[str, Any]:
+    """Keys may be spelt as flags are."""
+    return {str(name).replace("-", "_"): value for name, value in values.items()}
+
+
+def parse(model: type[S], values: Mapping[str, Any], config: Path | str | None = None) -> S:
+    """`values` win over those in the `config` file."""
+    merged = (read_yaml(Path(config)) if config else {}) | dict(values)
+    for name in merged:
+        if name not in model.model_fields:
+            raise UserError(f"There is no setting '{name}'. {suggest(name, model.model_fields)}")
+    try:
+        return model.model_validate(merged)
+    except ValidationError as error:
+        raise UserError(" ".join(dict.fromkeys(map(explain, error.errors())))) from None
+
+
+def explain(problem: Any) -> str:
+    names = [part for part in problem["loc"] if isinstance(part, str) and re.fullmatch(r"\w+", part)]
+    message = problem["msg"].removeprefix("Value error, ").rstrip(".?")
+    if not names:
+        return f"{message}."
+    if problem["type"] == "missing":
+        return f"The setting '{'.'.join(names)}' is required."
+    if problem["type"] == "extra_forbidden":
+        return f"'{names[0]}' has no option '{names[-1]}'. {suggest(names[-1], Source.model_fields)}"
+    if problem["type"] == "value_error":
+        return f"{names[0]}: {problem['msg'].removeprefix('Value error, ')}"
+    given = without_password(repr(problem["input"]))[:80]
+    return f"{'.'.join(names)}: {message[0].lower()}{message[1:]}, not {given}."

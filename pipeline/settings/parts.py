@@ -1,0 +1,121 @@
+"""Groups of settings that several commands share."""
+
+from collections.abc import Callable
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field, PlainSerializer, PlainValidator
+
+from pipeline.settings.parsing import Folder, Name, Settings, Sources, as_list, as_text
+
+# These change how a result is reached and never the result, so a change in them redoes nothing.
+OPERATIONAL = frozenset(
+    {"out", "overwrite", "device", "token_budget", "layout", "shard", "trust_remote_code", "max_skipped"}
+    | {"activation_checkpointing", "checkpoint_every", "keep_checkpoints", "trackers"}
+)
+
+
+def reward_or_function(value: Any) -> Any:
+    if not callable(value) and not (isinstance(value := as_text(value), str) and value):
+        raise ValueError("give a reward model, a classifier, or a function as module:name or file.py:name.")
+    return value
+
+
+def reward_name(value: Any) -> str:
+    return value if isinstance(value, str) else getattr(value, "__name__", type(value).__name__)
+
+
+RewardName = Annotated[
+    str | Callable[..., Any], PlainValidator(reward_or_function), PlainSerializer(reward_name, when_used="json")
+]
+
+
+class Hardware(Settings):
+    device: Literal["auto", "cpu"] = "auto"
+    """`auto` takes a GPU where there is one."""
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
+    """`auto` is fp32 on a CPU, and bf16 on a GPU that has it. Trained weights are always fp32."""
+    quantize: Literal["none", "8bit", "4bit"] = "none"
+    """Hold the frozen base in fewer bits. 4bit is QLoRA."""
+    token_budget: int | None = Field(None, gt=0)
+    """Tokens in one forward pass. It never changes the result. By default it follows the device's memory."""
+    layout: Literal["auto", "plain"] = "auto"
+    """`auto` computes a shared prompt once where that is exact. `plain` always uses padded rows."""
+    shard: bool = False
+    """Split the model's layers over the processes with FSDP2. Accelerate's FSDP launch turns this on."""
+    trust_remote_code: bool = False
+    """Run the Python code that comes with a model."""
+
+
+class Rendering(Settings):
+    template: Name = "auto"
+    """The chat template: auto (the model's own, else one of ours), chatml, plain, none, or a Jinja file."""
+    max_length: int | None = Field(None, gt=1)
+    """Most tokens in a prompt and one response. Longer rows are skipped. Default: the model's limit, up to 4096."""
+    keep_latest_turns: bool = False
+    """Drop the oldest turns of a conversation that is too long, instead of skipping it."""
+    max_skipped: float = Field(0.1, ge=0, le=1)
+    """Stop if more than this share of the rows cannot be used."""
+
+
+class Generating(Settings):
+    max_new_tokens: int = Field(256, gt=0)
+    """Most tokens in a sampled response."""
+    temperature: float = Field(1.0, ge=0)
+    """Sampling temperature. 0 always takes the likeliest token."""
+
+
+class Writing(Settings):
+    out: Folder
+    """The folder for the result."""
+    overwrite: bool = False
+    """Replace a different run's result in that folder, once this one has finished."""
+
+
+class ModelAndData(Settings):
+    model: Name
+    """A Hub name, a folder, or a stage's output."""
+    data: Sources = Field(min_length=1)
+    """Files, folders, globs, Hub data sets or stores, each with options as in PATH,limit=500,split=test."""
+    seed: int = 0
+    """Decides initial weights, the order of the data, and samples."""
+
+
+class Optimising(Settings):
+    eval_data: Sources = []
+    """Held-out data. Its prompts are removed from the training data. By default a share of --data is held out."""
+    held_out: float = Field(0.05, ge=0, lt=1)
+    """The share of prompts held out, chosen by their hash and so the same in every stage."""
+    eval_limit: int = Field(256, ge=0)
+    """Most held-out prompts that are measured."""
+    epochs: float = Field(1, gt=0)
+    """Passes over the data."""
+    max_steps: int | None = Field(None, gt=0)
+    """Train for exactly this many steps, whatever --epochs says."""
+    batch_size: int = Field(16, gt=0)
+    """Prompts in one step, over all processes."""
+    learning_rate: float | None = Field(None, gt=0)
+    """The peak rate. The default depends on the stage, and on --full."""
+    schedule: Literal["linear", "cosine", "constant"] = "linear"
+    """How the rate falls after the warm-up."""
+    warmup: float = Field(0.05, ge=0, lt=1)
+    """The share of steps over which the rate rises."""
+    optimizer: Literal["adamw", "adamw8bit"] = "adamw"
+    """adamw8bit keeps its state in a quarter of the memory."""
+    weight_decay: float = Field(0, ge=0)
+    """AdamW's weight decay."""
+    max_grad_norm: float = Field(1, gt=0)
+    """Gradients are clipped to this norm."""
+    full: bool = False
+    """Train every weight instead of a LoRA adapter."""
+    lora_rank: int | None = Field(None, gt=0)
+    """The rank of a new adapter (default 16). An adapter that is continued keeps its own."""
+    lora_alpha: float | None = Field(None, gt=0)
+    """A new adapter's update is scaled by alpha / rank (default: twice the rank)."""
+    activation_checkpointing: bool | None = None
+    """Recompute activations to save memory. By default this follows the device's memory."""
+    checkpoint_every: int = Field(25, gt=0)
+    """Steps between checkpoints."""
+    keep_checkpoints: int = Field(2, gt=1)
+    """Checkpoints kept while training. With two, a damaged one is never the only one."""
+    trackers: Annotated[list[Literal["tensorboard", "wandb", "mlflow"]], BeforeValidator(as_list)] = []
+    """Also send metrics to these."""

@@ -1,0 +1,93 @@
+"""The settings of the stages that train."""
+
+from typing import ClassVar, Self
+
+from pydantic import Field, model_validator
+
+from pipeline.settings.parts import Generating, Hardware, ModelAndData, Optimising, Rendering, RewardName, Writing
+
+
+class TrainingSettings(Hardware, Rendering, Optimising, Writing, ModelAndData):
+    stage: ClassVar[str]
+    rates: ClassVar[tuple[float, float]]  # the default learning rate with LoRA, and with --full
+
+    @property
+    def peak_rate(self) -> float:
+        return self.learning_rate or self.rates[self.full]
+
+    @model_validator(mode="after")
+    def consistent(self) -> Self:
+        if self.full and self.quantize != "none":
+            raise ValueError("Quantised weights cannot be trained. Drop --full or --quantize")
+        if self.full and (self.lora_rank or self.lora_alpha):
+            raise ValueError("--full trains no adapter. Drop it, or --lora-rank and --lora-alpha")
+        return self
+
+
+class Previewing(Generating):
+    max_new_tokens: int = Field(128, gt=0)
+    """Most tokens in a sampled response."""
+    samples: int = Field(8, ge=0)
+    """Held-out prompts that the trained model answers, to show its length, stop rate and text."""
+
+
+class SftSettings(Previewing, TrainingSettings):
+    """Instruction tuning: learn the assistant's turns."""
+
+    stage = "sft"
+    rates = (5e-4, 2e-5)
+
+
+class RewardSettings(TrainingSettings):
+    """Train a reward model on rankings."""
+
+    stage = "reward"
+    rates = (3e-4, 1e-5)
+
+
+class DpoSettings(Previewing, TrainingSettings):
+    """Direct preference optimisation, with the starting model as reference."""
+
+    stage = "dpo"
+    rates = (5e-5, 1e-6)
+
+    beta: float = Field(0.1, gt=0)
+    """How closely the model is held to the reference."""
+
+
+class PpoSettings(Generating, TrainingSettings):
+    """PPO against a reward, with the starting model as reference."""
+
+    stage = "ppo"
+    rates = (1e-4, 2e-6)
+
+    reward: RewardName
+    """A reward stage's output, a Hub classifier, or a function as module:name or file.py:name."""
+    temperature: float = Field(1.0, gt=0)
+    """Sampling temperature, which also applies to the policy's and the reference's probabilities."""
+    responses: int = Field(4, gt=0, le=64)
+    """Responses sampled for each prompt."""
+    ppo_epochs: int = Field(2, gt=0)
+    """Passes over each step's responses."""
+    minibatches: int = Field(2, gt=0)
+    """Updates in each of those passes."""
+    kl_coefficient: float = Field(0.05, ge=0)
+    """The penalty for each nat of KL from the reference, in standard deviations of the reward."""
+    kl_target: float | None = Field(None, gt=0)
+    """Adapt the coefficient to hold a response's KL near this many nats."""
+    max_kl: float = Field(50, gt=0)
+    """Stop, keeping the last model below it, if a response's mean KL passes this."""
+    stop_penalty: float = Field(1, ge=0)
+    """Taken from the reward of a response that does not stop, in standard deviations of the reward."""
+    clip: float = Field(0.2, gt=0)
+    """How far a token's probability ratio may move from 1."""
+    value_clip: float = Field(0.2, gt=0)
+    """How far a value may move in one step."""
+    gamma: float = Field(1, ge=0, le=1)
+    """The discount."""
+    gae_lambda: float = Field(0.95, ge=0, le=1)
+    """GAE's trade between the critic (0) and the observed return (1)."""
+    critic_learning_rate: float | None = Field(None, gt=0)
+    """The critic's peak rate. By default it is the policy's."""
+    eval_limit: int = Field(32, ge=0)
+    """Most held-out prompts that are measured."""
