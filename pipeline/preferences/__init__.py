@@ -1,0 +1,1 @@
+"""The store of rankings, and the page on which people give them."""

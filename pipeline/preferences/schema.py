@@ -1,0 +1,65 @@
+"""The tables as this release reads them. A change here needs a migration and a new VERSION."""
+
+from sqlalchemy import BigInteger, Boolean, Column, Double, ForeignKey, Index, Integer, MetaData, Table, Text
+
+VERSION = "1"
+VERSION_TABLE = "align_version"
+
+Number = BigInteger().with_variant(Integer, "sqlite")  # in SQLite only INTEGER makes the key the row's address
+metadata = MetaData()
+
+# One row. Items and judgments draw their numbers from one counter, so a number names a state of the whole store.
+state = Table(
+    "state",
+    metadata,
+    Column("id", Integer, primary_key=True, autoincrement=False),
+    Column("latest", Number, nullable=False),
+    Column("plan", Text, nullable=False),
+)
+
+# JSON is kept as text, because PostgreSQL's own JSON types reorder keys or refuse a NUL.
+items = Table(
+    "items",
+    metadata,
+    Column("number", Number, primary_key=True, autoincrement=False),
+    Column("id", Text, nullable=False, unique=True),
+    Column("collection", Text, nullable=False),
+    Column("content", Text, nullable=False),
+    Column("origins", Text, nullable=False),
+)
+
+judgments = Table(
+    "judgments",
+    metadata,
+    Column("number", Number, primary_key=True, autoincrement=False),
+    Column("key", Text, nullable=False, unique=True),
+    Column("item", Number, ForeignKey("items.number"), nullable=False),
+    Column("kind", Text, nullable=False),
+    Column("annotator", Text, nullable=False),
+    Column("at", Text, nullable=False),
+    Column("seconds", Double),
+    Column("skipped", Boolean, nullable=False),
+    Column("shown", Text),
+    Column("answer", Text, nullable=False),
+    Index("judgments_by_item", "item"),
+    Index("judgments_by_voter", "kind", "annotator", "item"),
+)
+
+# The items that people rank, in the order of `place`, each with its count of current human votes.
+queue = Table(
+    "queue",
+    metadata,
+    Column("item", Number, ForeignKey("items.number"), primary_key=True, autoincrement=False),
+    Column("place", Number, nullable=False, unique=True),
+    Column("votes", Integer, nullable=False),
+)
+
+annotators = Table(
+    "annotators",
+    metadata,
+    Column("name", Text, primary_key=True),
+    Column("done", Integer, nullable=False),
+    Column("next_place", Number, nullable=False),  # nothing before this place is left for them
+    Column("held", Number),  # the item on lease
+    Column("held_until", Double),
+)

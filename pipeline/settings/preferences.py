@@ -1,0 +1,63 @@
+"""The settings of the commands that fill, serve and read a store."""
+
+from typing import Literal
+
+from pydantic import Field
+
+from pipeline.settings.parsing import Folder, Settings, Sources, StoreAddress
+
+
+class StoreSettings(Settings):
+    store: StoreAddress
+    """A SQLite file, or a postgresql:// URL."""
+
+
+class ImportSettings(StoreSettings):
+    """Add rankings, or responses to be ranked, to a store."""
+
+    positional = "data"
+
+    data: Sources = Field(min_length=1)
+    """Files, folders, globs, Hub data sets or other stores."""
+    labelled_by: Literal["human", "model"] = "human"
+    """Who gave the rankings. A store's export says so itself."""
+    id_prefix: str = Field("", max_length=50)
+    """Put before each row's own id, to keep apart data sets that use the same ids."""
+
+
+class ExportSettings(StoreSettings):
+    """Write every item and vote of a store as JSON Lines."""
+
+
+class StatsSettings(StoreSettings):
+    """Show a store's progress, its annotators' agreement and their biases."""
+
+    disputed: int = Field(5, ge=0, le=1000)
+    """How many of the most disputed items to list."""
+
+
+class PlanSettings(Settings):
+    people_per_item: int | None = Field(None, ge=1, le=1000)
+    """How many people rank each item. A new store asks for 1."""
+    gold_every: int | None = Field(None, ge=0, le=1_000_000)
+    """One item in this many is a gold item, while the annotator has not seen them all (10 at first). 0 shows none."""
+    lease_minutes: float | None = Field(None, ge=1, le=10_080)
+    """How long an item waits for an idle annotator before it goes to someone else (30 at first)."""
+
+
+class ConfigureSettings(PlanSettings, StoreSettings):
+    """Set or show a store's people per item, guidelines and gold items."""
+
+    guidelines: Folder | None = None
+    """A Markdown file that replaces the annotators' guidelines."""
+    gold: Sources = []
+    """Ranked rows whose rankings are the right answers. Everyone gets these items, unmarked, among the others."""
+
+
+class AnnotateSettings(StoreSettings):
+    """Serve the annotators' page and print its link."""
+
+    host: str = Field("127.0.0.1", min_length=1)
+    """The address to listen on. 0.0.0.0 lets other machines connect, over plain HTTP."""
+    port: int | None = Field(None, ge=0, le=65535)
+    """The port. By default it is 8866, or any free one if that is taken."""
