@@ -12,14 +12,18 @@ import numpy as np
 from pipeline.console import progress
 from pipeline.data.group import Group, Unusable, agreement
 from pipeline.data.reading import Entry
+from pipeline.data.shapes import FLAT_TREE, TREE
 from pipeline.data.uses import NO_RANKING, NO_RESPONSE, USES, Use
 from pipeline.errors import UserError
-from pipeline.hashing import number
 
 T = TypeVar("T")
 
+TREES = (TREE.name, FLAT_TREE.name)
 TOO_LONG = "too long"
 TEMPLATE = "the chat template"  # the start of every reason that a template gives
+
+# A tree is one row of its file, and loses no ranking where it does not branch. So these never stop a stage.
+UNBRANCHED = "messages of a tree with no two replies to compare"
 
 
 @dataclass
@@ -53,6 +57,8 @@ class Census:
                 try:
                     if isinstance(entry.content, Unusable):
                         raise entry.content
+                    if self.use == "preferences" and entry.shape in TREES and len(entry.content.responses) < 2:
+                        raise Unusable(UNBRANCHED)
                     self.columns = self.columns or list(entry.content.columns)
                     group = USES[self.use](entry.content)
                     prepared = prepare(group)
@@ -60,7 +66,7 @@ class Census:
                     self.skip(entry, str(reason), log)
                     continue
                 messages = [response.message for response in group.responses]
-                hashes.append(number(group.prompt, messages, group.comparisons, group.annotator))
+                hashes.append(hash(repr((group.prompt, group.tools, messages, group.comparisons, group.annotator))))
                 if (wins := agreement([len(each.text) for each in group.responses], group.comparisons)) is not None:
                     longer.append(wins)
                 yield group, prepared
@@ -84,14 +90,17 @@ class Census:
 
     def objection(self, max_skipped: float) -> str | None:
         """Why a stage will not train on this data, if it will not."""
-        lost = self.rows - self.kept
-        if self.kept and lost <= max_skipped * self.rows + 1e-9:
+        rows = self.rows - self.skipped.get(UNBRANCHED, 0) if self.kept else self.rows
+        lost = rows - self.kept
+        if self.kept and lost <= max_skipped * rows + 1e-9:
             return None
         if self.skipped.get(NO_RESPONSE, 0) + self.skipped.get(NO_RANKING, 0) == self.rows:
             needed = "ranked responses, such as chosen and rejected" if self.use == "preferences" else "responses"
+            mapping = "chosen=COLUMN,rejected=COLUMN" if self.use == "preferences" else "response=COLUMN"
+            columns = f"Its columns are: {', '.join(self.columns[:20])}. " if self.columns else ""
             return (
                 f"This stage needs {needed}, but the data holds {', '.join(self.shapes)} ({self.reasons()}). "
-                f"Its columns are: {', '.join(self.columns)}. Give other data, or map columns as in PATH,response=COLUMN."
+                f"{columns}Give other data, or map columns as in PATH,{mapping}."
             )
         remedies = []
         if TOO_LONG in self.skipped:
@@ -100,8 +109,8 @@ class Census:
         if any(reason.startswith(TEMPLATE) for reason in self.skipped):
             remedies.append("--template plain can show every kind of message.")
         if self.kept:
-            remedies.append(f"Accept the loss with --max-skipped {-(-100 * lost // self.rows) / 100}.")
-        return f"{lost:,} of {self.rows:,} rows would be skipped: {self.reasons()}. {' '.join(remedies)}".strip()
+            remedies.append(f"Accept the loss with --max-skipped {-(-100 * lost // rows) / 100}.")
+        return f"{lost:,} of {rows:,} rows would be skipped: {self.reasons()}. {' '.join(remedies)}".strip()
 
     def require_enough(self, max_skipped: float) -> None:
         if objection := self.objection(max_skipped):

@@ -6,14 +6,16 @@ import json
 import re
 import zipfile
 import zlib
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from datetime import datetime, time
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any, TextIO
 
 from pipeline.data import limits
-from pipeline.data.values import Typed, show
+from pipeline.data.values import CellError, Typed, depth, show
 from pipeline.errors import UserError, first_line, suggest
 
 Record = tuple[int, dict[str, Any]]
@@ -82,7 +84,7 @@ def lines(path: Path) -> Iterator[str]:
             if len(line) > limits.ROW_CHARACTERS:
                 raise malformed(path, number, limits.ROW_TOO_LARGE)
             require_utf8(path, number, line)
-            yield line
+            yield line.lstrip("\ufeff")  # files joined with `cat` keep their byte order marks
 
 
 def read_prompts(path: Path, rate: HeaderRating) -> Iterator[Record]:
@@ -96,12 +98,20 @@ def read_prompts(path: Path, rate: HeaderRating) -> Iterator[Record]:
         yield from ((number, {"prompt": line.strip()}) for number, line in enumerate(lines(path), 1))
 
 
+def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if len(fields := dict(pairs)) < len(pairs):
+        for name, value in pairs:
+            if fields[name] is not value and fields[name] != value:
+                raise ValueError(f"the key {show(name)} has two values. Keep one")
+    return fields
+
+
 class JsonStream:
     """A window on a JSON file, so that an array of any length is read one element at a time."""
 
     def __init__(self, path: Path, file: TextIO) -> None:
         self.path, self.file = path, file
-        self.decoder = json.JSONDecoder(parse_float=Typed)
+        self.decoder = json.JSONDecoder(parse_float=Typed, object_pairs_hook=without_repeats)
         self.text, self.at, self.line = "", 0, 1
 
     def extend(self) -> bool:
@@ -162,15 +172,6 @@ class JsonStream:
                 raise malformed(self.path, self.line, first_line(error)) from None
 
 
-def depth(value: Any) -> int:
-    levels, level = 0, [value]
-    while level := [
-        each.values() if isinstance(each, dict) else each for each in level if isinstance(each, list | dict)
-    ]:
-        levels, level = levels + 1, list(chain.from_iterable(level))
-    return levels
-
-
 def read_json(path: Path) -> Iterator[Record]:
     """An array of rows or rows one after another, whatever the file's ending says."""
     with open_text(path) as file:
@@ -185,7 +186,7 @@ def read_json(path: Path) -> Iterator[Record]:
                     raise malformed(path, stream.line, "expected a comma or the ] that closes the array")
 
 
-def split_cells(path: Path, separator: str) -> Iterator[Cells]:
+def split_cells(path: Path, separator: str, spaced: bool = False) -> Iterator[Cells]:
     csv.field_size_limit(limits.ROW_CHARACTERS)
     start, size = 1, 0
 
@@ -196,7 +197,7 @@ def split_cells(path: Path, separator: str) -> Iterator[Cells]:
                 raise malformed(path, start, f"{limits.ROW_TOO_LARGE}, or close its quotation mark")
             yield line
 
-    reader = csv.reader(measured(), delimiter=separator, strict=True, skipinitialspace=False)
+    reader = csv.reader(measured(), delimiter=separator, strict=True, skipinitialspace=spaced)
     try:
         for cells in reader:
             yield start, cells
@@ -206,36 +207,51 @@ def split_cells(path: Path, separator: str) -> Iterator[Cells]:
         raise malformed(path, start, cause) from None
 
 
+def with_content(rows: Iterable[Cells]) -> Iterator[Cells]:
+    return ((line, cells) for line, cells in rows if any(cell.strip() for cell in cells))
+
+
+def header_merits(rows: Sequence[list[str]], rate: HeaderRating) -> list[tuple[int, ...]]:
+    """The header names the most known columns. Failing that, it is the first row of the table's usual width."""
+    widths = Counter(len(cells) for cells in rows if len(cells) > 1)
+    ratings = map(rate, rows)
+    return [(rating, 0 if rating else widths[len(rows[i])], -i, len(rows[i])) for i, rating in enumerate(ratings)]
+
+
 def read_table(path: Path, rate: HeaderRating) -> Iterator[Record]:
     """The separator is the one that gives the best header."""
 
-    def quality(separator: str) -> tuple[int, int]:
-        best = (0, 0)
-        try:
-            for _, cells in islice(split_cells(path, separator), HEADER_SEARCH):
-                best = max(best, (rating := rate(cells), len(cells) if rating or not best[0] else 0))
-        except UserError:
-            pass  # a wrong separator misreads quotes; the right one reports a real fault below
-        return best
+    def header(separator: str) -> tuple[tuple[int, ...], list[str]]:
+        opening = []
+        with suppress(UserError):  # a wrong separator misreads quotes; the right one reports a real fault below
+            for _, cells in islice(with_content(split_cells(path, separator)), HEADER_SEARCH):
+                opening.append(cells)
+        return max(zip(header_merits(opening, rate), opening, strict=True), default=((), []))
 
-    separator = max("\t,;|" if ".tsv" in path.name.lower() else ",;\t|", key=quality)
-    return under_header(path, split_cells(path, separator), rate)
+    headers = {separator: header(separator) for separator in ("\t,;|" if ".tsv" in path.name.lower() else ",;\t|")}
+    separator = max(headers, key=lambda separator: headers[separator][0])
+    # Spaces after separators are layout if the header has them too. Otherwise they belong to the text.
+    later = headers[separator][1][1:]
+    spaced = bool(later) and all(name.startswith(" ") for name in later)
+    return under_header(path, split_cells(path, separator, spaced), rate)
 
 
-def under_header(path: Path, rows: Iterable[Cells], rate: HeaderRating) -> Iterator[Record]:
-    filled = ((line, cells) for line, cells in rows if any(cell.strip() for cell in cells))
+def under_header(path: Path, rows: Iterable[Cells], rate: HeaderRating, separated: bool = True) -> Iterator[Record]:
+    filled = with_content(rows)
     opening = list(islice(filled, HEADER_SEARCH))
     if not opening:
         return
-    top = max(range(len(opening)), key=lambda index: (rate(opening[index][1]), len(opening[index][1]), -index))
+    merits = header_merits([cells for _, cells in opening], rate)
+    top = merits.index(max(merits))
     line, header = opening[top]
     names = [name.strip() for name in header]
     folded = [name.casefold() for name in names if name]
     if len(set(folded)) < len(folded):
         twice = next(name for name in folded if folded.count(name) > 1)
         raise malformed(path, line, f"two columns are named {show(twice)}. Rename one")
+    width = max(index for index, name in enumerate(names, 1) if name)
     for line, cells in chain(opening[top + 1 :], filled):
-        if any(cell.strip() for cell in cells[len(names) :]):
+        if separated and len(cells) > len(names) and any(cell.strip() for cell in cells[width:]):
             cause = f"the row has {len(cells)} cells under {len(names)} columns. Quote text that holds the separator"
             raise malformed(path, line, cause)
         if cells != header:
@@ -248,7 +264,11 @@ def read_workbook(path: Path, rate: HeaderRating, sheet: str | None) -> Iterator
 
     def rows(name: str) -> Iterator[Cells]:
         book[name].reset_dimensions()  # some writers state a wrong size, which would cut the sheet short
-        return enumerate(([displayed(cell) for cell in row] for row in book[name].iter_rows()), 1)
+        for line, row in enumerate(book[name].iter_rows(), 1):
+            cells = [displayed(cell) for cell in row]
+            if sum(map(len, cells)) > limits.ROW_CHARACTERS:
+                raise malformed(path, line, limits.ROW_TOO_LARGE)
+            yield line, cells
 
     with open_binary(path) as file:
         try:
@@ -261,14 +281,16 @@ def read_workbook(path: Path, rate: HeaderRating, sheet: str | None) -> Iterator
             fitting = [name for name in names if any(rate(cells) for _, cells in islice(rows(name), HEADER_SEARCH))]
             if sheet is None and len(fitting) > 1:
                 raise UserError(f"{path} has data on the sheets {', '.join(fitting)}. Choose one with ,sheet=NAME.")
-            yield from under_header(path, rows(sheet or (fitting or names)[0]), rate)
-        except (zipfile.BadZipFile, KeyError, SyntaxError, ValueError) as error:
+            yield from under_header(path, rows(sheet or (fitting or names)[0]), rate, separated=False)
+        except (zipfile.BadZipFile, LookupError, SyntaxError, TypeError, ValueError) as error:
             raise UserError(f"{path} is not a readable xlsx workbook: {first_line(error)}.") from error
 
 
 def displayed(cell: Any) -> str:
     """A cell as the spreadsheet shows it, so that 7 formatted as 000 is `007`."""
     value = cell.value
+    if cell.data_type == "e":
+        return CellError(value)
     if isinstance(value, bool):
         return str(value).upper()
     if isinstance(value, datetime) and value.time() == time():
@@ -277,29 +299,14 @@ def displayed(cell: Any) -> str:
         if form := re.fullmatch(r"(#,##)?(0+)(?:\.(0+))?(%?)", cell.number_format):
             grouped, digits, decimals, percent = form.groups("")
             width = len(digits) + len(decimals) + bool(decimals)
-            return format(value, f"0{width}{',' if grouped else ''}.{len(decimals)}{percent or 'f'}")
-        return format(value, ".15g")
+            if round(value, len(decimals) + 2 * len(percent)) == value:  # rounding would turn close scores into ties
+                return format(value, f"0{width}{',' if grouped else ''}.{len(decimals)}{percent or 'f'}")
+        return str(value) if isinstance(value, int) else format(value, ".15g")
     return "" if value is None else str(value).replace("_x000D_", "").replace("\r\n", "\n")
 
 
 def read_parquet(path: Path) -> Iterator[Record]:
-    import pyarrow
-    import pyarrow.parquet
+    from pipeline.data import arrow  # slow to import
 
     with open_binary(path) as file:
-        try:
-            yield from read_batches(path, pyarrow.parquet.ParquetFile(file).iter_batches(batch_size=64))
-        except pyarrow.ArrowException as error:
-            raise UserError(f"{path} is not a readable Parquet file: {first_line(error)}") from error
-
-
-def read_batches(name: Path | str, batches: Iterable[Any]) -> Iterator[Record]:
-    """Arrow record batches or tables. A row's number stands in for its line."""
-    start = 1
-    for batch in batches:
-        if batch.nbytes > limits.ROW_CHARACTERS:
-            for index in range(len(batch)):
-                if batch.slice(index, 1).nbytes > limits.ROW_CHARACTERS:
-                    raise malformed(name, start + index, limits.ROW_TOO_LARGE)
-        yield from enumerate(batch.to_pylist(), start)
-        start += len(batch)
+        yield from arrow.read_parquet(path, file)

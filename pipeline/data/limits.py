@@ -4,6 +4,7 @@ ROW_CHARACTERS = 8_000_000
 NESTING = 100
 RESPONSES = 64
 MESSAGES = 2_000
+PYTHON_ITEMS = 100_000  # in a cell that holds a Python literal, whose syntax tree is far larger than its text
 WORKBOOK_BYTES = 500_000_000  # unpacked; a workbook's strings are held in memory
 
 ROW_TOO_LARGE = f"the row is larger than the limit of {ROW_CHARACTERS:,} characters. Split or remove it"

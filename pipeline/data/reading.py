@@ -1,15 +1,17 @@
 """Sources become a stream of groups, each with its place in a file."""
 
-from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain, islice
 from typing import Any
 
 from pipeline.data import shapes, values
+from pipeline.data.assembly import Row
+from pipeline.data.columns import name_columns, plain_name
 from pipeline.data.files import Record, malformed
 from pipeline.data.group import Group, Malformed, Unusable
 from pipeline.data.sources import Part, Source, parts
+from pipeline.data.trees import FLAT_COLUMNS, grow_trees
 from pipeline.errors import UserError, suggest
 
 
@@ -41,7 +43,7 @@ def read_part(source: Source, part: Part) -> Iterator[Entry]:
             continue
         if isinstance(record.get("data"), dict) and "annotations" in record:
             record = record | record["data"]
-        names = shapes.name_columns(tuple(record), mapping)
+        names = name_columns(tuple(record), mapping)
         row = {ours: record[theirs] for ours, theirs in names.items()}
         own = shapes.recognise(tuple(names))
         if shape is None:
@@ -60,9 +62,9 @@ def read_part(source: Source, part: Part) -> Iterator[Entry]:
 
 
 def first_shape(source: Source, file: str, line: int, record: dict[str, Any], own: shapes.Shape | None) -> shapes.Shape:
-    present = {shapes.plain_name(name) for name in record}
+    present = {plain_name(name) for name in record}
     for theirs in source.columns.values():
-        if shapes.plain_name(theirs) not in present:
+        if theirs and plain_name(theirs) not in present:
             raise malformed(file, line, f"there is no column '{theirs}'. {suggest(theirs, record)}")
     if own is None:
         found = ", ".join(values.show(name) for name in list(record)[:12])
@@ -71,7 +73,7 @@ def first_shape(source: Source, file: str, line: int, record: dict[str, Any], ow
     return own
 
 
-def convert(file: str, line: int, shape: shapes.Shape, row: shapes.Row, columns: dict[str, Any]) -> Iterator[Entry]:
+def convert(file: str, line: int, shape: shapes.Shape, row: Row, columns: dict[str, Any]) -> Iterator[Entry]:
     try:
         for group in shape.read(row):
             yield Entry(file, line, shape.name, replace(group, columns=columns) if isinstance(group, Group) else group)
@@ -79,27 +81,3 @@ def convert(file: str, line: int, shape: shapes.Shape, row: shapes.Row, columns:
         yield Entry(file, line, shape.name, reason)
     except Malformed as cause:
         raise malformed(file, line, cause) from None
-
-
-FLAT_COLUMNS = ("message_id", "parent_id", "role", "text", "rank", "deleted", "review_result")
-
-
-def grow_trees(file: str, flat: Sequence[Record]) -> Iterable[Record]:
-    """Link OpenAssistant's flat messages, which come in any order, and return those with no parent in the file."""
-    replies = defaultdict(list)
-    seen = set()
-    for line, node in flat:
-        try:
-            name, review = values.text(node["message_id"]), node["review_result"]
-            node |= {
-                "deleted": values.truth(node["deleted"]),
-                "review_result": values.blank(review) or values.truth(review),
-            }
-            replies[values.text(node["parent_id"])].append(node)
-        except (Malformed, Unusable) as cause:
-            raise malformed(file, line, cause) from None
-        if not name or name in seen:
-            raise malformed(file, line, f"the message id {values.show(name)} is empty or used twice")
-        seen.add(name)
-        node["replies"] = replies[name]
-    return [(line, node) for line, node in flat if values.text(node["parent_id"]) not in seen]

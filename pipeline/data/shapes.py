@@ -1,225 +1,84 @@
 """The shapes that data sets come in. A shape is the columns that mark it and a function from a row to groups."""
 
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
 from functools import lru_cache
+from os.path import commonprefix
 from typing import Any
 
-from pipeline.data import limits, values
-from pipeline.data.group import (
-    Comparison,
-    Group,
-    Malformed,
-    Message,
-    Response,
-    Unusable,
-    assistant,
-    from_scores,
-    user,
+from pipeline.data import values
+from pipeline.data.assembly import (
+    Row,
+    alternatives,
+    build,
+    is_transcript,
+    prompt_turns,
+    ranking,
+    response,
+    responses,
 )
+from pipeline.data.columns import NUMBERED, SYNONYMS, labels, plain_name
+from pipeline.data.group import Comparison, Group, Malformed, Message, Response, Unusable, from_scores
+from pipeline.data.trees import read_tree
 from pipeline.data.values import blank, items, numeric, record, show, text
 
-Row = Mapping[str, Any]
-
-# Our name for a column, then the names it goes by. Where a row has several, the earlier one is taken.
-SYNONYMS = {
-    "prompt": ("prompt", "instruction", "question", "query", "problem", "input"),
-    "input": ("input", "context"),
-    "response": ("response", "completion", "output", "answer", "solution"),
-    "messages": ("messages", "conversations", "conversation"),
-    "system": ("system", "system_prompt"),
-    "tools": ("tools", "functions"),
-    "chosen": ("chosen", "preferred_output", "chosen_response", "response_chosen"),
-    "rejected": ("rejected", "non_preferred_output", "rejected_response", "response_rejected"),
-    "responses": ("responses", "completions", "answers"),
-    "ranks": ("ranks",),
-    "scores": ("scores", "ratings"),
-    "comparisons": ("comparisons",),
-    "winner": ("winner", "preference", "preferred"),
-    "annotator": ("annotator",),
-    "history": ("history",),
-}
-NUMBERED = re.compile(r"(response|answer|completion|output|rank|score)_?([a-z](?<=_.)|\d{1,3})")
-TURN = re.compile(r"(?:\A\s*|\n\n)(Human|Assistant): ?")
-TIES = ("tie", "draw", "equal", "both", "same")
-BAD_TIES = ("tie_bothbad", "both_bad", "all_bad", "neither")
-LAST_TURN_DIFFERS = "transcripts differ before the last turn"
+TIES = ("tie", "tied", "draw", "equal", "both", "same")
+BAD_TIES = ("tie_bothbad", "tie_both_bad", "both_bad", "all_bad", "neither")
 
 
-@lru_cache(maxsize=4096)
-def plain_name(name: str) -> str:
-    return re.sub(r"[\W_]+", "_", name.casefold()).strip("_")
+def judged_bad(row: Row) -> bool:
+    """In the unpaired preferences of TRL and LLaMA-Factory, a false label marks a response as one to avoid."""
+    label = row.get("label", row.get("kto_tag"))
+    return str(label).strip().lower() == "false" or values.truth(row.get("all_bad"))
 
 
-@lru_cache(maxsize=256)
-def name_columns(header: tuple[str, ...], mapping: tuple[tuple[str, str], ...] = ()) -> dict[str, str]:
-    """Our name for each column of a header, mapped to its name in the file."""
-    free = {plain_name(name): name for name in header}
-    named = {ours: free.pop(plain_name(theirs)) for ours, theirs in mapping if plain_name(theirs) in free}
-    for ours, synonyms in SYNONYMS.items():
-        if ours not in named and (found := next((name for name in synonyms if name in free), None)):
-            named[ours] = free.pop(found)
-    for name, original in free.items():
-        if match := NUMBERED.fullmatch(name):
-            name = f"{match[1] if match[1] in ('rank', 'score') else 'response'}_{match[2]}"
-        named.setdefault(name, original)
-    return named
-
-
-def labels(columns: Iterable[str]) -> list[str]:
-    """The suffixes of the numbered response columns, in order: a, b or 1, 2, 3."""
-    found = [name[9:] for name in columns if name.startswith("response_") and NUMBERED.fullmatch(name)]
-    return sorted(found, key=lambda label: (len(label), label))
-
-
-def transcript(dialogue: str) -> list[Message]:
-    """Split at turns. A marker that repeats the current speaker is part of what that speaker said."""
-    turns: list[Message] = []
-    markers = list(TURN.finditer(dialogue))
-    for marker, end in zip(markers, [*(later.start() for later in markers[1:]), len(dialogue)], strict=True):
-        role = values.ROLES[marker[1].lower()]
-        if turns and turns[-1]["role"] == role:
-            turns[-1]["content"] += dialogue[marker.start() : end]
-        else:
-            turns.append({"role": role, "content": dialogue[marker.end() : end]})
-    return values.messages(turns)
-
-
-def is_transcript(value: Any) -> bool:
-    return isinstance(value, str) and value.lstrip().startswith("Human:") and "\n\nAssistant:" in value
-
-
-def conversation(value: Any) -> list[Message] | None:
-    """The turns in a cell, or None if it holds plain text."""
-    if isinstance(value, dict) and "messages" in value:
-        value = value["messages"]
-    if values.holds_messages(value):
-        return values.messages(value)
-    return transcript(value) if is_transcript(value) else None
-
-
-def build(row: Row, turns: list[Message] | None, responses: Sequence[Response] = (), **fields: Any) -> Group:
-    """A group whose prompt is `turns`, or else whatever the row's prompt columns hold."""
-    prompt = row.get("prompt")
-    if turns is None and (turns := conversation(prompt)) and turns[-1] == assistant(""):
-        turns.pop()  # a transcript that ends on the bare "Assistant:" cue
-    conversational = turns is not None
-    if turns is None:
-        parts = [text(part) for part in (prompt, context(row.get("input"))) if not blank(part)]
-        turns = [*history(row.get("history")), user("\n\n".join(parts))]
-    if not blank(row.get("system")) and not any(turn["role"] == "system" for turn in turns):
-        turns = [{"role": "system", "content": text(row["system"])}, *turns]
-    if not any(turn["role"] == "user" and turn["content"].strip() for turn in turns):
-        raise Unusable("no prompt")
-    if turns[-1]["role"] == "assistant":
-        raise Unusable("the prompt ends with the assistant's turn")
-    return Group(
-        turns,
-        responses,
-        tools=values.tools(prompt.get("tools") if isinstance(prompt, dict) else row.get("tools")),
-        conversational=conversational or len(turns) > 1,
-        annotator=text(row.get("annotator")).strip() or None,
-        **fields,
-    )
-
-
-def context(value: Any) -> Any:
-    return "\n\n".join(map(text, value)) if isinstance(value, list) else value
-
-
-def history(value: Any) -> list[Message]:
-    """Alpaca's earlier exchanges, as [question, answer] pairs."""
-    exchanges = items(value)
-    if not all(isinstance(exchange, list) and len(exchange) == 2 for exchange in exchanges):
-        raise Malformed(f"expected a history of [question, answer] pairs, found {show(value)}")
-    return values.messages([turn for asked, said in exchanges for turn in (user(asked), assistant(said))])
-
-
-def response(value: Any) -> Response:
-    if not values.holds_messages(value):
-        return Response(assistant(text(value)))
-    parsed = values.structure(value)
-    if isinstance(parsed, list):
-        if len(parsed) > 1:
-            raise Unusable("a response of several turns")
-        parsed = parsed[0]
-    if not isinstance(parsed, dict):
-        return Response(assistant(text(parsed)))
-    if not parsed.keys() & {"content", "value", "tool_calls", "text", "response"}:
-        raise Malformed(f"expected a response as text or with 'content', found {show(parsed)}")
-    defaults = {"from": "assistant", "value": parsed.get("text", parsed.get("response"))}
-    message = values.message(defaults | parsed)
-    if message["role"] != "assistant":
-        raise Unusable("a response that is not the assistant's")
-    finished = parsed.get("finished") is None or values.truth(parsed["finished"])
-    return Response(message, finished, tuple(map(text, items(parsed.get("flags")))))
-
-
-def responses(listed: Sequence[Any]) -> list[Response]:
-    if len(listed) > limits.RESPONSES:
-        raise Malformed(f"the row has {len(listed):,} responses, and the limit is {limits.RESPONSES}")
-    return [response(value) for value in listed]
-
-
-def ranking(marks: Sequence[Any], count: int, lowest_wins: bool) -> list[Comparison]:
-    if len(marks) != count:
-        raise Malformed(f"there are {count} responses but {len(marks)} {'ranks' if lowest_wins else 'scores'}")
-    return from_scores([-mark if lowest_wins and mark is not None else mark for mark in map(numeric, marks)])
+def from_turns(row: Row, turns: list[Message]) -> Group:
+    if turns and turns[-1]["role"] == "assistant":
+        return build(row, turns[:-1], [Response(turns[-1])], all_bad=judged_bad(row))
+    listed = [response(values.unpacked(row["response"]))] if "response" in row else []
+    return build(row, turns, listed, all_bad=judged_bad(row))
 
 
 def read_prompt(row: Row) -> Iterator[Group]:
-    turns = conversation(row["prompt"])
-    yield from read_messages({**row, "messages": turns}) if turns else [build(row, None)]
+    turns = prompt_turns(row)
+    yield from_turns(row, turns) if turns else build(row, None)
 
 
 def read_instruction(row: Row) -> Iterator[Group]:
-    # In TRL's unpaired preferences, a false label marks a completion as one to avoid.
-    bad = str(row.get("label")).strip().lower() == "false" or values.truth(row.get("all_bad"))
-    if isinstance(row["response"], list) and len(row["response"]) > 1 and isinstance(row["response"][0], dict):
-        turns = build(row, None).prompt + values.messages(row["response"])
-        yield from (replace(group, all_bad=bad) for group in read_messages({**row, "messages": turns}))
+    said = values.unpacked(row["response"])
+    if isinstance(said, list) and len(said) > 1 and isinstance(said[0], dict):
+        without_response = {name: value for name, value in row.items() if name != "response"}
+        yield from_turns(without_response, build(row, None).prompt + values.messages(said))
     else:
-        yield build(row, None, [response(row["response"])], all_bad=bad)
+        yield build(row, None, [response(said)], all_bad=judged_bad(row))
 
 
 def read_messages(row: Row) -> Iterator[Group]:
-    turns = values.messages(row["messages"])
-    last = max((index for index, turn in enumerate(turns) if turn["role"] == "assistant"), default=None)
-    if last is None:
-        yield build(row, turns, [response(row["response"])] if "response" in row else [])
-    elif "response" in row and last < len(turns) - 1:
-        yield build(row, turns, [response(row["response"])])
+    if blank(row["messages"]) and "prompt" in row:  # a table that joins sets of two shapes
+        yield from read_instruction(row) if "response" in row else read_prompt(row)
     else:
-        yield build(row, turns[:last], [Response(turns[last])])
+        yield from_turns(row, values.messages(row["messages"]))
 
 
 def read_pair(row: Row) -> Iterator[Group]:
     sides = [row["chosen"], row["rejected"]]
     scores = [numeric(row.get(name)) for name in ("score_chosen", "score_rejected")]
     votes = [Comparison(0, 1, 0.5 if scores[0] is not None and scores[0] == scores[1] else 1.0)]
-    chosen, rejected = (conversation(side) or [] for side in sides)
-    if any(turn["role"] == "user" for turn in chosen + rejected):
-        if not chosen or not rejected or "user" in (chosen[-1]["role"], rejected[-1]["role"]):
-            raise Unusable("no response")
-        if chosen[:-1] != rejected[:-1]:
-            raise Unusable(LAST_TURN_DIFFERS)
-        yield build(row, chosen[:-1], responses([chosen[-1], rejected[-1]]), comparisons=votes)
-    elif "prompt" in row or "messages" in row:
-        yield build(row, values.messages(row.get("messages")) or None, responses(sides), comparisons=votes)
-    else:
+    plain = not any(values.holds_messages(side) or is_transcript(side) for side in sides)
+    if plain and "prompt" not in row and "messages" not in row:
         prompt = common_opening(*map(text, sides))
         endings = [text(side)[len(prompt) :] for side in sides]
         yield build({**row, "prompt": prompt}, None, responses(endings), comparisons=votes)
+    else:
+        yield build(row, *alternatives(row, sides), comparisons=votes)
 
 
 def common_opening(first: str, second: str) -> str:
     """The prompt of two plain texts: their common lines, else their common sentences, else their common words."""
-    same = next(
-        (i for i, (a, b) in enumerate(zip(first, second, strict=False)) if a != b), min(len(first), len(second))
-    )
+    same = commonprefix([first, second])
     for boundary in (r"\n", r"(?<=[.?!:])\s", r"\s"):
-        if ends := [match.start() for match in re.finditer(boundary, first[:same]) if match.start()]:
+        if ends := [match.start() for match in re.finditer(boundary, same) if match.start()]:
             return first[: ends[-1]]
     return ""
 
@@ -227,7 +86,7 @@ def common_opening(first: str, second: str) -> str:
 def read_numbered(row: Row) -> Iterator[Group]:
     """One column for each response, with a winner or with a rank or score column each."""
     names = labels(row)
-    listed = responses([row[f"response_{name}"] for name in names])
+    turns, listed = alternatives(row, [row[f"response_{name}"] for name in names])
     votes: list[Comparison] = []
     verdict = plain_name(text(row.get("winner")).strip().removesuffix(".0"))
     for column in ("winner_model_a", "winner_model_b", "winner_tie"):
@@ -240,7 +99,6 @@ def read_numbered(row: Row) -> Iterator[Group]:
         votes = [Comparison(best, other, 1.0) for other in range(len(names)) if other != best]
     elif kind := next((kind for kind in ("rank", "score") if f"{kind}_{names[0]}" in row), None):
         votes = ranking([row.get(f"{kind}_{name}") for name in names], len(names), lowest_wins=kind == "rank")
-    turns = values.messages(row.get("messages")) or None
     yield build(row, turns, listed, comparisons=votes, all_bad=verdict in BAD_TIES)
 
 
@@ -271,8 +129,12 @@ def read_group(row: Row) -> Iterator[Group]:
 
 def own_score(entry: Row) -> float | None:
     """A score inside a response. UltraFeedback's mean of aspect ratings is sounder than its overall score."""
-    for name in ("score", "fine-grained_score", "overall_score"):
-        if (score := numeric(entry.get(name))) is not None:
+    aspects = entry["annotations"].values() if isinstance(entry.get("annotations"), dict) else ()
+    ratings = [numeric(aspect.get("Rating")) for aspect in aspects if isinstance(aspect, dict)]
+    rated = [rating for rating in ratings if rating is not None]
+    mean = sum(rated) / len(rated) if rated else None
+    for mark in (entry.get("score"), entry.get("fine-grained_score"), mean, entry.get("overall_score")):
+        if (score := numeric(mark)) is not None:
             return score
     rank = numeric(entry.get("rank"))
     return None if rank is None else -rank
@@ -290,38 +152,17 @@ def comparison(value: Any, count: int) -> Comparison:
     )
 
 
-def read_tree(row: Row) -> Iterator[Group | Unusable]:
-    """One group for each answered message of an OpenAssistant tree."""
-    pending: list[tuple[list[Message], Row]] = [([], record(row["prompt"]))]
-    while pending:
-        before, node = pending.pop()
-        if node.get("deleted") or node.get("review_result") is False:
-            continue
-        turn = values.message({"role": node.get("role"), "content": node.get("text")})
-        replies = [record(reply) for reply in items(node.get("replies"))]
-        replies = [reply for reply in replies if not reply.get("deleted") and reply.get("review_result") is not False]
-        if turn["role"] == "assistant":
-            turn["weight"] = 0  # it is a response in a group of its own, and may have lost there
-        elif replies or not before:
-            listed = responses([reply.get("text") for reply in replies])
-            votes = ranking([reply.get("rank") for reply in replies], len(replies), lowest_wins=True)
-            try:
-                yield build({}, values.messages([*before, turn]), listed, comparisons=votes)
-            except Unusable as reason:
-                yield reason
-        pending.extend(([*before, turn], reply) for reply in reversed(replies))
-
-
 def read_label_studio(row: Row) -> Iterator[Group]:
     """One group for each vote. `data` has been spread into the row's own columns."""
     if len(labels(row)) != 2:
         raise Malformed("the task's data needs two responses. Name them with response_a=COLUMN,response_b=COLUMN")
     votes = [
-        {"winner": "tie" if choice == "none" else choice, "annotator": voter(annotation.get("completed_by"))}
+        {"winner": choice, "annotator": voter(annotation.get("completed_by"))}
         for annotation in map(record, items(row["annotations"]))
         if not annotation.get("was_cancelled")
         for result in map(record, items(annotation.get("result")))
         if result.get("type") == "pairwise" and (choice := record(result.get("value")).get("selected"))
+        if choice != "none"  # the annotator took the selection back
     ]
     for vote in votes or [{}]:
         yield from read_numbered({**row, **vote})
@@ -354,6 +195,7 @@ SHAPES = (
     shape("groups", "messages responses", read_group),
     shape("response columns", "prompt numbered", read_numbered),
     shape("response columns", "messages numbered", read_numbered),
+    shape("response columns", "winner numbered", read_numbered),
     shape("conversations", "messages", read_messages),
     shape("instructions", "prompt response", read_instruction),
     shape("prompts", "prompt", read_prompt),

@@ -12,11 +12,16 @@ from typing import Any, Literal
 from pydantic import BaseModel, ConfigDict, Field, field_serializer, field_validator, model_validator
 
 from pipeline.data import files, shapes
+from pipeline.data.columns import SYNONYMS, name_columns
 from pipeline.errors import UserError, first_line, suggest
 from pipeline.hashing import digest, digest_files
 
 HUB_NAME = re.compile(r"\w[\w.-]*/[\w.-]+")
-SPLIT_WORDS = {"train": "train", "test": "test", **dict.fromkeys(["validation", "valid", "val", "dev"], "validation")}
+SPLIT_WORDS = {
+    **dict.fromkeys(["train", "training"], "train"),
+    **dict.fromkeys(["validation", "valid", "val", "dev", "eval"], "validation"),
+    "test": "test",
+}
 
 
 def without_password(text: str) -> str:
@@ -65,12 +70,12 @@ class Source(BaseModel):
     def known_columns(cls, columns: dict[str, str]) -> dict[str, str]:
         for name in columns:
             if not shapes.known(name):
-                choices = [*cls.model_fields, *shapes.SYNONYMS, "response_a", "response_b"]
+                choices = [*cls.model_fields, *SYNONYMS, "response_a", "response_b"]
                 raise ValueError(f"'{name}' is neither an option nor a column that is read. {suggest(name, choices)}")
         return columns
 
     def rate_header(self, cells: Any) -> int:
-        named = shapes.name_columns(tuple(cell[:200] for cell in cells), tuple(self.columns.items()))
+        named = name_columns(tuple(cell[:200] for cell in cells), tuple(self.columns.items()))
         return sum(map(shapes.known, named)) if shapes.recognise(tuple(named)) else 0
 
 
@@ -98,6 +103,7 @@ def parts(source: Source) -> list[Part]:
         raise UserError(f"{path} is a pipe or a device, and data is read more than once. Save it to a file.")
     else:
         found = [Path(name) for name in sorted(glob.glob(str(path), recursive=True)) if os.path.isfile(name)]
+        found = [file for file in found if files.kind(file) and not file.name.startswith("~$")] or found
     if not found:
         if HUB_NAME.fullmatch(source.path) and not files.kind(path) and not path.parent.is_dir():
             return [hub_part(source)]
@@ -135,15 +141,23 @@ def data_files(folder: Path) -> list[Path]:
 def choose_split(source: Source, folder: Path, found: list[Path]) -> list[Path]:
     """Keep a folder's test files out of training: where names say which split a file is, read only one split."""
 
-    def split_of(path: Path) -> str:
+    def named(path: Path) -> str | None:
         words = re.split(r"[^a-z]+", str(path.relative_to(folder)).lower())
-        return next((SPLIT_WORDS[word] for word in words if word in SPLIT_WORDS), "train")
+        return next((SPLIT_WORDS[word] for word in words if word in SPLIT_WORDS), None)
 
-    splits = sorted({split_of(path) for path in found})
-    wanted = source.split or ("train" if len(splits) > 1 else splits[0])
-    if chosen := [path for path in found if split_of(path) == SPLIT_WORDS.get(wanted)]:
+    splits = {path: named(path) for path in found}
+    present = sorted({split or "train" for split in splits.values()})
+    if not source.split and len(present) == 1:
+        return found
+    if not source.split and "train" not in splits.values():  # dev_tools.jsonl need not be a split
+        held = next(path for path, split in splits.items() if split)
+        raise UserError(
+            f"{folder} has no file named train, and {held.name} may be held-out data. "
+            f"Add ,split=NAME with one of: {', '.join(present)}. Or read every file with the glob '{folder}/**'."
+        )
+    if chosen := [path for path in found if (splits[path] or "train") == SPLIT_WORDS.get(source.split or "train")]:
         return chosen
-    raise UserError(f"{folder} has no '{wanted}' files. Add ,split=NAME with one of: {', '.join(splits)}.")
+    raise UserError(f"{folder} has no '{source.split}' files. Add ,split=NAME with one of: {', '.join(present)}.")
 
 
 def saved_part(source: Source, path: Path) -> Part:
@@ -180,11 +194,18 @@ def pick_split(source: Source, loaded: Any) -> Any:
 
 
 def dataset_part(source: Source, dataset: Any) -> Part:
+    from pipeline.data import arrow
+
     def records() -> Iterator[files.Record]:
-        return files.read_batches(source.path, dataset.with_format("arrow").iter(64))
+        # A class label is stored as its position in a list of names, and `winner` needs the name.
+        classes = {column: kind.names for column, kind in dataset.features.items() if hasattr(kind, "names")}
+        for line, row in arrow.read_batches(source.path, dataset.with_format("arrow").iter(arrow.BATCH)):
+            yield line, row | {column: dict(enumerate(names)).get(row[column]) for column, names in classes.items()}
 
     def content() -> str:
-        return digest(len(dataset), source.split, digest_files(Path(file["filename"]) for file in dataset.cache_files))
+        stored = [Path(file["filename"]) for file in dataset.cache_files]
+        rows = digest_files(stored) if stored else [digest(record) for record in records()]
+        return digest(len(dataset), source.split, rows)
 
     return Part(source.path, records, content)
 

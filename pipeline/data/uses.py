@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Literal
 
-from pipeline.data.group import Group, Unusable, pool, standings
+from pipeline.data.group import Group, Response, Unusable, pool, standings
 
 Use = Literal["groups", "prompts", "demonstrations", "preferences"]
 
@@ -17,8 +17,19 @@ def as_prompt(group: Group) -> Group:
     return replace(group, responses=(), comparisons=())
 
 
+def last_exchange(group: Group) -> Group:
+    """A conversation that ends unanswered still demonstrates the answers before that."""
+    roles = [message["role"] for message in group.prompt]
+    for index in range(len(roles) - 1, roles.index("user"), -1):
+        if roles[index] == "assistant" and roles[index - 1] != "assistant" and group.prompt[index].get("weight") != 0:
+            return replace(group, prompt=group.prompt[:index], responses=[Response(group.prompt[index])])
+    return group
+
+
 def as_demonstration(group: Group) -> Group:
     """The only response, or the best of a ranking."""
+    if not group.responses:
+        group = last_exchange(group)
     if all(response.empty for response in group.responses):
         raise Unusable(NO_RESPONSE)
     if group.all_bad:

@@ -4,6 +4,7 @@ import ast
 import json
 import math
 import re
+from itertools import chain
 from typing import Any, Self
 
 from pipeline.data import limits
@@ -12,11 +13,20 @@ from pipeline.data.group import Malformed, Message, Unusable
 ROLES = {
     **dict.fromkeys(["system", "developer"], "system"),
     **dict.fromkeys(["user", "human", "prompter"], "user"),
-    **dict.fromkeys(["assistant", "gpt", "chatgpt", "model", "bot", "function_call"], "assistant"),
+    **dict.fromkeys(["assistant", "gpt", "chatgpt", "model", "bot", "bing", "bard", "function_call"], "assistant"),
     **dict.fromkeys(["tool", "observation", "function", "ipython"], "tool"),
 }
-KEPT_FIELDS = ("reasoning_content", "thinking", "name", "tool_call_id", "weight")
-SERIALISED_MESSAGES = re.compile(r"""\s*\[?\s*\{\s*["'](role|content|from|value)["']\s*:""")
+TEXT_FIELDS = {  # of a message, with our name for each
+    **dict.fromkeys(["reasoning", "thinking", "reasoning_content"], "reasoning_content"),
+    "name": "name",
+    "tool_call_id": "tool_call_id",
+}
+CONTENT_FIELDS = ("content", "value", "text", "parts")
+OPENS_OBJECT = re.compile(r"""\s*(\[\s*)?\{\s*["']""")
+NAMES_ROLE = re.compile(
+    r"""["'](?:role|from)["']\s*:\s*["'](?:ROLE)["']""".replace("ROLE", "|".join(ROLES)), re.IGNORECASE
+)
+DECIMAL_COMMA = re.compile(r"\s*-?\d+,(\d{1,2}|\d{4,})\s*")  # 1,234 could be either
 SURROGATE = re.compile("[\ud800-\udfff]")
 
 
@@ -29,6 +39,10 @@ class Typed(float):
         value = super().__new__(cls, spelling)
         value.spelling = str(spelling)
         return value
+
+
+class CellError(str):
+    """What a spreadsheet shows in place of a failed formula, such as `#NAME?`."""
 
 
 def show(value: object) -> str:
@@ -46,6 +60,8 @@ def text(value: Any) -> str:
     if isinstance(value, str):
         if SURROGATE.search(value):
             raise Unusable("broken Unicode")
+        if isinstance(value, CellError):
+            raise Unusable("a spreadsheet error in place of text")
         return value
     if blank(value):
         return ""
@@ -62,7 +78,8 @@ def numeric(value: Any) -> float | None:
     if blank(value) or (isinstance(value, str) and value.strip().upper() in ("N/A", "NA")):
         return None
     try:
-        if math.isfinite(result := float(value)):
+        decimal_comma = isinstance(value, str) and DECIMAL_COMMA.fullmatch(value)
+        if math.isfinite(result := float(value.replace(",", ".") if decimal_comma else value)):
             return result
     except (TypeError, ValueError, OverflowError):
         pass
@@ -70,6 +87,8 @@ def numeric(value: Any) -> float | None:
 
 
 def truth(value: Any) -> bool:
+    if value is None:
+        return False
     word = text(value).strip().lower()
     if word not in ("true", "yes", "1", "1.0", "false", "no", "0", "0.0", ""):
         raise Malformed(f"expected true or false, found {show(value)}")
@@ -80,12 +99,33 @@ def structure(value: Any) -> Any:
     """A list or object, which a spreadsheet holds as JSON text and pandas writes as Python text."""
     if not isinstance(value, str):
         return value
-    for parse in (json.loads, ast.literal_eval):
+    for parse in (json.loads, python_literal):
         try:
-            return parse(value.strip())
-        except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            parsed = parse(value.strip())
+        except RecursionError:
+            raise Malformed(limits.ROW_TOO_DEEP) from None
+        except (ValueError, SyntaxError, TypeError, MemoryError):
             continue
+        if depth(parsed) > limits.NESTING:
+            raise Malformed(limits.ROW_TOO_DEEP)
+        return parsed
     raise Malformed(f"expected JSON, found {show(value)}")
+
+
+def python_literal(spelt: str) -> Any:
+    if spelt.count(",") > limits.PYTHON_ITEMS:
+        raise ValueError("too large a syntax tree")
+    # NumPy, through which `datasets` writes CSV, separates an array's objects by line breaks alone.
+    return json.loads(json.dumps(ast.literal_eval(re.sub(r"\}\n +\{", "}, {", spelt))))
+
+
+def depth(value: Any) -> int:
+    levels, level = 0, [value]
+    while level := [
+        each.values() if isinstance(each, dict) else each for each in level if isinstance(each, list | dict)
+    ]:
+        levels, level = levels + 1, list(chain.from_iterable(level))
+    return levels
 
 
 def items(value: Any) -> list[Any]:
@@ -103,9 +143,29 @@ def record(value: Any) -> dict[str, Any]:
 
 
 def holds_messages(value: Any) -> bool:
+    """Whether a cell looks like messages, as objects or spelt out."""
     if isinstance(value, str):
-        return bool(SERIALISED_MESSAGES.match(value))
+        return bool(OPENS_OBJECT.match(value) and NAMES_ROLE.search(value))
     return isinstance(value, list | dict) and bool(value)
+
+
+def unpacked(value: Any) -> Any:
+    """The messages that a cell spells out. Other text stays text, also where it is JSON."""
+    if not isinstance(value, str) or not holds_messages(value):
+        return value
+    try:
+        parsed = structure(value)
+    except Malformed:
+        if value.lstrip().startswith("["):  # a list of messages that was cut short, as spreadsheets do to long cells
+            raise
+        return value
+    turns = parsed.get("messages", [parsed]) if isinstance(parsed, dict) else parsed
+    return parsed if isinstance(turns, list) and all(map(is_message, turns)) else value
+
+
+def is_message(turn: Any) -> bool:
+    keys = turn.keys() if isinstance(turn, dict) else set()
+    return bool(keys & {"role", "from"} and keys & {*CONTENT_FIELDS, "tool_calls", "function_call"})
 
 
 def messages(value: Any) -> list[Message]:
@@ -124,7 +184,8 @@ def message(turn: Any) -> Message:
     speaker = text(fields.get("role", fields.get("from"))).strip().lower()
     if speaker not in ROLES:
         raise Malformed(f"a message has the role {show(speaker)}. Use system, user, assistant or tool")
-    result: Message = {"role": ROLES[speaker], "content": content(fields.get("content", fields.get("value")))}
+    said = next((fields[name] for name in CONTENT_FIELDS if name in fields), None)
+    result: Message = {"role": ROLES[speaker], "content": content(said)}
     calls = items(fields.get("tool_calls"))
     if "function_call" in fields:
         calls = [fields["function_call"]]
@@ -133,7 +194,9 @@ def message(turn: Any) -> Message:
         calls = called if isinstance(called, list) else [called]
     if calls:
         result["tool_calls"] = [tool_call(record(call)) for call in calls]
-    return result | {name: fields[name] for name in KEPT_FIELDS if name in fields}
+    if not blank(fields.get("weight")):
+        result["weight"] = int(numeric(fields["weight"]) != 0)
+    return result | {ours: text(fields[name]) for name, ours in TEXT_FIELDS.items() if not blank(fields.get(name))}
 
 
 def content(value: Any) -> str:
@@ -145,15 +208,20 @@ def content(value: Any) -> str:
     return "".join(text(part["text"]) for part in parts)
 
 
+def plain_json(value: dict[str, Any]) -> Any:
+    """Without the dates and decimals that Parquet can hold, which a chat template could not print."""
+    return json.loads(text(json.dumps(value, ensure_ascii=False, default=str)))
+
+
 def tool_call(call: dict[str, Any]) -> dict[str, Any]:
     function = record(call.get("function") or call)
     if blank(function.get("name")):
         raise Malformed(f"a tool call has no name: {show(call)}")
-    arguments = record(function.get("arguments") or {})
+    arguments = plain_json(record(function.get("arguments") or {}))
     result = {"type": "function", "function": {"name": text(function["name"]), "arguments": arguments}}
-    return result | ({"id": call["id"]} if call.get("id") else {})
+    return result | ({"id": text(call["id"])} if call.get("id") else {})
 
 
 def tools(value: Any) -> list[dict[str, Any]] | None:
-    listed = [record(tool) for tool in items(value)]
+    listed = [plain_json(record(tool)) for tool in items(value)]
     return [tool if "function" in tool else {"type": "function", "function": tool} for tool in listed] or None

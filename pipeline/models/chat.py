@@ -2,14 +2,14 @@
 
 import copy
 import re
-from collections.abc import Iterable, Sequence
-from functools import cached_property
+from collections.abc import Callable, Iterable, Sequence
+from functools import cached_property, partial
 from os.path import commonprefix
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from jinja2 import TemplateError
 from tokenizers import AddedToken
+from transformers.utils import chat_template_utils
 
 from pipeline.data.census import TEMPLATE
 from pipeline.data.group import Message, Response, Unusable, assistant, user
@@ -22,8 +22,10 @@ Tools = list[dict[str, Any]] | None
 # Unicode non-characters. BREAK, set inside a control token's spelling, marks it as a message's own text.
 BREAK = "\ufdd0\ufdd1\ufdd0"
 ALIAS = "\ufdd2\ufdd3{}\ufdd2"
-MARK = "Zq7mark"
-PROBE = [user("a"), assistant("b"), user("c")]
+RESERVED = re.compile("\ufdd0\ufdd1\ufdd0|\ufdd2\ufdd3|[\ud800-\udfff]")
+ANCHORS = ("\ufdd4", "\x00", "\n")  # characters that hardly ever merge with what follows
+MARK, ASKED = "Zq7mark", "Zq7asked"
+PROBE = [user("a"), assistant(MARK), user(ASKED)]
 
 
 class Turn(NamedTuple):
@@ -43,9 +45,19 @@ def choose_template(tokenizer: Any, choice: str) -> str:
     if choice not in templates.SUPPLIED:
         if not Path(choice).is_file():
             raise UserError(f"The template '{choice}' is not auto, chatml, plain, none or the path of a Jinja file.")
-        return Path(choice).read_text(encoding="utf-8-sig")
+        return Path(choice).read_text(encoding="utf-8-sig", errors="replace")
+    if choice != "chatml" and tokenizer.eos_token is None:
+        raise UserError(f"{tokenizer.name_or_path} has no end-of-sequence token, so it cannot learn to stop.")
     starts_with_bos = tokenizer("a")["input_ids"][0] == tokenizer.bos_token_id
     return ("{{ bos_token }}" if starts_with_bos else "") + templates.SUPPLIED[choice]
+
+
+def fold_system(messages: Sequence[Message]) -> list[Message]:
+    """For a template with no system role, open the first question with the system's text, as Gemma 3 does."""
+    system, *rest = messages
+    first = next(index for index, message in enumerate(rest) if message["role"] == "user")
+    rest[first] = rest[first] | {"content": f"{system['content']}\n\n{rest[first]['content']}"}
+    return rest
 
 
 class Chat:
@@ -58,30 +70,53 @@ class Chat:
         self.backend = tokenizer.backend_tokenizer
         self.backend.no_truncation()
         self.backend.no_padding()
+        self.direct: Callable[..., str] | None = None
         try:
             self.sample = self.apply([*PROBE, assistant(MARK)], None, generation=False)
             opening = self.apply(PROBE, None, generation=True)
         except Unusable as reason:
             raise UserError(f"A plain conversation does not render: {reason}. Try --template plain.") from None
-        added = self.backend.get_added_tokens_decoder()
-        # Some vocabularies do not mark their role markers as special. Reasoning tags are for messages to use.
+        if ASKED not in opening or MARK not in self.sample.rpartition(ASKED)[2]:
+            raise UserError("The chat template leaves out the text of messages. Try --template plain.")
+        self.cue = opening.rpartition(ASKED)[2]
+        self.direct = self.shortcut(opening)
+        declared = {tokenizer.eos_token_id, *stop_tokens} - {None}
         self.control: dict[int, AddedToken] = {
             index: token
-            for index, token in added.items()
-            if token.special or (re.fullmatch(r"[<\[].+[>\]]", token.content) and token.content in opening)
-            if token.special or "think" not in token.content.lower()
+            for index, token in self.backend.get_added_tokens_decoder().items()
+            if token.special or index in declared or self.marks_turns(token.content, opening)
         }
         spellings = sorted((token.content for token in self.control.values()), key=len, reverse=True)
         self.spelling = re.compile("|".join(map(re.escape, spellings)) or "(?!)")
         closing = [index for index in self.encode(self.sample.rpartition(MARK)[2]) if index in self.control]
-        self.end_of_turn: int = closing[0] if closing else tokenizer.eos_token_id
+        # A declared stop token ends the turn if it closes every reply. Phi's EOS closes only the conversation.
+        between = self.encode(opening.rpartition(MARK)[2])
+        candidates = [*(index for index in closing if index in declared and index in between), *closing]
+        self.end_of_turn: int = candidates[0] if candidates else tokenizer.eos_token_id
         if self.end_of_turn is None:
             raise UserError(f"{tokenizer.name_or_path} has no end-of-sequence token, so it cannot learn to stop.")
-        self.stop_tokens = sorted({self.end_of_turn, tokenizer.eos_token_id, *stop_tokens} - {None})
+        self.stop_tokens = sorted({self.end_of_turn, *declared})
+        self.endings = {self.end_of_turn} | (declared & self.control.keys())
+        self.closing_stops = max(1, sum(index in self.endings for index in closing))
         self.markers = sorted(
             {index for index in self.encode(self.sample) if index in self.control} | {self.end_of_turn}
         )
         self.choose_padding()
+
+    def marks_turns(self, spelling: str, opening: str) -> bool:
+        """Some vocabularies do not mark their role markers as special. Reasoning tags are for messages to use."""
+        if "think" in spelling.lower() or not re.fullmatch(r"[<\[].+[>\]]", spelling):
+            return False
+        return spelling in opening or (spelling[1] in "|\uff5c" and spelling in self.template)
+
+    def shortcut(self, opening: str) -> Callable[..., str] | None:
+        """The compiled template itself. On short rows, `apply_chat_template` spends most of its time around it."""
+        compile_template = getattr(chat_template_utils, "_compile_jinja_template", None)
+        if compile_template is None or not self.tokenizer.apply_chat_template.__module__.endswith("utils_base"):
+            return None
+        render = partial(compile_template(self.template).render, tools=None, documents=None)
+        direct = partial(render, **self.tokenizer.special_tokens_map)
+        return direct if direct(messages=PROBE, add_generation_prompt=True) == opening else None
 
     def choose_padding(self) -> None:
         """Stock classifiers score the last token that is not padding, so padding must not be the template's last."""
@@ -121,7 +156,9 @@ class Chat:
                 tokens = whole[len(prompt) :]
             else:
                 tokens = self.encode_continuation(self.continuation(opening, text, response.message))
-            stop = next((index for index, token in enumerate(tokens) if token in self.stop_tokens), len(tokens))
+            # Counted from the end, since a template may close the reasoning with the token that closes the turn.
+            stops = [index for index, token in enumerate(tokens) if token in self.endings]
+            stop = stops[-self.closing_stops :][0] if stops else len(tokens)
             ending = (tokens[stop : stop + 1] or [self.end_of_turn]) if response.finished else []
             result.append(Turn(prompt, tokens[:stop] + ending, whole))
         return result
@@ -130,17 +167,20 @@ class Chat:
         """The response's text after the generation prompt, where the finished conversation is tokenised otherwise."""
         if text.startswith(opening):
             return text[len(opening) :]
+        if self.cue.strip() and opening.endswith(self.cue) and text.count(self.cue) >= opening.count(self.cue):
+            return text.split(self.cue, opening.count(self.cue))[-1]  # only the history is written otherwise
         # The template's generation prompt holds something that it leaves out of finished turns.
-        content = self.protect(message["content"])
-        cue = opening[len(commonprefix([opening, text])) :]
-        thinking = opening.rfind("<think>") > opening.rfind("</think>") and "think>" in cue
         if message.get("tool_calls"):
             raise Unusable(f"{TEMPLATE} writes tool calls without its generation prompt")
-        if not thinking:
-            return str(content)
-        reasoning, closed, answer = content.removeprefix("<think>").partition("</think>")
+        content: str = self.protect(message["content"])
+        if not opening.rstrip().endswith("<think>"):
+            return content
+        reasoning, closed, answer = content.lstrip().removeprefix("<think>").partition("</think>")
         if not closed:
             reasoning, answer = self.protect(message.get("reasoning_content", "")), content
+        closes_at = text.rfind("</think>")
+        if not reasoning.strip() and closes_at >= len(commonprefix([opening, text])) - 1:
+            return text[closes_at:]
         return f"{reasoning.strip()}\n</think>\n\n{answer.lstrip()}"
 
     def decode(self, tokens: Sequence[int]) -> str:
@@ -149,29 +189,33 @@ class Chat:
     def response(self, prompt: Sequence[int], tokens: Sequence[int]) -> Response:
         """Sampled tokens as a message. They are decoded after the prompt, which keeps a leading space."""
         stopped = bool(tokens) and tokens[-1] in self.stop_tokens
-        lead = self.decode(prompt[-4:])
-        text = self.decode([*prompt[-4:], *tokens[: len(tokens) - stopped]])[len(lead) :]
+        text = self.decode([*prompt, *tokens[: len(tokens) - stopped]])[len(self.decode(prompt)) :]
         content = text if self.continues_text else text.strip()
         return Response(assistant(content), finished=stopped or self.continues_text, tokens=tuple(tokens))
 
     def render(self, messages: Sequence[Message], tools: Tools, generation: bool) -> str:
-        used = {
-            "system messages": any(message["role"] == "system" for message in messages),
-            "tools": bool(tools),
-            "tool calls": any("tool_calls" in message for message in messages),
-            "tool results": any(message["role"] == "tool" for message in messages),
-        }
-        for feature in self.dropped:
-            if used[feature]:
+        if messages[0]["role"] == "system" and "system" in self.dropped:
+            messages = fold_system(messages)
+        if tools or any(len(message) > 2 or message["role"] not in ("user", "assistant") for message in messages):
+            used = {
+                "later system messages": any(message["role"] == "system" for message in messages[1:]),
+                "tools": bool(tools),
+                "tool calls": any(message.get("tool_calls") for message in messages),
+                "tool results": any(message["role"] == "tool" for message in messages),
+            }
+            if feature := next((feature for feature in self.dropped if used.get(feature)), None):
                 raise Unusable(f"{TEMPLATE} cannot show {feature}")
-        return self.apply(self.protect(list(messages)), self.protect(tools), generation)
+        protected = [{name: self.protect(value) for name, value in message.items()} for message in messages]
+        return self.apply(protected, self.protect(tools), generation)
 
     def apply(self, messages: list[Message], tools: Tools, generation: bool) -> str:
         try:
+            if self.direct and not tools and all(len(message) == 2 for message in messages):
+                return self.direct(messages=messages, add_generation_prompt=generation)
             rendered = self.tokenizer.apply_chat_template(
                 messages, tools=tools, add_generation_prompt=generation, tokenize=False
             )
-        except (TemplateError, TypeError, ValueError) as error:
+        except Exception as error:  # a template is a program, and fails in every way that one can
             raise Unusable(f"{TEMPLATE} refuses it: {first_line(error)[:100]}") from None
         return str(rendered)
 
@@ -185,9 +229,11 @@ class Chat:
             function = {"name": name, "arguments": {}}
             return assistant("") | {"tool_calls": [{"type": "function", "id": "123456789", "function": function}]}
 
+        system = {"role": "system", "content": MARK}
         result = {"role": "tool", "name": "f", "tool_call_id": "123456789", "content": MARK}
         probes: dict[str, tuple[list[Message], Tools]] = {
-            "system messages": ([{"role": "system", "content": MARK}, user("a"), assistant("b")], None),
+            "system": ([system, user("a"), assistant("b")], None),
+            "later system messages": ([user("a"), assistant("b"), system, user("c"), assistant("d")], None),
             "tools": ([user("a"), assistant("b")], tools),
             "tool calls": ([user("a"), call(MARK)], None),
             "tool results": ([user("a"), call("f"), result, assistant("b")], None),
@@ -198,12 +244,15 @@ class Chat:
                 if MARK not in self.apply(messages, offered, generation=False):
                     missing.append(feature)
             except Unusable:
-                continue  # the template will refuse such a row in its own words
+                # Rows with any other feature are refused in the template's own words.
+                missing += [feature] if feature == "system" else []
         return missing
 
     def protect(self, value: Any) -> Any:
         """Break up the spellings of control tokens in every string of a message."""
         if isinstance(value, str):
+            if not value.isascii() and RESERVED.search(value):
+                raise Unusable("broken Unicode")
             return self.spelling.sub(lambda match: match[0][0] + BREAK + match[0][1:], value)
         if isinstance(value, list):
             return [self.protect(item) for item in value]
@@ -218,16 +267,24 @@ class Chat:
 
     def encode_continuation(self, text: str) -> list[int]:
         """Tokenise text as following other tokens, without the space that some tokenizers put before a start."""
-        return self.encode_literally(ALIAS.format("start") + text)[1:]
+        for anchor in ANCHORS:
+            lead, tokens = self.encode(anchor), self.encode(anchor + text)
+            if tokens[: len(lead)] == lead:
+                return tokens[len(lead) :]
+        raise Unusable("the response cannot be tokenised apart from its prompt")
 
     def encode_literally(self, text: str) -> list[int]:
         """The template's control tokens go in under aliases, so that their usual spellings can be plain text."""
         twin, real = self.twin
         aliased = self.spelling.sub(lambda match: ALIAS.format(self.backend.token_to_id(match[0])), text)
-        tokens = twin.encode(aliased.replace(BREAK, ""), add_special_tokens=False).ids
-        if any(token in self.control and token != self.tokenizer.unk_token_id for token in tokens):
-            raise Unusable("the tokenizer cannot spell a control token as text")
-        return [real.get(token, token) for token in tokens]
+        tokens: list[int] = []
+        for token in twin.encode(aliased.replace(BREAK, ""), add_special_tokens=False).ids:
+            if token in self.control and token != self.tokenizer.unk_token_id:
+                # A unigram model holds control tokens among its ordinary pieces.
+                tokens += [piece.id for letter in self.control[token].content for piece in twin.model.tokenize(letter)]
+            else:
+                tokens.append(real.get(token, token))
+        return tokens
 
     @cached_property
     def twin(self) -> tuple[Any, dict[int, int]]:
@@ -238,6 +295,6 @@ class Chat:
             for index, token in self.control.items()
         }
         twin.add_special_tokens([token.content for token in self.control.values() if not token.special])
-        twin.add_tokens([*aliases.values(), AddedToken(ALIAS.format("start"), normalized=False)])
+        twin.add_tokens(list(aliases.values()))
         twin.encode_special_tokens = True
         return twin, {twin.token_to_id(alias.content): index for index, alias in aliases.items()}

@@ -1,7 +1,6 @@
 """Tokenised data on disk: written once, keyed by content, and memory-mapped when read."""
 
 import json
-import os
 import shutil
 import tempfile
 from array import array
@@ -13,14 +12,17 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute
 
 import pipeline.data
+from pipeline.cache import cache_folder
 from pipeline.data import limits
 from pipeline.data.census import TOO_LONG, Census
-from pipeline.data.group import Comparison, Group, Unusable, pool
+from pipeline.data.group import Comparison, Group, Message, Unusable, pool
 from pipeline.data.reading import read
 from pipeline.data.sources import Source, content_hash
-from pipeline.hashing import digest, digest_files
+from pipeline.errors import UserError
+from pipeline.hashing import digest, digest_files, number
 from pipeline.models.chat import Chat
 from pipeline.models.encoding import ENCODERS, Example, Purpose, latest_turns
 
@@ -37,6 +39,7 @@ SCHEMA = pa.schema(
     }
 )
 SKIPPED = "skipped.jsonl"
+FILES = ("examples.arrow", "census.json", SKIPPED)
 # No token is this long on average, so longer text is too long without being tokenised.
 CHARACTERS_PER_TOKEN = 100
 
@@ -93,9 +96,8 @@ def to_row(key: int, identity: int, example: Example) -> dict[str, Any]:
     return {**vars(example), "key": key, "identity": identity, "group": group}
 
 
-def cache_folder() -> Path:
-    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "align"
-    return Path(os.environ.get("ALIGN_CACHE") or default) / "tokens"
+def complete(folder: Path) -> bool:
+    return all((folder / name).is_file() for name in FILES)
 
 
 def load_corpus(sources: Sequence[Source], chat: Chat, purpose: Purpose, limit: int, shorten: bool) -> Corpus:
@@ -103,23 +105,25 @@ def load_corpus(sources: Sequence[Source], chat: Chat, purpose: Purpose, limit: 
     here = Path(__file__)
     code = [*sorted(Path(pipeline.data.__file__).parent.glob("*.py")), here, *map(here.with_stem, ("chat", "encoding"))]
     contents = [(source.path, content_hash(source)) for source in sources]
-    folder = cache_folder() / digest(contents, chat.fingerprint, purpose, limit, shorten, digest_files(code))[:32]
-    if not folder.exists():
-        folder.parent.mkdir(parents=True, exist_ok=True)
-        draft = Path(tempfile.mkdtemp(dir=folder.parent, prefix="draft-"))
+    key = digest(contents, chat.fingerprint, purpose, limit, shorten, digest_files(code))
+    folder = cache_folder() / "tokens" / key[:32]
+    if not complete(folder):
         try:
-            write(draft, sources, chat, purpose, limit, shorten)
-            try:
+            folder.parent.mkdir(parents=True, exist_ok=True)
+            with tempfile.TemporaryDirectory(dir=folder.parent, prefix="draft-") as scratch:
+                (draft := Path(scratch, "tokens")).mkdir()
+                write(draft, sources, chat, purpose, limit, shorten)
+                if folder.exists() and not complete(folder):  # a cleaner took some of its files
+                    shutil.rmtree(folder, ignore_errors=True)
                 draft.rename(folder)
-            except OSError:
-                if not folder.exists():  # else another process wrote the same thing first
-                    raise
-        finally:
-            shutil.rmtree(draft, ignore_errors=True)
+        except OSError as error:
+            if not complete(folder):  # else another process wrote the same thing first
+                remedy = "Set ALIGN_CACHE to a folder with room."
+                raise UserError(f"Tokens cannot be written to {folder.parent}: {error.strerror}. {remedy}") from error
     table = pa.ipc.open_file(pa.memory_map(str(folder / "examples.arrow"))).read_all()
     order, starts = gather(table, purpose)
     ends = np.append(starts[1:], len(order))[: len(starts)]
-    keys = np.load(folder / "keys.npy")[order[starts]]
+    keys = table["key"].to_numpy()[order[starts]]
     census = Census(**json.loads((folder / "census.json").read_text()))
     return Corpus(table, order, starts, ends, keys, census, folder / SKIPPED).select(np.argsort(order[starts]))
 
@@ -132,8 +136,10 @@ def gather(table: pa.Table, purpose: Purpose) -> tuple[np.ndarray, np.ndarray]:
     order = np.argsort(identities, kind="stable")
     _, starts, counts = np.unique(identities[order], return_index=True, return_counts=True)
     extra = []
-    if purpose != "generate":
-        for start, count in zip(starts[counts > 1], counts[counts > 1], strict=True):
+    if purpose != "generate" and len(table):
+        sizes = pyarrow.compute.list_value_length(table["responses"]).to_numpy()[order]
+        crowded = np.add.reduceat(sizes, starts) > limits.RESPONSES
+        for start, count in zip(starts[crowded], counts[crowded], strict=True):
             distinct: set[tuple[int, ...]] = set()
             for place in range(start, start + count):
                 added = set(map(tuple, table["responses"][int(order[place])].as_py()))
@@ -144,39 +150,39 @@ def gather(table: pa.Table, purpose: Purpose) -> tuple[np.ndarray, np.ndarray]:
     return order, np.union1d(starts, extra).astype(np.int64)
 
 
+def size(message: Message) -> int:
+    return len(message["content"] if len(message) == 2 else str(message))
+
+
 def write(folder: Path, sources: Sequence[Source], chat: Chat, purpose: Purpose, limit: int, shorten: bool) -> None:
     use, encode = ENCODERS[purpose]
     census = Census(use)
-    lengths, keys = array("q"), array("q")
+    lengths = array("q")
 
     def measure(group: Group) -> tuple[list[Example], int]:
-        said = sum(len(message["content"]) for message in group.prompt if message["role"] != "assistant")
-        said += max((len(response.text) for response in group.responses), default=0)
+        said = len(str(group.tools)) + sum(map(size, group.prompt))
+        said += max((size(response.message) for response in group.responses), default=0)
         if said > CHARACTERS_PER_TOKEN * max(limit, 10_000):
             return [], max(limit + 1, said // CHARACTERS_PER_TOKEN)
         return encode(chat, group, limit)
 
-    def prepare(group: Group) -> list[Example]:
+    def prepare(group: Group) -> list[dict[str, Any]]:
+        key = group.key  # of the whole conversation, so that shortening moves nothing across the split
         examples, length = measure(group)
         lengths.append(length)
-        if length <= limit:
-            return examples
-        if not shorten or not (shorter := latest_turns(group, lambda part: measure(part)[1] <= limit)):
-            raise Unusable(TOO_LONG)
-        census.shortened += 1
-        return measure(shorter)[0]
+        if length > limit:
+            if not shorten or not (shorter := latest_turns(group, lambda part: measure(part)[1] <= limit)):
+                raise Unusable(TOO_LONG)
+            group, examples = shorter, measure(shorter)[0]
+            census.shortened += 1
+        identity = 0 if purpose == "sft" else number(key, group.prompt, group.tools)
+        return [to_row(key, identity, example) for example in examples]
 
-    with (folder / SKIPPED).open("w") as log, pa.ipc.new_file(folder / "examples.arrow", SCHEMA) as writer:
-        rows = (
-            to_row(group.key, 0 if purpose == "sft" else group.identity, example)
-            for group, examples in census.select(read(sources), prepare, log)
-            for example in examples
-        )
+    with (folder / SKIPPED).open("w") as log, pa.ipc.new_file(str(folder / "examples.arrow"), SCHEMA) as writer:
+        rows = (row for _, prepared in census.select(read(sources), prepare, log) for row in prepared)
         while batch := list(islice(rows, 1000)):
-            keys.extend(row["key"] for row in batch)
             writer.write_batch(pa.RecordBatch.from_pylist(batch, SCHEMA))
     if lengths:
         median, high = np.percentile(lengths, [50, 95], method="higher")
         census.tokens = {"median": int(median), "p95": int(high), "max": max(lengths), "total": sum(lengths)}
-    np.save(folder / "keys.npy", np.asarray(keys))
     (folder / "census.json").write_text(json.dumps(vars(census)))

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
-from pipeline.data.group import Comparison, Group, Response, Unusable
+from pipeline.data.group import Comparison, Group, Response, Unusable, pool
 from pipeline.data.uses import Use
 from pipeline.models.chat import Chat
 
@@ -62,10 +62,11 @@ def encode_demonstration(chat: Chat, group: Group, limit: int) -> tuple[list[Exa
 def encode_preference(chat: Chat, group: Group, whole: bool) -> tuple[list[Example], int]:
     turns = chat.turns(group.prompt, group.responses, group.tools)
     responses = [chat.scored(turn.whole) if whole else turn.response for turn in turns]
-    if len(set(map(tuple, responses))) < 2:
+    kept, comparisons = pool([tuple(response) for response in responses], group.comparisons)
+    if not comparisons:
         raise Unusable("equal responses")
-    characters = [len(response.text) for response in group.responses]
-    example = Example([] if whole else turns[0].prompt, responses, group.comparisons, characters=characters)
+    characters = [len(group.responses[index].text) for index in kept]
+    example = Example([] if whole else turns[0].prompt, [responses[i] for i in kept], comparisons, (), characters)
     return [example], max(max(len(turn.whole), len(turn.prompt) + len(turn.response)) for turn in turns)
 
 

@@ -19,6 +19,8 @@ class CheckSettings(Rendering):
     """Also count this model's tokens, and show an example."""
     stage: Literal["auto", "sft", "reward", "dpo", "ppo"] = "auto"
     """The stage to check for. `auto` is dpo for rankings, sft for demonstrations and ppo for prompts."""
+    max_new_tokens: int = Field(128, gt=0)
+    """For ppo, the part of --max-length that is kept for the response."""
     trust_remote_code: bool = False
     """Run the Python code that comes with a model."""
 

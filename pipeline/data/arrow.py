@@ -1,0 +1,62 @@
+"""Arrow tables, from Parquet files and from `datasets`, as records. A row's number stands in for its line."""
+
+import json
+from collections.abc import Iterable, Iterator
+from typing import IO, Any
+
+import pyarrow as pa
+import pyarrow.parquet
+
+from pipeline.data import limits
+from pipeline.errors import UserError, first_line
+
+BATCH = 64
+
+
+def too_large(name: object, row: int) -> UserError:
+    return UserError(f"{name}, line {row}: {limits.ROW_TOO_LARGE}.")
+
+
+def read_parquet(name: object, file: IO[bytes]) -> Iterator[tuple[int, dict[str, Any]]]:
+    try:
+        parquet, start = pyarrow.parquet.ParquetFile(file, buffer_size=1 << 20), 1
+        for group in map(parquet.metadata.row_group, range(parquet.num_row_groups)):
+            if group.num_rows and group.total_byte_size > group.num_rows * limits.ROW_CHARACTERS:
+                raise too_large(name, start)  # known from the footer, before anything is unpacked
+            start += group.num_rows
+        yield from read_batches(name, parquet.iter_batches(batch_size=BATCH, use_threads=False))
+    except (pa.ArrowException, UnicodeError) as error:
+        raise UserError(f"{name} is not a readable Parquet file: {first_line(error)}") from error
+
+
+def read_batches(name: object, batches: Iterable[Any]) -> Iterator[tuple[int, dict[str, Any]]]:
+    start = 1
+    for batch in batches:
+        if batch.nbytes > limits.ROW_CHARACTERS:
+            for index in range(len(batch)):
+                if batch.slice(index, 1).nbytes > limits.ROW_CHARACTERS:
+                    raise too_large(name, start + index)
+        nested = {field.name: field.type for field in batch.schema if field.type.num_fields or is_json(field.type)}
+        for line, row in enumerate(batch.to_pylist(), start):
+            yield line, row | {column: as_written(row[column], kind) for column, kind in nested.items()}
+        start += len(batch)
+
+
+def is_json(kind: Any) -> bool:
+    return getattr(kind, "extension_name", None) == "arrow.json"
+
+
+def as_written(value: Any, kind: Any) -> Any:
+    """Arrow gives an object every field of its neighbours, as null, and holds mixed values as JSON text."""
+    if isinstance(value, str) and is_json(kind):
+        try:
+            return json.loads(value)
+        except (ValueError, RecursionError):
+            return value
+    if isinstance(value, dict) and pa.types.is_struct(kind):
+        return {name: as_written(item, kind.field(name).type) for name, item in value.items() if item is not None}
+    if isinstance(value, list) and pa.types.is_map(kind):
+        return {name: as_written(item, kind.item_type) for name, item in value}
+    if isinstance(value, list) and hasattr(kind, "value_type"):
+        return [as_written(item, kind.value_type) for item in value]
+    return value

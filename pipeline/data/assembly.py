@@ -1,0 +1,140 @@
+"""The pieces that every shape builds its groups from: prompts, responses and rankings."""
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from pipeline.data import limits, values
+from pipeline.data.columns import PROMPT_PARTS
+from pipeline.data.group import Comparison, Group, Malformed, Message, Response, Unusable, assistant, from_scores, user
+from pipeline.data.values import blank, items, numeric, show, text
+
+Row = Mapping[str, Any]
+
+TURN = re.compile(r"(?:\A\s*|\n\n)(Human|Assistant): ?")
+
+
+def transcript(dialogue: str) -> list[Message]:
+    """Split at turns. A marker that repeats the current speaker is part of what that speaker said."""
+    turns: list[Message] = []
+    markers = list(TURN.finditer(dialogue))
+    for marker, end in zip(markers, [*(later.start() for later in markers[1:]), len(dialogue)], strict=True):
+        role = values.ROLES[marker[1].lower()]
+        if turns and turns[-1]["role"] == role:
+            turns[-1]["content"] += dialogue[marker.start() : end]
+        else:
+            turns.append({"role": role, "content": dialogue[marker.end() : end]})
+    return values.messages(turns)
+
+
+def is_transcript(value: Any) -> bool:
+    return isinstance(value, str) and value.lstrip().startswith("Human:") and "\n\nAssistant:" in value
+
+
+def conversation(value: Any) -> list[Message] | None:
+    """The turns in a cell, or None if it holds plain text."""
+    value = values.unpacked(value)
+    if isinstance(value, dict) and "messages" in value:
+        return values.messages(value["messages"])
+    if isinstance(value, list | dict) and value:
+        return values.messages(value)
+    return transcript(value) if is_transcript(value) else None
+
+
+def prompt_turns(row: Row) -> list[Message] | None:
+    turns = conversation(row.get("prompt"))
+    # A transcript may end on the bare "Assistant:" cue.
+    return turns[:-1] if turns and turns[-1]["role"] == "assistant" and Response(turns[-1]).empty else turns
+
+
+def question(row: Row) -> str:
+    """The prompt column, then the other columns that hold a part of the question which it does not repeat."""
+    asked, given = text(row.get("prompt")), context(row.get("input"))
+    others = [context(row[name]) for name in PROMPT_PARTS if name in row and not isinstance(row[name], dict)]
+    formatted = any(part.strip() and part in asked for part in others)
+    parts = [asked, "" if formatted and given in asked else given, *(part for part in others if part not in asked)]
+    return "\n\n".join(part for part in parts if part.strip())
+
+
+def build(row: Row, turns: list[Message] | None, responses: Sequence[Response] = (), **fields: Any) -> Group:
+    """A group whose prompt is `turns`, or else whatever the row's prompt columns hold."""
+    prompt = values.unpacked(row.get("prompt"))
+    if turns is None:
+        turns = prompt_turns(row)
+    conversational = turns is not None
+    if turns is None:
+        turns = [*history(row.get("history")), user(question(row))]
+    if not blank(row.get("system")) and not any(turn["role"] == "system" for turn in turns):
+        turns = [{"role": "system", "content": text(row["system"])}, *turns]
+    if not any(turn["role"] == "user" and turn["content"].strip() for turn in turns):
+        raise Unusable("no prompt")
+    if turns[-1]["role"] == "assistant":
+        raise Unusable("the prompt ends with the assistant's turn")
+    return Group(
+        turns,
+        responses,
+        tools=values.tools(prompt.get("tools") if isinstance(prompt, dict) else row.get("tools")),
+        conversational=conversational or len(turns) > 1,
+        annotator=text(row.get("annotator")).strip() or None,
+        **fields,
+    )
+
+
+def context(value: Any) -> str:
+    return "\n\n".join(map(text, value)) if isinstance(value, list) else text(value)
+
+
+def history(value: Any) -> list[Message]:
+    """Alpaca's earlier exchanges, as [question, answer] pairs."""
+    if not (exchanges := items(value)):
+        return []
+    if not all(isinstance(exchange, list) and len(exchange) == 2 for exchange in exchanges):
+        raise Malformed(f"expected a history of [question, answer] pairs, found {show(value)}")
+    return values.messages([turn for asked, said in exchanges for turn in (user(asked), assistant(said))])
+
+
+def response(value: Any) -> Response:
+    if isinstance(value, list) and value:
+        if len(value) > 1:
+            raise Unusable("a response of several turns")
+        value = value[0]
+    if not isinstance(value, dict):
+        return Response(assistant(text(value)))
+    # `value` alone is too common a name in structured answers to be taken for ShareGPT's.
+    if not value.keys() & {"content", "from", "tool_calls", "text", "response", "answer"}:
+        raise Malformed(f"expected a response as text or with 'content', found {show(value)}")
+    defaults = {"from": "assistant", "value": value.get("text", value.get("response", value.get("answer")))}
+    message = values.message(defaults | value)
+    if message["role"] != "assistant":
+        raise Unusable("a response that is not the assistant's")
+    finished = value.get("finished") is None or values.truth(value["finished"])
+    return Response(message, finished, tuple(map(text, items(value.get("flags")))))
+
+
+def responses(listed: Sequence[Any]) -> list[Response]:
+    if len(listed) > limits.RESPONSES:
+        raise Malformed(f"the row has {len(listed):,} responses, and the limit is {limits.RESPONSES}")
+    return [response(value) for value in listed]
+
+
+def alternatives(row: Row, cells: Sequence[Any]) -> tuple[list[Message] | None, list[Response]]:
+    """The prompt's turns, if there are any, and the responses, from cells that may each repeat the conversation."""
+    sides = [conversation(cell) or [] for cell in cells]
+    earlier = values.messages(row.get("messages")) or None
+    if not any(turn["role"] == "user" for side in sides for turn in side):
+        return earlier, responses([values.unpacked(cell) for cell in cells])
+    if not all(side and side[-1]["role"] != "user" for side in sides):
+        raise Unusable("no response")
+    shared = sides[0][:-1]
+    if any(side[:-1] != shared for side in sides):
+        raise Unusable("transcripts differ before the last turn")
+    if shared[0]["role"] == "assistant" and "prompt" in row:  # the cells go on from where the prompt ends
+        given = build(row, None).prompt if prompt_turns(row) else []
+        shared = shared if shared[: len(given)] == given else given + shared
+    return shared, responses([side[-1] for side in sides])
+
+
+def ranking(marks: Sequence[Any], count: int, lowest_wins: bool) -> list[Comparison]:
+    if len(marks) != count:
+        raise Malformed(f"there are {count} responses but {len(marks)} {'ranks' if lowest_wins else 'scores'}")
+    return from_scores([-mark if lowest_wins and mark is not None else mark for mark in map(numeric, marks)])
