@@ -7,7 +7,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from pipeline.settings import data, training
+from pipeline.settings import data, preferences, training
 from pipeline.settings.parsing import Settings, parse
 
 
@@ -44,3 +44,8 @@ dpo = Command("dpo", training.DpoSettings, "stages.dpo:run")
 ppo = Command("ppo", training.PpoSettings, "stages.ppo:run")
 check_data = Command("data check", data.CheckSettings, "stages.check:run")
 convert_data = Command("data convert", data.ConvertSettings, "stages.convert:run")
+annotate = Command("annotate", preferences.AnnotateSettings, "preferences.server:run")
+import_preferences = Command("prefs import", preferences.ImportSettings, "preferences.transfer:import_data")
+export_preferences = Command("prefs export", preferences.ExportSettings, "preferences.transfer:export")
+preference_stats = Command("prefs stats", preferences.StatsSettings, "preferences.stats:run")
+configure_preferences = Command("prefs configure", preferences.ConfigureSettings, "preferences.configure:run")

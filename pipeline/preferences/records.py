@@ -4,7 +4,7 @@ import json
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from datetime import UTC, datetime
+from datetime import UTC, date, datetime
 from typing import Any, Literal, Self, get_args
 from uuid import uuid4
 
@@ -115,7 +115,11 @@ class Judgment:
     def check(self, count: int) -> None:
         check_label("name", self.annotator)
         check_label("key", self.key)
-        check_label("time", self.at)
+        try:
+            date.fromisoformat(self.at[:10])
+            datetime.fromisoformat(self.at)
+        except ValueError:
+            raise UserError(f"The time {show(self.at)} must be written as in 2030-01-31T09:00:00+00:00.") from None
         responses = range(count)
         if self.kind not in get_args(Kind):
             raise UserError(f"A judgment's kind is one of {', '.join(get_args(Kind))}, not {show(self.kind)}.")

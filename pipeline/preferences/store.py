@@ -152,7 +152,7 @@ class Store:
     def done(self) -> dict[str, int]:
         """How many items each person has ranked."""
         with self.database.connect() as connection:
-            return {name: done for name, done in connection.execute(select(annotators.c.name, annotators.c.done))}
+            return {row.name: row.done for row in connection.execute(select(annotators))}
 
     def trail(self, annotator: str) -> list[int]:
         """The numbers of the items that this person answered on the page, in the order in which they first came."""

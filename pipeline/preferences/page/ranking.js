@@ -1,0 +1,39 @@
+// A ranking in the making: for each response its place (1 is best, equal is tied), or null while it has none.
+
+function freePlace(marks) {
+  let place = 1;
+  while (marks.includes(place)) place += 1;
+  return place;
+}
+
+function withPlace(marks, position, place) {
+  return marks.map((mark, at) => (at === position ? place : mark));
+}
+
+// Gives a response the best free place, or with `tie` the place before that one.
+function withPick(marks, position, tie) {
+  const others = withPlace(marks, position, null);
+  const free = freePlace(others);
+  return withPlace(marks, position, tie ? Math.max(1, free - 1) : free);
+}
+
+function withRestTied(marks) {
+  return marks.map((mark) => mark ?? freePlace(marks));
+}
+
+// The finished ranking, or null. The last response needs no pick, and responses that are all bad need no order.
+function finished({ marks, allBad, written }) {
+  const open = marks.filter((mark) => mark === null).length;
+  const dismissed = open === marks.length && (allBad || written.trim());
+  return open <= 1 || dismissed ? withRestTied(marks) : null;
+}
+
+// Positions from best to worst, with tied ones together.
+function tiers(marks) {
+  const places = [...new Set(marks.filter((mark) => mark !== null))].sort((a, b) => a - b);
+  return places.map((place) => marks.flatMap((mark, position) => (mark === place ? [position] : [])));
+}
+
+function ordinal(place) {
+  return place + (["st", "nd", "rd"][place - 1] ?? "th");
+}

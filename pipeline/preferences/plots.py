@@ -1,0 +1,117 @@
+"""A store's statistics as figures, for the lead's notebook."""
+
+from collections.abc import Sequence
+from datetime import date
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.dates import AutoDateLocator, ConciseDateFormatter
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator, PercentFormatter
+
+from pipeline.preferences.stats import Stats
+from pipeline.preferences.summary import NAMELESS
+
+COLOUR = "#3b5bdb"
+PEOPLE = 25
+
+
+def busiest(stats: Stats) -> list[dict[str, Any]]:
+    return sorted(stats.annotators, key=lambda row: -row["judgments"])[:PEOPLE]
+
+
+def panels(titles: Sequence[str], rows: int) -> tuple[Figure, list[Axes]]:
+    figure = Figure(figsize=(12, max(3, 1.2 + 0.35 * rows)), layout="constrained")
+    axes = list(figure.subplots(1, len(titles)))
+    for panel, title in zip(axes, titles, strict=True):
+        panel.set_title(title, loc="left", fontsize=11)
+        panel.spines[["top", "right"]].set_visible(False)
+    return figure, axes
+
+
+def name_rows(panel: Axes, people: Sequence[dict[str, Any]]) -> None:
+    # A name is text, even if it holds dollar signs.
+    panel.set_yticks(range(len(people)), [(row["name"] or NAMELESS)[:24] for row in people], parse_math=False)
+    panel.set_ylim(max(len(people), 1) - 0.5, -0.5)
+
+
+def say_empty(panel: Axes) -> None:
+    panel.text(0.5, 0.5, "No data yet", transform=panel.transAxes, ha="center", color="grey")
+    panel.set_axis_off()
+
+
+def bars(panel: Axes, people: Sequence[dict[str, Any]], name: str, form: str) -> None:
+    known = {place: row[name] for place, row in enumerate(people) if row[name] is not None}
+    if not known:
+        return say_empty(panel)
+    panel.bar_label(panel.barh(list(known), list(known.values()), 0.6, color=COLOUR), fmt=form, padding=3)
+    panel.margins(x=0.15)
+    panel.xaxis.set_visible(False)
+    panel.spines["bottom"].set_visible(False)
+    name_rows(panel, people)
+
+
+def intervals(panel: Axes, people: Sequence[dict[str, Any]], name: str) -> None:
+    known = {place: row[name] for place, row in enumerate(people) if row[name]}
+    if not known:
+        return say_empty(panel)
+    for place, rate in known.items():
+        panel.plot([rate["low"], rate["high"]], [place, place], color=COLOUR, alpha=0.4, linewidth=3)
+        panel.plot(rate["rate"], place, "o", color=COLOUR, clip_on=False)
+    panel.set_xlim(0, 1)
+    panel.xaxis.set_major_formatter(PercentFormatter(1))
+    name_rows(panel, people)
+
+
+def progress(stats: Stats) -> Figure:
+    people = busiest(stats)
+    figure, (days, work, pace) = panels(["Rankings a day", "Rankings", "Median seconds an item"], len(people))
+    if by_day := stats.pace["by_day"]:
+        dates = np.array([date.fromisoformat(day) for day in by_day], "datetime64[D]")
+        days.bar(dates, list(by_day.values()), 0.8, color=COLOUR)
+        days.set_xlim(dates[0] - 3, dates[-1] + 3)
+        days.xaxis.set_major_locator(locator := AutoDateLocator(minticks=3, maxticks=7))
+        days.xaxis.set_major_formatter(ConciseDateFormatter(locator))
+        days.yaxis.set_major_locator(MaxNLocator(5, integer=True))
+    else:
+        say_empty(days)
+    bars(work, people, "judgments", "{:,.0f}")
+    bars(pace, people, "median_seconds", "{:.1f}")
+    return figure
+
+
+def agreement(stats: Stats) -> Figure:
+    people = busiest(stats)
+    titles = ["Cohen's kappa", "Same verdict as the rest", "Same verdict as gold, 95% interval"]
+    figure, (grid, rest, gold) = panels(titles, len(people))
+    place = {row["name"]: index for index, row in enumerate(people)}
+    kappas = np.full((len(people), len(people)), np.nan)
+    for row in stats.kappas:
+        if row["kappa"] is not None and all(name in place for name in row["annotators"]):
+            i, j = (place[name] for name in row["annotators"])
+            kappas[i, j] = kappas[j, i] = row["kappa"]
+    if np.isnan(kappas).all():
+        say_empty(grid)
+    else:
+        figure.colorbar(grid.imshow(kappas, cmap="RdBu", vmin=-1, vmax=1, aspect="auto"), ax=grid)
+        name_rows(grid, people)
+        grid.set_xticks(range(len(people)), [name[:12] for name in place], rotation=30, ha="right", parse_math=False)
+        for i, j in np.argwhere(~np.isnan(kappas)) if len(people) <= 8 else ():
+            ink = "white" if abs(kappas[i, j]) > 0.6 else "black"
+            grid.text(j, i, f"{kappas[i, j]:.2f}", ha="center", va="center", color=ink, fontsize=9)
+    bars(rest, people, "agreement", "{:.0%}")
+    intervals(gold, people, "gold")
+    return figure
+
+
+def bias(stats: Stats) -> Figure:
+    everyone = {"name": "(everyone)", "position_bias": stats.position_bias, "length_bias": stats.length_bias}
+    people = [everyone, *busiest(stats)]
+    titles = ["The response shown earlier wins, 95% interval", "The longer response wins, 95% interval"]
+    figure, axes = panels(titles, len(people))
+    for panel, name in zip(axes, ("position_bias", "length_bias"), strict=True):
+        intervals(panel, people, name)
+        if everyone[name]:
+            panel.axvline(0.5, color="grey", linestyle=":", zorder=0)
+    return figure

@@ -1,0 +1,98 @@
+"""A store's statistics as text."""
+
+from collections.abc import Sequence
+from typing import Any
+
+Json = dict[str, Any]
+
+NAMELESS = "(no name)"
+KAPPAS = 15
+COMMENTS = 5
+
+
+def figure(value: float | None, form: str) -> str:
+    return "-" if value is None else format(value, form)
+
+
+def share(rate: Json | None) -> str:
+    return "-" if rate is None else f"{rate['rate']:.0%} of {rate['judgments']:,}"
+
+
+def bias(rate: Json | None) -> str:
+    return (
+        "no data yet" if rate is None else f"{rate['rate']:.1%} (95% interval {rate['low']:.1%} to {rate['high']:.1%})"
+    )
+
+
+def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> list[str]:
+    if not rows:
+        return []
+    widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
+    return ["", *("  ".join(map(str.ljust, row, widths)).rstrip() for row in (header, *rows))]
+
+
+def judges(title: str, against: str, rows: Sequence[Json]) -> list[str]:
+    header = [title, "Ranked", "Skipped", "Seconds", against, "With gold", "Earlier wins", "Longer wins"]
+    cells = [
+        [
+            row["name"] or NAMELESS,
+            f"{row['judgments']:,}",
+            f"{row['skipped']:,}",
+            figure(row["median_seconds"], ".1f"),
+            figure(row["agreement"], ".0%"),
+            *(share(row[name]) for name in ("gold", "position_bias", "length_bias")),
+        ]
+        for row in rows
+    ]
+    return table(header, cells)
+
+
+def clipped(text: str) -> str:
+    line = " ".join(text.split())
+    return line if len(line) <= 70 else f"{line[:67]}..."
+
+
+def summary(stats: Json) -> str:
+    items, judgments, progress, pace = (stats[name] for name in ("items", "judgments", "progress", "pace"))
+    speed = "no data yet"
+    if pace["median_seconds"] is not None:
+        speed = f"{pace['median_seconds']:.1f} s an item (median), {pace['hours_left']:.1f} hours of work left"
+    alpha = "needs two people on the same items, and verdicts that vary"
+    if stats["alpha"] is not None:
+        alpha = f"{stats['alpha']:.3f} (Krippendorff's alpha: 1 is perfect, 0 is chance)"
+    lines = [
+        "Items      {total:,}: {ranked:,} ranked, {gold:,} gold, {for_evaluation:,} for evaluation".format(**items),
+        "Judgments  {human:,} by people, {model:,} by models, {skipped:,} skips, {superseded:,} superseded\n"
+        "           {all_bad:,} all bad, {flagged:,} with flags, {written:,} with a better answer".format(**judgments),
+        "Progress   {collected:,} of {needed:,} rankings by people ({people_per_item} per item)".format(**progress),
+        f"Pace       {speed}",
+        f"Agreement  {alpha}",
+        f"Position   the response shown earlier wins: {bias(stats['position_bias'])}",
+        f"Length     the longer response wins: {bias(stats['length_bias'])}",
+        *judges("Annotator", "With the rest", stats["annotators"]),
+        *judges("Model", "With people", stats["models"]),
+    ]
+    kappas = sorted(stats["kappas"], key=lambda row: -row["comparisons"])
+    lines += table(
+        ["Annotators", "Cohen's kappa", "Same verdict", "Comparisons"],
+        [
+            [
+                ", ".join(row["annotators"]),
+                figure(row["kappa"], ".3f"),
+                f"{row['agreement']:.0%}",
+                str(row["comparisons"]),
+            ]
+            for row in kappas[:KAPPAS]
+        ],
+    )
+    if len(kappas) > KAPPAS:
+        lines.append(f"--json has {len(kappas) - KAPPAS:,} more.")
+    lines += table(
+        ["Most disputed", "Distance", "Prompt"],
+        [[row["id"], f"{row['disagreement']:.2f}", clipped(row["prompt"])] for row in stats["disputed"]],
+    )
+    lines += table(
+        ["Latest comments", "By", ""],
+        [[row["id"], row["annotator"], clipped(row["comment"])] for row in stats["comments"][:COMMENTS]],
+    )
+    return "\n".join(lines)
