@@ -4,8 +4,8 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
+from pipeline.data.assembly import is_transcript
 from pipeline.data.group import Group
-from pipeline.data.shapes import is_transcript
 from pipeline.data.values import holds_messages
 from pipeline.data.writing import group_json
 from pipeline.preferences.records import Item, Judgment

@@ -8,10 +8,10 @@ from typing import Any
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from pipeline.data import values
+from pipeline.data.columns import plain_name
 from pipeline.data.files import malformed
 from pipeline.data.group import Comparison, Group, Malformed, Unusable
 from pipeline.data.reading import read
-from pipeline.data.shapes import plain_name
 from pipeline.data.sources import Source
 from pipeline.errors import UserError
 from pipeline.hashing import digest

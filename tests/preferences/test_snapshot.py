@@ -1,0 +1,126 @@
+import hashlib
+import shutil
+from pathlib import Path
+
+import pytest
+
+from pipeline import UserError
+from pipeline.data.group import Unusable
+from pipeline.data.reading import read
+from pipeline.data.sources import Source
+from pipeline.data.uses import as_demonstration, as_preference
+from pipeline.preferences.records import Judgment
+from pipeline.preferences.snapshot import as_files, pinned
+from tests.preferences.examples import item, vote, write_rows
+
+
+def path_of(address, use="groups", **options):
+    return as_files([Source(path=address, **options)], use)[0].path
+
+
+def groups(address, use="groups", **options):
+    return [entry.content for entry in read([Source(path=path_of(address, use, **options))])]
+
+
+def texts(group):
+    return [response.text for response in group.responses]
+
+
+def test_a_snapshot_has_each_current_vote_and_each_unranked_prompt(store, address):
+    store.add([item("lone", ["a"]), item("fresh")])
+    for judgment in (vote("one", 1, 2), vote("one", 2, 1), vote("two", 1, 1), Judgment("three", skipped=True)):
+        store.submit(item("q"), judgment)
+    store.submit(item("blind", collection="trial"), vote("one", 1, 2))
+    assert [
+        (group.prompt[0]["content"], texts(group), group.annotator, list(group.comparisons))
+        for group in groups(address)
+    ] == [
+        ("lone", [], None, []),
+        ("fresh", ["a", "b"], None, []),
+        ("q", ["a", "b"], "one", [(0, 1, 0)]),
+        ("q", ["a", "b"], "two", [(0, 1, 0.5)]),
+    ]
+    assert [group.prompt[0]["content"] for group in groups(address, "prompts")] == ["lone", "fresh", "q"]
+    assert [as_preference(group).comparisons for group in groups(address, "preferences", limit=1)] == [
+        [(0, 1, 0)],
+        [(0, 1, 0.5)],
+    ]
+
+
+def test_a_pinned_store_reads_the_same_while_work_goes_on(store, address, capsys):
+    store.submit(item("q"), vote("one", 1, 2))
+    sources, first = pinned([Source(path=address)]), path_of(address)
+    assert sources[0].until == 2 and "until=2" in capsys.readouterr().err
+    assert Path(first).stem == hashlib.sha256(Path(first).read_bytes()).hexdigest()
+    store.submit(item("q"), vote("one", 1, 2, comment="the same vote again", seconds=9))
+    assert path_of(address) == first
+    store.add([item("r")])
+    store.submit(item("q"), vote("", 2, 1, kind="gold"))
+    assert as_files(sources)[0].path == first != path_of(address)
+    with pytest.raises(UserError, match="only reached number 5"):
+        path_of(address, until=6)
+
+
+def test_people_and_models_can_be_left_out(file_store):
+    for name, kind in (("one", "human"), ("a+b", "human"), ("two", "human"), ("judge", "model")):
+        file_store.submit(item("q"), vote(name, 1, 2, kind=kind))
+
+    def voters(**options):
+        return [group.annotator for group in groups(file_store.name, **options)]
+
+    assert voters(labels="human") == ["one", "a+b", "two"]
+    assert voters(without="one+a+b") == ["two", "judge"]
+    with pytest.raises(UserError, match=r"no annotator 'twoo'.*'two'"):
+        voters(without="one+twoo")
+
+
+def test_a_gold_item_trains_once_with_the_leads_answer(file_store):
+    for judgment in (vote("", 1, 2, kind="gold"), vote("one", 2, 1), vote("two", 2, 1)):
+        file_store.submit(item("q"), judgment)
+    assert [list(group.comparisons) for group in groups(file_store.name)] == [[(0, 1, 1)]]
+
+
+def test_demonstrations_are_what_people_wrote_or_agreed_on(file_store):
+    cases = {
+        "majority": [vote("one", 1, 2), vote("two", 2, 1), vote("three", 2, 1)],
+        "bad": [vote("one", 1, 2, all_bad=True), vote("two", 1, 2)],
+        "flagged": [vote("one", 1, 2), vote("two", 1, 2, flags=[(0, "harmful")])],
+        "rewritten": [vote("one", 1, 1, all_bad=True, written="better"), vote("two", 1, 2)],
+    }
+    for prompt, judgments in cases.items():
+        for judgment in judgments:
+            file_store.submit(item(prompt), judgment)
+
+    def taught(use):
+        for group in groups(file_store.name, use):
+            try:
+                yield group.prompt[0]["content"], *texts(as_demonstration(group))
+            except Unusable:
+                continue
+
+    assert list(taught("demonstrations")) == [("majority", "b"), ("rewritten", "better")]
+    assert {pair for pair in taught("groups") if pair[0] != "majority"} == {("rewritten", "better")}
+    written = groups(file_store.name, "preferences")[-2]
+    assert (texts(written), list(written.comparisons)) == (["a", "b", "better"], [(0, 1, 0.5), (0, 2, 0), (1, 2, 0)])
+
+
+def test_text_that_looks_like_a_conversation_stays_text(file_store):
+    odd = item("Human: hi\n\nAssistant: hello", ['[{"role": "user", "content": "x"}]', '{"content": 1'], id="odd")
+    file_store.submit(odd, vote("one", 1, 2))
+    (group,) = groups(file_store.name)
+    assert (group.prompt, list(group.responses)) == (odd.group.prompt, odd.group.responses)
+
+
+def test_a_store_is_known_by_its_content_and_other_data_passes_through(file_store, tmp_path):
+    file_store.add([item("q")])
+    plain = Source(path=write_rows(tmp_path / "rows.jsonl", [{"prompt": "q"}]), limit=1)
+    renamed = Source(path=str(shutil.copy(file_store.name, tmp_path / "votes")))
+    assert as_files([plain, renamed]) == [plain, Source(path=path_of(f"sqlite:///{file_store.name}"))]
+    for source, use, words in (
+        (Source(path=str(tmp_path / "typo.db")), "groups", "There is no store"),
+        (renamed, "preferences", "no rankings.*align annotate"),
+        (Source(path=file_store.name, split="test"), "groups", "does not apply to a store"),
+    ):
+        with pytest.raises(UserError, match=words):
+            as_files([source], use)
+    assert not (tmp_path / "typo.db").exists()

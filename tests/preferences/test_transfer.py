@@ -1,0 +1,137 @@
+from dataclasses import replace
+
+import pytest
+
+from pipeline import UserError, configure_preferences, export_preferences, import_preferences
+from pipeline.data.group import Comparison, Group, Response, assistant, user
+from pipeline.preferences.records import GUIDELINES, Item, Judgment
+from pipeline.preferences.store import Store
+from tests.preferences.examples import item, vote, write_rows
+
+PAIR = {"prompt": "q", "chosen": "a", "rejected": "b"}
+REPLIES = [{"role": "assistant", "text": "b", "rank": 1}, {"role": "assistant", "text": "a", "rank": 0}]
+CHOICE = {"completed_by": 7, "result": [{"type": "pairwise", "value": {"selected": "right"}}]}
+SHAPES = [
+    PAIR,
+    {"chosen": "\n\nHuman: q\n\nAssistant: a", "rejected": "\n\nHuman: q\n\nAssistant: b"},
+    {"chosen": [user("q"), assistant("a")], "rejected": [user("q"), assistant("b")]},
+    {"prompt": "q", "responses": ["b", "a"], "scores": [1, 5]},
+    {"question": "q", "response_a": "b", "response_b": "a", "winner": "b"},
+    {"message_tree_id": "t", "prompt": {"role": "prompter", "text": "q", "replies": REPLIES}},
+    {"data": {"prompt": "q", "answer1": "b", "answer2": "a"}, "annotations": [CHOICE]},
+]
+
+
+def content(address):
+    with Store(address) as store:
+        return store.plan(), [
+            (
+                replace(record.item, number=0),
+                sorted((replace(each, number=0) for each in record.judgments), key=lambda each: each.voter),
+            )
+            for record in store.records()
+        ]
+
+
+def test_every_shape_of_one_vote_gives_the_same_item(address, tmp_path):
+    for index, row in enumerate(SHAPES):
+        import_preferences(
+            write_rows(tmp_path / f"{index}.jsonl", [row | {"annotator": f"rater {index}"}]), store=address
+        )
+    ((stored, judgments),) = content(address)[1]
+    assert [response.text for response in stored.group.responses] == ["a", "b"]
+    assert [each.comparisons for each in judgments] == [[(0, 1, 1)]] * len(SHAPES)
+
+
+def test_importing_twice_changes_nothing_and_equal_rows_are_separate_votes(address, tmp_path):
+    rows = [PAIR, PAIR, PAIR | {"chosen": "b", "rejected": "a"}, PAIR | {"annotator": "one"}]
+    path = write_rows(tmp_path / "rows.jsonl", rows)
+    first = import_preferences(path, store=address)
+    with Store(address, "write") as store:
+        store.submit(next(store.records()).item, vote("one", 2, 1))
+        before = store.latest()
+        second = import_preferences(path, store=address)
+        assert (first.new_items, first.new_judgments, second.new_items, second.new_judgments) == (1, 4, 0, 0)
+        assert store.latest() == before
+        assert [each.comparisons[0].share for each in next(store.records()).votes("human")] == [1, 1, 0, 0]
+
+
+def test_own_ids_separate_items_and_rows_that_training_skips_are_kept(tmp_path):
+    rows = [PAIR | {"idx": 0}, PAIR | {"idx": 1}, PAIR | {"idx": 2, "chosen": ""}, PAIR | {"idx": 3, "rejected": "a"}]
+    path = write_rows(tmp_path / "rows.jsonl", [*rows, PAIR | {"prompt": ""}])
+    result = import_preferences(path, store=tmp_path / "s.db", labelled_by="model")
+    assert [(each.id, votes[0].kind) for each, votes in content(tmp_path / "s.db")[1]] == [(n, "model") for n in "0123"]
+    assert result.unreadable == {"no prompt": 1} and "line 5" in str(result)
+
+
+def test_an_import_is_all_or_nothing(address, tmp_path):
+    import_preferences(write_rows(tmp_path / "first.jsonl", [PAIR | {"id": 1}]), store=address)
+    before = content(address)
+    clash = PAIR | {"id": 1, "prompt": "another"}
+    for bad, words in (
+        ({"prompt": "q", "responses": ["a", "b"], "ranks": [1]}, "line 2"),
+        (PAIR | {"align": {"judgment": {"key": "k"}}}, "line 2: in 'align'"),
+        (clash, "--id-prefix"),
+    ):
+        with pytest.raises(UserError, match=words):
+            import_preferences(write_rows(tmp_path / "bad.jsonl", [PAIR | {"id": 2}, bad]), store=address)
+        assert content(address) == before
+    import_preferences(write_rows(tmp_path / "other.jsonl", [clash]), store=address, id_prefix="other-")
+    assert [each.id for each, _ in content(address)[1]] == ["1", "other-1"]
+
+
+def test_prompts_alone_make_no_store(tmp_path):
+    with pytest.raises(UserError, match="align sample"):
+        import_preferences(write_rows(tmp_path / "rows.jsonl", [{"prompt": "q"}]), store=tmp_path / "s.db")
+    assert not (tmp_path / "s.db").exists()
+
+
+def test_export_then_import_loses_nothing(file_store, address, tmp_path):
+    call = {"type": "function", "function": {"name": "look", "arguments": {"z": 1, "a": 2.5}}}
+    responses = [
+        Response(assistant("") | {"tool_calls": [call]}),
+        Response(assistant(" cut\n"), False),
+        Response(assistant("c")),
+    ]
+    tools = [{"type": "function", "function": {"name": "look"}}]
+    rich = Item.of(
+        Group([{"role": "system", "content": "s"}, user("q")], responses, tools=tools), origins=[{"top_p": 0.9}] * 3
+    )
+    for judgment in (
+        vote("one", 1, 2, 2, shown=[2, 0, 1], seconds=0.0, flags=[(1, "untrue")], comment="=1+1", all_bad=True),
+        Judgment("two", skipped=True, comment="upsetting", flags=[(0, "harmful")]),
+        vote("one", 3, 2, 1, written="better\x00", all_bad=True, flags=[(2, "harmful")], seconds=1.25),
+        Judgment("", [Comparison(0, 1, 2 / 3), Comparison(1, 2, 1), Comparison(2, 0, 1)]),
+        vote("judge", 1, 2, 3, kind="model"),
+        vote("", 1, 2, 3, kind="gold"),
+    ):
+        file_store.submit(rich, judgment)
+    file_store.add([item("unranked"), item("blind", collection="trial")])
+    file_store.configure(people_per_item=3, guidelines="Be kind.")
+    rows = export_preferences(store=file_store.name)
+    path = write_rows(tmp_path / "export.jsonl", rows)
+    assert [row["ranks"] for row in rows if row.get("annotator") == "one"] == [[3, 2, 1]]
+    import_preferences(path, store=address)
+    assert content(address) == content(file_store.name)
+    assert export_preferences(store=address) == rows
+    assert import_preferences(path, store=file_store.name).new_judgments == 0
+    import_preferences(address, store=tmp_path / "copy.db")
+    assert content(tmp_path / "copy.db") == content(file_store.name)
+
+
+def test_the_lead_sets_the_plan_and_gold_items(store, address, tmp_path):
+    assert configure_preferences(store=address).plan.guidelines == GUIDELINES
+    (tmp_path / "rules.md").write_text("Prefer **short** answers.")
+    right = write_rows(tmp_path / "gold.jsonl", [PAIR])
+    wrong = write_rows(tmp_path / "wrong.jsonl", [PAIR | {"chosen": "b", "rejected": "a"}])
+    configure_preferences(store=address, people_per_item=3, guidelines=tmp_path / "rules.md", gold=right)
+    for gold in (right, wrong, right):
+        result = configure_preferences(store=address, gold=gold, gold_every=0)
+    plan = store.plan()
+    assert (plan.people_per_item, plan.gold_every, plan.guidelines) == (3, 0, "Prefer **short** answers.")
+    assert [each.comparisons[0].share for each in next(store.records()).judgments] == [1, 0, 1]
+    assert (result.gold_items, store.progress().needed) == (1, 0)
+    unranked = write_rows(tmp_path / "open.jsonl", [{"prompt": "r", "responses": ["a", "b"]}])
+    for gold, words in (([right, wrong], "two different rankings"), (unranked, "and their ranking")):
+        with pytest.raises(UserError, match=words):
+            configure_preferences(store=address, gold=gold)
