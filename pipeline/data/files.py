@@ -75,7 +75,10 @@ def open_text(path: Path) -> TextIO:
 
 def require_utf8(path: Path, line: int, text: str) -> None:
     if bad := NOT_UTF8.search(text):
-        raise malformed(path, line + text.count("\n", 0, bad.start()), "this is not UTF-8 text. Save the file as UTF-8")
+        cause = "this is not UTF-8 text. Save the file as UTF-8"
+        if bad[0] == "\x00":
+            cause = "the text holds a NUL byte, as UTF-16 does. Save the file as UTF-8, or remove the byte"
+        raise malformed(path, line + text.count("\n", 0, bad.start()), cause)
 
 
 def lines(path: Path) -> Iterator[str]:
@@ -254,7 +257,7 @@ def under_header(path: Path, rows: Iterable[Cells], rate: HeaderRating, separate
         if separated and len(cells) > len(names) and any(cell.strip() for cell in cells[width:]):
             cause = f"the row has {len(cells)} cells under {len(names)} columns. Quote text that holds the separator"
             raise malformed(path, line, cause)
-        if cells != header:
+        if cells not in (header, ["```"]):  # files joined together, or a table copied with its Markdown fence
             padded = cells + [""] * (len(names) - len(cells))
             yield line, {name: cell for name, cell in zip(names, padded, strict=False) if name}
 

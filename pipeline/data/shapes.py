@@ -76,7 +76,7 @@ def read_pair(row: Row) -> Iterator[Group]:
 
 def common_opening(first: str, second: str) -> str:
     """The prompt of two plain texts: their common lines, else their common sentences, else their common words."""
-    same = commonprefix([first, second])
+    same = commonprefix([first, second])  # noqa: RUF071 (texts, not paths)
     for boundary in (r"\n", r"(?<=[.?!:])\s", r"\s"):
         if ends := [match.start() for match in re.finditer(boundary, same) if match.start()]:
             return first[: ends[-1]]
@@ -143,9 +143,9 @@ def own_score(entry: Row) -> float | None:
 def comparison(value: Any, count: int) -> Comparison:
     fields = [value.get(name) for name in Comparison._fields] if isinstance(value, dict) else items(value)
     first, second, share = map(numeric, fields) if len(fields) == 3 else (None, None, None)
-    if first is not None and second is not None and share is not None:
-        if first in range(count) and second in range(count) and first != second and 0 <= share <= 1:
-            return Comparison(int(first), int(second), share)
+    indices = [int(index) for index in (first, second) if index is not None and index in range(count)]
+    if len(set(indices)) == 2 and share is not None and 0 <= share <= 1:
+        return Comparison(indices[0], indices[1], share)
     raise Malformed(
         f"a comparison needs two different responses, 'first' and 'second' (0 to {count - 1}), "
         f"and a 'share' from 0 to 1; found {show(value)}"

@@ -27,6 +27,7 @@ NAMES_ROLE = re.compile(
     r"""["'](?:role|from)["']\s*:\s*["'](?:ROLE)["']""".replace("ROLE", "|".join(ROLES)), re.IGNORECASE
 )
 DECIMAL_COMMA = re.compile(r"\s*-?\d+,(\d{1,2}|\d{4,})\s*")  # 1,234 could be either
+NO_NUMBER = ("N/A", "NA", "NAN", "NONE", "NULL", "-")
 SURROGATE = re.compile("[\ud800-\udfff]")
 
 
@@ -75,7 +76,7 @@ def text(value: Any) -> str:
 
 
 def numeric(value: Any) -> float | None:
-    if blank(value) or (isinstance(value, str) and value.strip().upper() in ("N/A", "NA")):
+    if blank(value) or (isinstance(value, str) and value.strip().upper() in NO_NUMBER):
         return None
     try:
         decimal_comma = isinstance(value, str) and DECIMAL_COMMA.fullmatch(value)

@@ -21,7 +21,8 @@ def group_json(group: Group) -> Json:
     row["responses"] = [response_json(response) for response in group.responses]
     if group.comparisons:
         shares = standings(len(group.responses), group.comparisons)
-        if None not in shares and sorted(group.comparisons) == from_scores(shares):
+        in_order = [(i, j, share) if i < j else (j, i, 1 - share) for i, j, share in group.comparisons]
+        if None not in shares and sorted(in_order) == from_scores(shares):
             row["ranks"] = [1 + sum((other or 0) > (share or 0) for other in shares) for share in shares]
         else:
             row["comparisons"] = [comparison._asdict() for comparison in group.comparisons]

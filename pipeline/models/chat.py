@@ -179,7 +179,8 @@ class Chat:
         if not closed:
             reasoning, answer = self.protect(message.get("reasoning_content", "")), content
         closes_at = text.rfind("</think>")
-        if not reasoning.strip() and closes_at >= len(commonprefix([opening, text])) - 1:
+        shared = commonprefix([opening, text])  # noqa: RUF071 (texts, not paths)
+        if not reasoning.strip() and closes_at >= len(shared) - 1:
             return text[closes_at:]
         return f"{reasoning.strip()}\n</think>\n\n{answer.lstrip()}"
 

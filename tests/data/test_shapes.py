@@ -1,0 +1,179 @@
+"""The corners of each shape. The plain case of each is an example in the manual."""
+
+import json
+
+import pytest
+
+from pipeline.commands import check_data, convert_data
+from pipeline.data.group import assistant, user
+from pipeline.errors import UserError
+
+Q, A, B = user("q"), assistant("a"), assistant("b")
+
+
+@pytest.fixture
+def file(tmp_path):
+    def write(*rows):
+        (path := tmp_path / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+        return path
+
+    return write
+
+
+def test_transcripts_are_split_at_turns_and_not_at_their_common_prefix(file):
+    start = "\n\nHuman: q\n\nAssistant: a\n\nHuman: more\n\nAssistant: "
+    (group,) = convert_data(
+        file({"chosen": start + "Certainly\n\nAssistant: x", "rejected": start + "Certain"}), to="groups"
+    )
+    assert group == {
+        "prompt": [Q, A, user("more")],
+        "responses": ["Certainly\n\nAssistant: x", "Certain"],
+        "ranks": [1, 2],
+    }
+
+
+def test_plain_texts_are_not_split_inside_a_word(file):
+    (group,) = convert_data(file({"chosen": "The sky is blue.", "rejected": "The sky is black."}), to="groups")
+    assert (group["prompt"], group["responses"]) == ("The sky is", [" blue.", " black."])
+
+
+@pytest.mark.parametrize(
+    "answer", ['{"value": 3}', '{"from": "Paris", "to": "Rome"}', '[{"content": "x"}]', '{"role": "user", "id": 1}']
+)
+def test_an_answer_in_json_stays_text(answer, file):
+    assert convert_data(file({"prompt": answer, "response": answer}), to="messages") == [
+        {"messages": [user(answer), assistant(answer)]}
+    ]
+
+
+@pytest.mark.parametrize("column", ["prompt", "messages"])
+def test_an_unanswered_conversation_is_a_whole_prompt_and_a_shorter_demonstration(column, file):
+    path = file({column: [Q, A, user("more")]})
+    assert convert_data(path, to="groups") == [{"prompt": [Q, A, user("more")], "responses": []}]
+    assert convert_data(path, to="messages") == [{"messages": [Q, A]}]
+
+
+@pytest.mark.parametrize(
+    ("row", "prompt"),
+    [
+        ({"instruction": "Be brief.", "question": "Why?"}, "Be brief.\n\nWhy?"),
+        ({"instruction": "Do", "input": "this", "context": "here"}, "Do\n\nthis\n\nhere"),
+        ({"prompt": "Task: Do, on this", "instruction": "Do", "input": "this"}, "Task: Do, on this"),
+        ({"instruction": "Spell cat", "input": "cat"}, "Spell cat\n\ncat"),
+        ({"instruction": "q", "system": "s", "history": [["q", "a"]]}, [{"role": "system", "content": "s"}, Q, A, Q]),
+    ],
+)
+def test_every_part_of_a_question_is_read_once(row, prompt, file):
+    assert convert_data(file(row), to="groups")[0]["prompt"] == prompt
+
+
+def test_pairs_that_continue_an_explicit_prompt_keep_it(file):
+    row = {"prompt": [user("first")], "chosen": [A, Q, A], "rejected": [A, Q, B]}
+    assert convert_data(file(row), to="pairs") == [{"prompt": [user("first"), A, Q], "chosen": [A], "rejected": [B]}]
+
+
+@pytest.mark.parametrize(
+    ("verdict", "ranks"),
+    [
+        ({"winner": "Model B"}, [2, 1]),
+        ({"winner": "left"}, [1, 2]),
+        ({"winner": "tie (bothbad)"}, [1, 1]),
+        ({"winner_model_a": 0, "winner_model_b": 1, "winner_tie": 0}, [2, 1]),
+        ({"score_a": "0,5", "score_b": "0,25"}, [1, 2]),
+        ({"score_a": "NaN", "score_b": 1}, None),
+    ],
+)
+def test_verdicts(verdict, ranks, file):
+    (group,) = convert_data(file({"prompt": "q", "response_a": "a", "response_b": "b"} | verdict), to="groups")
+    assert group.get("ranks") == ranks
+
+
+def test_arena_conversations(file):
+    row = {"conversation_a": [Q, A], "conversation_b": [Q, B], "winner": "model_b"}
+    assert convert_data(file(row), to="pairs") == [{"prompt": [Q], "chosen": [B], "rejected": [A]}]
+
+
+def test_ultrafeedback_ratings_outweigh_the_overall_score(file):
+    completions = [
+        {
+            "response": text,
+            "overall_score": overall,
+            "annotations": {"honesty": {"Rating": rating}, "x": {"Rating": "N/A"}},
+        }
+        for text, overall, rating in [("a", 10, "1"), ("b", 7, "5")]
+    ]
+    assert convert_data(file({"instruction": "q", "completions": completions}), to="groups")[0]["ranks"] == [2, 1]
+
+
+def test_sharegpt_tool_calls(file):
+    said = {"human": "q", "function_call": '{"name": "f", "arguments": {"x": 1}}', "observation": "2", "gpt": "a"}
+    row = {"conversations": [{"from": role, "value": text} for role, text in said.items()], "tools": '[{"name": "f"}]'}
+    call = {"type": "function", "function": {"name": "f", "arguments": {"x": 1}}}
+    assert convert_data(file(row), to="messages") == [
+        {
+            "messages": [Q, assistant("") | {"tool_calls": [call]}, {"role": "tool", "content": "2"}, A],
+            "tools": [{"type": "function", "function": {"name": "f"}}],
+        }
+    ]
+
+
+def test_a_tree_trains_no_losing_reply_and_is_not_refused_where_it_does_not_branch(file):
+    later = {"role": "prompter", "text": "more", "replies": [{"role": "assistant", "text": "c"}]}
+    replies = [
+        {"role": "assistant", "text": "b", "rank": 1, "replies": [later]},
+        {"role": "assistant", "text": "a", "rank": 0},
+        {"role": "assistant", "text": "spam", "rank": 0, "deleted": True},
+    ]
+    path = file({"message_tree_id": "t", "prompt": {"role": "prompter", "text": "q", "replies": replies}})
+    conversations = [row["messages"] for row in convert_data(path, to="messages")]
+    assert conversations == [[Q, A], [Q, B | {"weight": 0}, user("more"), assistant("c")]]
+    report = check_data(path, stage="dpo")
+    assert (report.census.rows, report.census.kept, report.objection) == (2, 1, None)
+
+
+def label_studio(choice, **fields):
+    vote = {"result": [{"type": "pairwise", "value": {"selected": choice}}], **fields}
+    return {"data": {"prompt": "q", "answer1": "a", "answer2": "b"}, "annotations": [vote]}
+
+
+@pytest.mark.parametrize(
+    ("stage", "row", "reason"),
+    [
+        ("sft", {"prompt": "q", "response": " "}, "no response"),
+        ("sft", {"prompt": None, "response": "a"}, "no prompt"),
+        ("sft", {"response": "a"}, "missing columns"),
+        ("sft", {"prompt": "q", "response": "\ud83d"}, "broken Unicode"),
+        ("sft", {"prompt": "q", "completion": "a", "label": False}, "judged bad"),
+        ("sft", {"messages": [Q, A], "label": False}, "judged bad"),
+        ("sft", {"prompt": "q", "response_a": "a", "response_b": "b", "winner": "both bad"}, "judged bad"),
+        ("sft", {"prompt": "q", "responses": [A | {"finished": False}]}, "unfinished response"),
+        ("sft", {"messages": [user([{"type": "image_url"}]), A]}, "content other than text"),
+        ("dpo", {"prompt": "q", "chosen": "a", "rejected": "a "}, "equal responses"),
+        ("dpo", {"prompt": "q", "chosen": "a", "rejected": ""}, "empty response"),
+        ("dpo", {"chosen": [Q, A, Q, A], "rejected": [Q, B, Q, B]}, "transcripts differ before the last turn"),
+        ("dpo", label_studio("none"), "no ranking"),
+        ("dpo", label_studio("left", was_cancelled=True), "no ranking"),
+    ],
+)
+def test_an_unusable_row_is_skipped_with_its_reason(stage, row, reason, file):
+    path = file(row, {"prompt": "q", "chosen": "a", "rejected": "b"})
+    census = check_data(path, stage=stage).census
+    assert (census.kept, census.first_skipped) == (1, {reason: f"{path}, line 1"})
+
+
+@pytest.mark.parametrize(
+    ("row", "cause"),
+    [
+        ({"messages": [{"role": "narrator", "content": "x"}]}, "the role 'narrator'"),
+        ({"prompt": '[{"role": "user", "content": "cut sh'}, "expected JSON"),
+        ({"prompt": "q", "response": {"value": 3, "unit": "m"}}, "expected a response as text"),
+        ({"prompt": "q", "response_a": "a", "response_b": "b", "winner": 1}, "names no response"),
+        ({"prompt": "q", "responses": ["a", "b"], "ranks": [1]}, "2 responses but 1 ranks"),
+        ({"prompt": "q", "responses": ["a", "b"], "scores": ["1,234", 1]}, "expected a number"),
+        ({"prompt": "q", "responses": ["a", "b"], "comparisons": [[1, 2, 1]]}, "two different responses"),
+        ({"message_id": "1", "parent_id": "1", "role": "prompter", "text": "q"}, "in a circle"),
+    ],
+)
+def test_a_malformed_row_stops_the_command(row, cause, file):
+    with pytest.raises(UserError, match=f"rows.jsonl, line 2: .*{cause}"):
+        convert_data(file({"prompt": "q"}, row), to="groups")
