@@ -34,8 +34,8 @@ class Hardware(Settings):
     """`auto` takes a GPU where there is one."""
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
     """`auto` is fp32 on a CPU, and bf16 on a GPU that has it. Trained weights are always fp32."""
-    quantize: Literal["none", "8bit", "4bit"] = "none"
-    """Hold the frozen base in fewer bits. 4bit is QLoRA."""
+    quantize: Literal["auto", "none", "8bit", "4bit"] = "auto"
+    """Hold the frozen base in fewer bits; 4bit is QLoRA. `auto` holds it as the model's adapter was trained."""
     token_budget: int | None = Field(None, gt=0)
     """Tokens in one forward pass. It never changes the result. By default it follows the device's memory."""
     layout: Literal["auto", "plain"] = "auto"
@@ -59,7 +59,7 @@ class Rendering(Settings):
 
 class Generating(Settings):
     max_new_tokens: int = Field(256, gt=0)
-    """Most tokens in a sampled response."""
+    """Most tokens in a sampled response. The default is cut to half of a shorter --max-length."""
     temperature: float = Field(1.0, ge=0)
     """Sampling temperature. 0 always takes the likeliest token."""
 

@@ -17,7 +17,7 @@ class TrainingSettings(Hardware, Rendering, Optimising, Writing, ModelAndData):
 
     @model_validator(mode="after")
     def consistent(self) -> Self:
-        if self.full and self.quantize != "none":
+        if self.full and self.quantize in ("8bit", "4bit"):
             raise ValueError("Quantised weights cannot be trained. Drop --full or --quantize")
         if self.full and (self.lora_rank or self.lora_alpha):
             raise ValueError("--full trains no adapter. Drop it, or --lora-rank and --lora-alpha")

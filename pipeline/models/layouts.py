@@ -1,0 +1,176 @@
+"""The two ways to lay token sequences out for a forward pass.
+
+*Plain* is one right-padded row for each sequence. It serves every model, and is the reference.
+*Shared* is one row that holds the sequences' prefix tree in depth-first order, so that a common prompt is
+computed once and nothing is padded. A token's position is its depth, and it attends to its ancestors.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from itertools import pairwise
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
+from transformers import AttentionInterface
+
+T = TypeVar("T")
+Tokens = list[int]
+
+ATTENTION = "align_shared"
+# Attention is all that mixes these models' tokens, and they hand it their window and soft cap. Each is tested.
+EXACT_MODELS = (
+    *("llama", "mistral", "mixtral", "qwen2", "qwen3", "qwen3_moe", "gemma", "gemma2", "gemma3_text"),
+    *("phi", "phi3", "gpt2", "gpt_neox", "olmo2", "granite", "smollm3", "cohere"),
+)
+BLOCK = {"cpu": 128, "cuda": 1024}  # queries in one attention call
+
+
+class Row(NamedTuple):
+    tokens: Tokens
+    at: Sequence[int]  # the positions that the caller wants a result for
+
+
+class Options(NamedTuple):
+    """How one layer attends."""
+
+    layer: int
+    scale: float | None
+    window: int | None
+    softcap: float | None
+
+
+def dispatch(module: Any, query: Tensor, key: Tensor, value: Tensor, mask: None, **given: Any) -> tuple[Tensor, None]:
+    """transformers builds no mask for this implementation, and hands it the `attend` given to the model."""
+    options = Options(module.layer_idx, given.get("scaling"), given.get("sliding_window"), given.get("softcap"))
+    return given["attend"](query, key, value, options), None
+
+
+AttentionInterface.register(ATTENTION, dispatch)
+
+
+def attention(query: Tensor, key: Tensor, value: Tensor, bias: Tensor, options: Options) -> Tensor:
+    """query [B, heads, Q, D], key and value [B, key heads, K, D], bias [..., Q, K] of 0 or -inf."""
+    repeats = query.shape[1] // key.shape[1]
+    if repeats > 1 and (options.softcap or query.is_cuda):  # CUDA's fused kernels take a mask or groups, not both
+        key, value, repeats = key.repeat_interleave(repeats, 1), value.repeat_interleave(repeats, 1), 1
+    if not options.softcap:
+        return scaled_dot_product_attention(query, key, value, bias, scale=options.scale, enable_gqa=repeats > 1)
+    scores = query @ key.mT * (options.scale or query.shape[-1] ** -0.5)
+    weights = (torch.tanh(scores / options.softcap) * options.softcap + bias).softmax(-1, dtype=torch.float32)
+    return weights.to(value.dtype) @ value
+
+
+def as_bias(visible: Tensor, dtype: torch.dtype) -> Tensor:
+    return torch.zeros_like(visible, dtype=dtype).masked_fill_(~visible, -torch.inf)
+
+
+def common_length(first: Tokens, second: Tokens) -> int:
+    return next(
+        (i for i, (a, b) in enumerate(zip(first, second, strict=False)) if a != b), min(len(first), len(second))
+    )
+
+
+def tree_size(sequences: Sequence[Tokens]) -> int:
+    return sum(map(len, sequences)) - sum(common_length(*pair) for pair in pairwise(sorted(sequences)))
+
+
+@dataclass
+class Tree:
+    """Node j is visible from node i when j <= i < ends[j]."""
+
+    tokens: np.ndarray  # [T]
+    depths: np.ndarray  # [T]
+    ends: np.ndarray  # [T], one past each node's last descendant
+    paths: list[np.ndarray]  # the nodes of each sequence
+    plans: dict[int | None, tuple[Tensor, list[Tensor]]] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, sequences: Sequence[Tokens]) -> "Tree":
+        tokens, depths, ends = np.zeros((3, sum(map(len, sequences))), dtype=np.int64)
+        paths = [np.arange(0)] * len(sequences)
+        count, previous = 0, None
+        for index in sorted(range(len(sequences)), key=sequences.__getitem__):
+            sequence = sequences[index]
+            common = 0 if previous is None else common_length(sequences[previous], sequence)
+            fresh = np.arange(count, count + len(sequence) - common)
+            tokens[fresh], depths[fresh] = sequence[common:], np.arange(common, len(sequence))
+            paths[index] = np.concatenate([paths[previous or 0][:common], fresh])
+            count, previous = count + len(fresh), index
+            ends[paths[index]] = count
+        return cls(tokens[:count], depths[:count], ends[:count], paths)
+
+    def inputs(self, device: torch.device) -> dict[str, Any]:
+        tokens, depths = (torch.as_tensor(values, device=device)[None] for values in (self.tokens, self.depths))
+        return {"input_ids": tokens, "position_ids": depths, "attend": self.attend}
+
+    def plan(self, window: int | None, like: Tensor) -> tuple[Tensor, list[Tensor]]:
+        """For blocks of queries: the keys that any of them can see, all in one index, and each block's bias."""
+        keys, biases = [], []
+        size = BLOCK[like.device.type]
+        for start in range(0, len(self.tokens), size):
+            queries = np.arange(start, min(start + size, len(self.tokens)))[:, None]
+            seen = np.flatnonzero(self.ends[: start + size] > start)
+            visible = (seen <= queries) & (queries < self.ends[seen])
+            if window:
+                visible &= self.depths[queries] - self.depths[seen] < window
+            needed = visible.any(0)
+            keys.append(seen[needed])
+            biases.append(
+                as_bias(torch.as_tensor(np.ascontiguousarray(visible[:, needed]), device=like.device), like.dtype)
+            )
+        return torch.as_tensor(np.concatenate(keys), device=like.device), biases
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, options: Options) -> Tensor:
+        """[1, heads, T, D] in, [1, T, heads, D] out."""
+        if options.window not in self.plans:
+            self.plans[options.window] = self.plan(options.window, value)
+        index, biases = self.plans[options.window]
+        sizes = [bias.shape[1] for bias in biases]
+        # Tokens are the outer dimension in memory, so these gathers and their gradients move whole rows.
+        queries = query.transpose(1, 2).split(BLOCK[query.device.type], 1)
+        keys, values = (each.transpose(1, 2)[0].index_select(0, index)[None].split(sizes, 1) for each in (key, value))
+        blocks = [
+            attention(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), bias, options).transpose(1, 2)
+            for q, k, v, bias in zip(queries, keys, values, biases, strict=True)
+        ]
+        return torch.cat(blocks, 1)
+
+
+def lay_out(rows: Sequence[Row], shared: bool, device: torch.device) -> tuple[dict[str, Any], Tensor]:
+    """A model's inputs, and where the rows' wanted positions lie in its output once that is flattened."""
+    sequences = [row.tokens[: row.at[-1] + 1] for row in rows]
+    if shared:
+        tree = Tree.of(sequences)
+        inputs, paths = tree.inputs(device), tree.paths
+    else:
+        width = max(map(len, sequences))
+        tokens = torch.tensor([sequence + [0] * (width - len(sequence)) for sequence in sequences], device=device)
+        mask = torch.arange(width) < torch.tensor([len(sequence) for sequence in sequences])[:, None]
+        inputs = {"input_ids": tokens, "attention_mask": mask.long().to(device)}
+        paths = list(np.arange(tokens.numel()).reshape(tokens.shape))
+    wanted = np.concatenate([path[np.asarray(row.at)] for row, path in zip(rows, paths, strict=True)])
+    return inputs, torch.as_tensor(wanted, device=device)
+
+
+def cost(sequences: Sequence[Tokens], shared: bool) -> int:
+    return tree_size(sequences) if shared else len(sequences) * max(map(len, sequences))
+
+
+def micro_batches(
+    items: Sequence[T], sequences: Callable[[T], Sequence[Tokens]], budget: int, shared: bool
+) -> Iterator[list[T]]:
+    """Cut items, in order, into runs of at most `budget` tokens. An item is never split."""
+    batch: list[T] = []
+    held: list[Tokens] = []
+    for item in items:
+        own = sequences(item)
+        if batch and cost([*held, *own], shared) > budget:
+            yield batch
+            batch, held = [], []
+        batch.append(item)
+        held += own
+    if batch:
+        yield batch

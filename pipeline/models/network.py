@@ -1,0 +1,97 @@
+"""A policy, reference, reward model or critic: a backbone, perhaps an adapter, and perhaps a score head."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+
+from pipeline.models import layouts
+from pipeline.models.adapter import Adapter
+from pipeline.models.backbone import Backbone
+from pipeline.models.head import picked
+from pipeline.models.layouts import Row, Tokens
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+
+def response_rows(prompt: Tokens, responses: Sequence[Tokens]) -> list[Row]:
+    return [Row(prompt + response, range(len(prompt), len(prompt) + len(response))) for response in responses]
+
+
+def before(rows: Sequence[Row]) -> list[Row]:
+    """The positions from which the rows' tokens are predicted."""
+    return [Row(row.tokens, [position - 1 for position in row.at]) for row in rows]
+
+
+@dataclass(eq=False)
+class Network:
+    backbone: Backbone
+    adapter: Adapter | None = None
+    score: Tensor | None = None  # [1, H]
+    bias: Tensor | None = None  # [1]; only a critic has one
+
+    def parameters(self) -> dict[str, Tensor]:
+        """What training changes: the adapter if there is one, else the model; and the score head."""
+        own = self.backbone.model.named_parameters()
+        weights = self.adapter.weights if self.adapter else {n: each for n, each in own if not n.startswith("score.")}
+        head = {"score.weight": self.score, "score.bias": self.bias}
+        return {**weights, **{name: each for name, each in head.items() if each is not None}}
+
+    @contextmanager
+    def active(self) -> Iterator[Backbone]:
+        self.backbone.active = self.adapter
+        with self.backbone.world.autocast():
+            yield self.backbone
+
+    def logprobs(self, rows: Sequence[Row], temperature: float = 1) -> Tensor:
+        """The log-probability of the token at each wanted position, as fp32 [N], row after row."""
+        targets = torch.tensor([row.tokens[at] for row in rows for at in row.at], device=self.backbone.world.device)
+        with self.active() as backbone:
+            if not backbone.head or not backbone.head.exact:
+                return picked(backbone.own_logits(before(rows)), targets, temperature)
+            hidden = backbone.hidden(before(rows))
+            return backbone.head.logprobs(hidden, backbone.row_logits(hidden), backbone.tokens, targets, temperature)
+
+    def scores(self, rows: Sequence[Row]) -> Tensor:
+        """The score head's output at each wanted position, as fp32 [N]."""
+        assert self.score is not None
+        with self.active() as backbone:
+            hidden = backbone.hidden(rows)
+        return torch.nn.functional.linear(hidden.float(), self.score, self.bias)[:, 0]
+
+    def idle(self) -> None:
+        """A pass that changes nothing, made so that other processes can make theirs."""
+        with self.active() as backbone:
+            nothing = backbone.hidden([Row([0], [0])]).sum() * 0
+        if nothing.requires_grad:
+            nothing.backward()
+
+    def passes(self, items: Sequence[T], sequences: Callable[[T], Sequence[Tokens]]) -> Iterator[list[T]]:
+        """This process's items in micro-batches. Make exactly one pass, of the same kind, for each."""
+        with self.backbone.in_step(self.idle):
+            yield from layouts.micro_batches(items, sequences, self.backbone.plan.token_budget, self.backbone.shared)
+
+    def costs(self, items: Sequence[T], sequences: Callable[[T], Sequence[Tokens]]) -> list[int]:
+        return [layouts.cost(sequences(item), self.backbone.shared) for item in items]
+
+    @torch.no_grad()
+    def infer(self, groups: Sequence[Sequence[Row]], measure: Callable[[list[Row]], Tensor]) -> list[list[Tensor]]:
+        """`logprobs` or `scores` for any number of groups, over all processes: a CPU tensor for each row."""
+
+        def sequences(group: Sequence[Row]) -> list[Tokens]:
+            return [row.tokens for row in group]
+
+        def work(mine: list[Sequence[Row]]) -> list[list[Tensor]]:
+            results = []
+            for batch in self.passes(mine, sequences):
+                rows = [row for group in batch for row in group]
+                parts = iter(measure(rows).cpu().split([len(row.at) for row in rows]))
+                results += [[next(parts).clone() for _ in group] for group in batch]
+            return results
+
+        costs = self.costs(groups, sequences)
+        return self.backbone.world.spread(groups, costs, lambda mine: self.backbone.retrying(lambda: work(mine)))

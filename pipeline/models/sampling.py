@@ -1,0 +1,204 @@
+"""Drawing responses. Each sample has a seed of its own, so it does not depend on its batch or its process."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import groupby
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+import transformers
+from torch import Tensor
+
+from pipeline.models import layouts, memory
+from pipeline.models.layouts import Options, Tokens, Tree
+from pipeline.models.network import Network
+
+
+@dataclass(frozen=True)
+class Decoding:
+    max_new_tokens: int
+    stop_tokens: Sequence[int]
+    temperature: float = 1
+    top_p: float = 1
+
+
+class Request(NamedTuple):
+    prompt: Tokens
+    seeds: Sequence[int]  # one for each response
+
+
+class Sample(NamedTuple):
+    tokens: Tokens  # with the stop token, if it stopped
+    logprobs: list[float]  # at the sampling temperature
+
+
+def sample(
+    network: Network, requests: Sequence[Request], decoding: Decoding, watch: Callable[[Tokens], None] | None = None
+) -> list[list[Sample]]:
+    """Responses to any number of prompts, over all processes. `watch` sees the first one grow."""
+    backbone = network.backbone
+
+    @torch.no_grad()
+    def work(mine: list[Request]) -> list[list[Sample]]:
+        rows = [(request.prompt, seed) for request in mine for seed in request.seeds]
+        samples: list[Sample] = []
+        with backbone.in_step(network.idle), network.active():
+            for batch in batches(network, rows, decoding):
+                drawing = Drawing([seed for _, seed in batch], decoding, backbone.world.device, watch)
+                (decode_shared if backbone.shared else decode_plain)(network, [prompt for prompt, _ in batch], drawing)
+                samples += drawing.samples
+        drawn = iter(samples)
+        return [[next(drawn) for _ in request.seeds] for request in mine]
+
+    costs = [(len(request.prompt) + decoding.max_new_tokens) * len(request.seeds) for request in requests]
+    return backbone.world.spread(requests, costs, lambda mine: backbone.retrying(lambda: work(mine)))
+
+
+def batches(network: Network, rows: list[tuple[Tokens, int]], decoding: Decoding) -> Iterator[list[tuple[Tokens, int]]]:
+    """Runs of rows whose keys and values fit. Plain rows go by equal length, since padding is not exact for all."""
+    backbone = network.backbone
+    for _, alike in groupby(rows, lambda row: backbone.shared or len(row[0])):
+        run = list(alike)
+        width = max(len(prompt) for prompt, _ in run) + decoding.max_new_tokens
+        size = max(1, min(memory.DECODING_ROWS[backbone.world.device.type], backbone.plan.cache_tokens // width))
+        yield from ([run[index] for index in part] for part in np.array_split(range(len(run)), -(-len(run) // size)))
+
+
+class Drawing:
+    """Turns logits into tokens by inverting their distribution at numbers drawn beforehand."""
+
+    def __init__(
+        self, seeds: Sequence[int], decoding: Decoding, device: torch.device, watch: Callable[[Tokens], None] | None
+    ) -> None:
+        draws = np.stack([np.random.default_rng(seed).random(decoding.max_new_tokens, np.float32) for seed in seeds])
+        self.draws = torch.as_tensor(draws, device=device)
+        self.decoding, self.watch = decoding, watch
+        self.samples = [Sample([], []) for _ in seeds]
+        self.step = 0
+
+    def done(self, row: int) -> bool:
+        tokens = self.samples[row].tokens
+        return len(tokens) == self.decoding.max_new_tokens or (bool(tokens) and tokens[-1] in self.decoding.stop_tokens)
+
+    def choose(self, logits: Tensor, rows: list[int]) -> Tensor:
+        """logits [len(rows), V] to the next tokens, which join those rows' samples."""
+        logprobs = (logits.float() / (self.decoding.temperature or 1)).log_softmax(-1)
+        if self.decoding.temperature == 0:
+            tokens = logprobs.argmax(-1, keepdim=True)
+        else:
+            weights = logprobs.exp()
+            if self.decoding.top_p < 1:
+                ordered, order = weights.sort(descending=True)
+                weights.scatter_(1, order, ordered * (ordered.cumsum(-1) - ordered < self.decoding.top_p))
+            cumulative = weights.cumsum(-1)
+            points = self.draws[rows, self.step, None] * cumulative[:, -1:]
+            tokens = torch.searchsorted(cumulative, points, right=True).clamp_(max=logits.shape[1] - 1)
+        for row, token, logprob in zip(
+            rows, tokens[:, 0].tolist(), logprobs.gather(1, tokens)[:, 0].tolist(), strict=True
+        ):
+            if not self.done(row):
+                self.samples[row].tokens.append(token)
+                self.samples[row].logprobs.append(logprob)
+        self.step += 1
+        if self.watch:
+            self.watch(self.samples[0].tokens)
+        return tokens[:, 0]
+
+
+class Cache:
+    """Keys and values as [2, rows, key heads, columns, D] for each layer. All prompts end in the same column."""
+
+    def __init__(self, lengths: Tensor, new_tokens: int) -> None:
+        self.width = self.column = int(lengths.max())
+        self.columns = self.width + new_tokens
+        self.starts = self.width - lengths  # [rows]
+        self.layers: dict[int, Tensor] = {}
+        self.bias: Tensor | None = None
+
+    def filling(self, tree: Tree, rows: list[int], paths: list[np.ndarray]) -> Callable[..., Tensor]:
+        """An `attend` that reads the prompts in `tree` once, and copies them to the rows that continue them."""
+        padded = np.stack([np.pad(path, (self.width - len(path), 0), "edge") for path in paths])
+        nodes = torch.as_tensor(padded, device=self.starts.device)
+
+        def attend(query: Tensor, key: Tensor, value: Tensor, options: Options) -> Tensor:
+            if options.layer not in self.layers:
+                self.layers[options.layer] = value.new_empty(
+                    2, len(self.starts), key.shape[1], self.columns, key.shape[3]
+                )
+            both = torch.cat([key.to(value.dtype), value])
+            self.layers[options.layer][:, rows, :, : self.width] = both[:, :, nodes].transpose(1, 2)
+            return tree.attend(query, key, value, options)
+
+        return attend
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, options: Options) -> Tensor:
+        """One new token for each row: [rows, heads, 1, D] in, [rows, 1, heads, D] out."""
+        count, heads, _, size = query.shape
+        held = self.layers[options.layer][:, :count, :, : self.column + 1]
+        held[0, :, :, -1:], held[1, :, :, -1:] = key, value
+        if self.bias is None:
+            columns = torch.arange(int(self.starts.min()), self.column + 1, device=query.device)
+            self.bias = layouts.as_bias(columns >= self.starts[:, None], value.dtype)[:, None, None]
+        reach = min(options.window or self.columns, self.bias.shape[-1])
+        grouped = query.reshape(count, key.shape[1], -1, size)  # the heads that share a key act as its queries
+        mixed = layouts.attention(
+            grouped, held[0, :, :, -reach:], held[1, :, :, -reach:], self.bias[..., -reach:], options
+        )
+        return mixed.reshape(count, 1, heads, size)
+
+    def advance(self) -> None:
+        self.column, self.bias = self.column + 1, None
+
+    def keep(self, places: list[int]) -> None:
+        """Row i becomes what row places[i] was."""
+        moves = [(target, source) for target, source in enumerate(places) if target != source]
+        for held in self.layers.values():
+            for target, source in moves:
+                held[:, target, :, : self.column] = held[:, source, :, : self.column]
+        self.starts = self.starts[places]
+
+
+def decode_shared(network: Network, prompts: list[Tokens], drawing: Drawing) -> None:
+    backbone, device = network.backbone, network.backbone.world.device
+    assert backbone.head
+    cache = Cache(torch.tensor([len(prompt) for prompt in prompts], device=device), drawing.decoding.max_new_tokens)
+    rows, states = list(range(len(prompts))), []
+    for part in layouts.micro_batches(rows, lambda row: [prompts[row]], backbone.plan.token_budget, shared=True):
+        tree = Tree.of([prompts[row] for row in part])
+        inputs = tree.inputs(device) | {"attend": cache.filling(tree, part, tree.paths)}
+        states.append(backbone.body(**inputs, use_cache=False)[0][0, [path[-1] for path in tree.paths]])
+    hidden = torch.cat(states)
+    while True:
+        tokens = drawing.choose(backbone.head(hidden, backbone.row_logits(hidden), backbone.tokens), rows)
+        going = [place for place, row in enumerate(rows) if not drawing.done(row)]
+        if not going:
+            return
+        if len(going) < len(rows):  # the last rows fill the gaps, so few are copied
+            spare, staying = iter(reversed(going)), set(going)
+            places = [place if place in staying else next(spare) for place in range(len(going))]
+            cache.keep(places)
+            rows, tokens = [rows[place] for place in places], tokens[places]
+        positions = (cache.column - cache.starts)[:, None]
+        hidden = backbone.body(input_ids=tokens[:, None], position_ids=positions, attend=cache.attend, use_cache=False)[
+            0
+        ]
+        hidden = hidden[:, 0]
+        cache.advance()
+
+
+def decode_plain(network: Network, prompts: list[Tokens], drawing: Drawing) -> None:
+    """The model's own `generate` keeps whatever state it needs, and is left one token to choose at each step."""
+
+    def only_choice(_: Tensor, logits: Any) -> Tensor:
+        chosen = drawing.choose(logits, list(range(len(prompts))))
+        return torch.full_like(logits, -torch.inf).scatter_(1, chosen[:, None], 0)
+
+    stops = list(drawing.decoding.stop_tokens)
+    config = transformers.GenerationConfig(
+        max_new_tokens=drawing.decoding.max_new_tokens, do_sample=False, eos_token_id=stops, pad_token_id=stops[0]
+    )
+    tokens = torch.tensor(prompts, device=network.backbone.world.device)
+    network.backbone.model.generate(
+        tokens, config, [only_choice], attention_mask=torch.ones_like(tokens), synced_gpus=False
+    )

@@ -1,0 +1,79 @@
+"""A finished stage, as read from its folder."""
+
+import json
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from pipeline.errors import UserError
+
+FORMAT = 1
+MANIFEST = "manifest.json"
+RUN = "run.json"  # stands in a folder from the start of a run until its manifest does
+METRICS = "metrics.jsonl"
+PROMPTS = "trained_prompts.txt"
+
+
+@dataclass(frozen=True)
+class Output:
+    """It can stand wherever a path can, so one stage's result is the next one's `model`."""
+
+    path: Path
+    manifest: dict[str, Any] = field(repr=False)
+
+    def __fspath__(self) -> str:
+        return str(self.path)
+
+    def __str__(self) -> str:
+        return "\n".join([*self.manifest["summary"], f"Saved in {self.path}"])
+
+    def to_json(self) -> dict[str, Any]:
+        return {"stage": self.stage, "out": str(self.path), **self.results}
+
+    @property
+    def stage(self) -> str:
+        return str(self.manifest["stage"])
+
+    @property
+    def results(self) -> dict[str, Any]:
+        return dict(self.manifest["results"])
+
+    @property
+    def metrics(self) -> list[dict[str, Any]]:
+        path = self.path / METRICS
+        return [json.loads(line) for line in path.read_bytes().splitlines()] if path.exists() else []
+
+    def trained_prompts(self) -> np.ndarray:
+        """The split keys of the prompts that this stage or any before it learnt from."""
+        try:
+            return np.array([int(line, 16) for line in (self.path / PROMPTS).read_bytes().split()], dtype=np.int64)
+        except (OSError, ValueError):
+            raise UserError(
+                f"{self.path / PROMPTS} is missing or damaged. Restore it, or run that stage again."
+            ) from None
+
+
+def write_prompts(folder: Path, keys: np.ndarray) -> None:
+    (folder / PROMPTS).write_text("".join(f"{key:016x}\n" for key in np.unique(keys).tolist()))
+
+
+def read_record(path: Path) -> dict[str, Any] | None:
+    """A manifest or a run's record. None if there is none, or if the file is some other program's."""
+    if not path.is_file():
+        return None
+    try:
+        record = json.loads(path.read_bytes())
+    except ValueError:
+        raise UserError(f"{path} is damaged. Restore it, or remove the folder and run that stage again.") from None
+    if not isinstance(record, dict) or not {"format", "stage", "identity"} <= record.keys():
+        return None
+    if record["format"] > FORMAT:
+        raise UserError(f"{path.parent} was written by a newer version of align (format {record['format']}). Upgrade.")
+    return record
+
+
+def read_output(path: Path) -> Output | None:
+    manifest = read_record(path / MANIFEST)
+    return Output(path, manifest) if manifest else None

@@ -1,0 +1,65 @@
+"""DPO (Rafailov et al. 2023) on groups: the reward model's loss, with the policy's log-ratios as rewards."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import torch
+
+from pipeline.data.group import standings
+from pipeline.models.encoding import Example
+from pipeline.models.network import Network, response_rows
+from pipeline.outputs.output import Output
+from pipeline.settings.training import DpoSettings
+from pipeline.stages.job import Job, run_job
+from pipeline.stages.preference import held_out_accuracy, preference_terms
+from pipeline.stages.preview import preview
+from pipeline.training.learner import Learner, Terms
+from pipeline.training.loop import Findings, Method, Step, total_steps
+from pipeline.training.losses import implicit_rewards
+
+
+def run(settings: DpoSettings) -> Output:
+    return run_job(settings, partial(method, settings))
+
+
+def response_logprobs(network: Network, examples: Sequence[Example]) -> list[list[float]]:
+    groups = network.infer([response_rows(example.prompt, example.responses) for example in examples], network.logprobs)
+    return [[float(response.sum()) for response in group] for group in groups]
+
+
+def method(settings: DpoSettings, job: Job) -> Method:
+    policy = job.loader.trainable(job.origin, settings, job.chat)
+    reference = job.loader.reference(job.origin, settings)
+    learner = Learner(policy, settings, settings.peak_rate)
+    revisits = total_steps(len(job.train), settings) * settings.batch_size > len(job.train)
+    state: dict[str, Any] = {"reference": {}}  # by example, kept for later epochs
+
+    def terms(batch: list[tuple[Example, list[float]]]) -> Terms:
+        examples = [example for example, _ in batch]
+        rows = [row for example in examples for row in response_rows(example.prompt, example.responses)]
+        logprobs = torch.stack([own.sum() for own in policy.logprobs(rows).split([len(row.at) for row in rows])])
+        theirs = logprobs.new_tensor([value for _, values in batch for value in values])
+        rewards = implicit_rewards(logprobs, theirs, settings.beta)
+        shares = [share for each in examples for share in standings(len(each.responses), each.comparisons)]
+        won, lost = ([i for i, share in enumerate(shares) if sign * ((share or 0) - 0.5) > 0] for sign in (1, -1))
+        watched = {"chosen_logprob": logprobs[won], "chosen_reward": rewards[won], "rejected_reward": rewards[lost]}
+        return preference_terms(rewards, examples) | watched
+
+    def step(step: Step) -> dict[str, float]:
+        known = state["reference"] if revisits else {}
+        new = {index: example for index, example in zip(step.indices, step.examples, strict=True) if index not in known}
+        known.update(zip(new, response_logprobs(reference, list(new.values())), strict=True))
+        items = [(example, known[index]) for index, example in zip(step.indices, step.examples, strict=True)]
+        return learner.update(items, lambda item: item[0].sequences, terms)
+
+    def conclude() -> Findings:
+        ours, theirs = (
+            torch.tensor([value for group in response_logprobs(network, job.held_out) for value in group])
+            for network in (policy, reference)
+        )
+        judged = held_out_accuracy(implicit_rewards(ours, theirs, settings.beta).tolist(), job.held_out)
+        seen = preview(job, settings, settings.seed, policy, reference)
+        return Findings(judged.results | seen.results, judged.summary + seen.summary, seen.samples)
+
+    return Method([learner], step, conclude, state=state)

@@ -1,0 +1,84 @@
+"""A stage's data and folder, checked before any weights are loaded."""
+
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from pipeline.console import say
+from pipeline.data.sources import Source, content_hash
+from pipeline.errors import UserError
+from pipeline.models.chat import Chat
+from pipeline.models.corpus import Corpus, load_corpus
+from pipeline.models.encoding import ENCODERS, Purpose
+from pipeline.models.origin import Origin
+from pipeline.models.sampling import Decoding
+from pipeline.models.world import World
+from pipeline.outputs.output import RUN, Output
+from pipeline.outputs.workspace import Workspace
+from pipeline.preferences.snapshot import as_files, pinned
+from pipeline.settings.parsing import Settings
+from pipeline.settings.parts import OPERATIONAL, Generating, Rendering
+
+
+class Data:
+    """Sources as they are at this moment: every process reads the same, even from a store that is being voted in."""
+
+    def __init__(self, sources: Sequence[Source], purpose: Purpose, world: World) -> None:
+        self.purpose, self.world = purpose, world
+        self.sources = world.once(lambda: pinned(sources))
+        self.files = as_files(self.sources, ENCODERS[purpose][0])
+        self.hashes = world.once(lambda: [content_hash(source) for source in self.files])
+
+    def described(self) -> list[dict[str, Any]]:
+        return [
+            source.model_dump(mode="json", exclude_defaults=True) | {"hash": content}
+            for source, content in zip(self.sources, self.hashes, strict=True)
+        ]
+
+    def corpus(self, chat: Chat, limit: int, settings: Rendering) -> Corpus:
+        def load() -> Corpus:
+            return load_corpus(self.files, chat, self.purpose, limit, settings.keep_latest_turns)
+
+        if self.world.size > 1:
+            self.world.once(lambda: len(load()))  # the others then find it in the cache
+        corpus = load()
+        corpus.census.require_enough(settings.max_skipped)
+        return corpus
+
+
+def identity(stage: str, settings: Settings, **inputs: Any) -> dict[str, Any]:
+    """All that decides a result. `inputs` replace names and paths by hashes of their content."""
+    return {"stage": stage} | settings.model_dump(mode="json", exclude=set(OPERATIONAL)) | inputs
+
+
+def decoding(settings: Generating, chat: Chat, limit: int) -> Decoding:
+    """`limit` is the most tokens in a prompt and a response together."""
+    given = "max_new_tokens" in settings.model_fields_set
+    if given and settings.max_new_tokens >= limit:
+        raise UserError(f"--max-new-tokens leaves no room for a prompt within the length of {limit:,}. Lower it.")
+    tokens = settings.max_new_tokens if given else min(settings.max_new_tokens, limit // 2)
+    return Decoding(tokens, chat.stop_tokens, settings.temperature, getattr(settings, "top_p", 1))
+
+
+@contextmanager
+def claimed(workspace: Workspace, inputs: Sequence[Origin], world: World) -> Iterator[Output | Path]:
+    """Yields the finished output if there is one, else the folder to work in."""
+    for name in (files.name for origin in inputs for files in (origin.own, origin.base) if files.revision is None):
+        if os.path.isdir(workspace.out) and os.path.samefile(workspace.out, name):
+            raise UserError(f"{workspace.out} is also an input of this command. Choose another --out.")
+    try:
+        found = world.once(workspace.claim)
+        if isinstance(found, Output):
+            say(f"{found.path} is finished already, with these settings and inputs.")
+        elif world.any(not (found / RUN).exists()):
+            raise UserError(f"Not every process sees {found}. Put --out on a file system that all nodes share.")
+        yield found
+    except OSError as error:
+        if error.errno is None:
+            raise
+        place = error.filename or workspace.out
+        raise UserError(f"{place}: {error.strerror}. Mend that and repeat the command, which resumes.") from error
+    finally:
+        workspace.release()

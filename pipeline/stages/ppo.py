@@ -1,0 +1,187 @@
+"""PPO (Schulman et al. 2017) for a language model, as in Ziegler et al. 2019 and Ouyang et al. 2022.
+
+It departs from them in one way: scores are standardised by their running mean and deviation, so that one KL
+coefficient and one stop penalty suit a reward of any scale.
+"""
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+from statistics import fmean
+from typing import Any
+
+import numpy as np
+import torch
+from accelerate.utils import set_seed
+
+from pipeline.console import say
+from pipeline.hashing import number
+from pipeline.models import layouts
+from pipeline.models.network import Network, before
+from pipeline.outputs.output import Output
+from pipeline.settings.training import PpoSettings
+from pipeline.stages.inputs import decoding
+from pipeline.stages.job import Job, run_job
+from pipeline.stages.preview import NOTHING_HELD_OUT, describe
+from pipeline.training import losses
+from pipeline.training.learner import Learner, Terms
+from pipeline.training.loop import Findings, Method, Step
+from pipeline.training.rollouts import Actor, Experience, Rollout, experiences, measure, observe
+
+
+def run(settings: PpoSettings) -> Output:
+    return run_job(settings, lambda job: method(settings, job))
+
+
+def start_critic(settings: PpoSettings, job: Job) -> Network:
+    """The reward model, if it reads the policy's tokens on the policy's base. Else the policy with a zero head."""
+    source = job.reward.origin if job.reward else None
+    if not (source and source.output and source.chat().fingerprint == job.chat.fingerprint):
+        source = None
+    elif not settings.full and not (source.has_adapter and job.loader.key(source) == job.loader.key(job.origin)):
+        source = None
+    critic = job.loader.trainable(source or job.origin, settings, job.chat, scorer=True)
+    critic.bias = torch.zeros(1, device=job.loader.world.device, requires_grad=True)
+    say(f"The critic starts from {source.name if source else 'the policy, with a new head'}.")
+    return critic
+
+
+def method(settings: PpoSettings, job: Job) -> Method:
+    assert job.reward
+    scorer = job.reward.load(job.loader)
+    policy, critic = job.loader.trainable(job.origin, settings, job.chat), start_critic(settings, job)
+    reference = job.loader.reference(job.origin, settings)
+    ppo = Ppo(
+        settings,
+        job,
+        Actor(policy, reference, scorer, job.chat, decoding(settings, job.chat, job.limit)),
+        Learner(policy, settings, settings.peak_rate),
+        Learner(critic, settings, settings.critic_learning_rate or settings.peak_rate),
+    )
+    return Method([ppo.policy, ppo.critic], ppo.step, ppo.conclude, ppo.begin, ppo.state)
+
+
+@dataclass
+class Ppo:
+    settings: PpoSettings
+    job: Job
+    actor: Actor
+    policy: Learner
+    critic: Learner
+    state: dict[str, Any] = field(default_factory=dict)
+
+    def begin(self) -> None:
+        self.state.update(kl_coefficient=self.settings.kl_coefficient, moments=[0, 0.0, 0.0])
+        self.state.update(good=self.policy.weights(), good_step=0)
+        self.state["reward_before"] = measure(self.held_out())["reward"] if self.job.held_out else None
+
+    def step(self, step: Step) -> dict[str, Any]:
+        settings, state = self.settings, self.state
+        set_seed(number(settings.seed, step.number) % 2**32)  # for a reward function that draws random numbers
+
+        # 1. Sample K responses for each prompt, and score them.
+        seeds = [[number(settings.seed, step.number, i, k) for k in range(settings.responses)] for i in step.indices]
+        groups = self.actor.roll_out(step.examples, seeds)
+        metrics = {"loss": None} | measure([rollout for group in groups for rollout in group])
+        metrics |= {"kl_coefficient": state["kl_coefficient"], "sample": groups[0][0].text}
+        metrics["tokens"] = sum(layouts.tree_size([rollout.row.tokens for rollout in group]) for group in groups)
+
+        # 2. Stop if the policy has run away from the reference.
+        if self.ran_away(metrics["kl"]):
+            return metrics
+        state.update(good=self.policy.weights(), good_step=step.number - 1)
+
+        # 3. Standardise the scores. A response without one takes no part.
+        groups = [own for group in groups if (own := [rollout for rollout in group if rollout.score is not None])]
+        if not groups:
+            self.policy.drop("the reward scored no response", "Check what it returns, and how much text it can read")
+            return metrics
+        first = not state["moments"][0]
+        scale = observe(state["moments"], [rollout.score or 0.0 for group in groups for rollout in group])
+        if first:
+            self.rescale_critic(*scale)
+
+        # 4. Values, then rewards with the KL penalty, GAE and whitening.
+        critic = self.critic.network
+        values = critic.infer([before([rollout.row for rollout in group]) for group in groups], critic.scores)
+        batch = experiences(groups, values, scale, state["kl_coefficient"], settings)
+
+        # 5. Several epochs of minibatches. A prompt's responses stay together, so that it is computed once.
+        updates = defaultdict(list)
+        for epoch in range(settings.ppo_epochs):
+            order = np.random.default_rng(number(settings.seed, step.number, epoch)).permutation(len(batch))
+            for part in np.array_split(order, min(settings.minibatches, len(batch))):
+                minibatch = [batch[index] for index in part]
+                acted = self.policy.update(minibatch, lambda each: each.sequences, self.policy_terms)
+                valued = self.critic.update(minibatch, lambda each: each.sequences, self.value_terms)
+                both = {
+                    "policy_loss": acted["loss"],
+                    "value_loss": valued["loss"],
+                    "loss": acted["loss"] + valued["loss"],
+                }
+                for name, value in (acted | both).items():
+                    updates[name].append(value)
+
+        # 6. Adapt the KL coefficient.
+        if settings.kl_target:
+            state["kl_coefficient"] = losses.adapted_coefficient(
+                state["kl_coefficient"], metrics["kl"], settings.kl_target
+            )
+        # Before the first update the trainer's probabilities should be the sampler's.
+        return metrics | {name: fmean(own) for name, own in updates.items()} | {"sampler_gap": updates["drift"][0]}
+
+    def policy_terms(self, batch: list[Experience]) -> Terms:
+        logprobs = self.actor.policy.logprobs([row for each in batch for row in each.rows], self.settings.temperature)
+        old = torch.cat([each.logprobs for each in batch]).to(logprobs.device)
+        advantages = torch.cat([each.advantages for each in batch]).to(logprobs.device)
+        return {
+            "loss": losses.policy_loss(logprobs, old, advantages, self.settings.clip),
+            "drift": (logprobs - old).abs(),
+            "clipped": (logprobs - old).expm1().abs() > self.settings.clip,
+        }
+
+    def value_terms(self, batch: list[Experience]) -> Terms:
+        values = self.critic.network.scores(before([row for each in batch for row in each.rows]))
+        old = torch.cat([each.values for each in batch]).to(values.device)
+        returns = torch.cat([each.returns for each in batch]).to(values.device)
+        return {"loss": losses.value_loss(values, old, returns, self.settings.value_clip)}
+
+    @torch.no_grad()
+    def rescale_critic(self, mean: float, spread: float) -> None:
+        """A critic that was the reward model must predict standardised scores."""
+        critic, reward = self.critic.network, self.job.reward
+        assert critic.score is not None and critic.bias is not None and reward
+        if reward.origin and critic.score.any():
+            critic.score /= spread
+            critic.bias -= (reward.origin.manifest["offset"] + mean) / spread
+
+    def ran_away(self, kl: float) -> bool:
+        if kl <= self.settings.max_kl:
+            return False
+        self.policy.load_weights(self.state["good"])
+        self.state["stopped"] = (
+            f"KL reached {kl:.1f} nats, past --max-kl {self.settings.max_kl:g}, so the model is kept as it was after "
+            f"step {self.state['good_step']}. Raise --kl-coefficient or lower --learning-rate."
+        )
+        say(self.state["stopped"])
+        return True
+
+    def held_out(self) -> list[Rollout]:
+        set_seed(self.settings.seed % 2**32)
+        seeds = [[number(self.settings.seed, example.prompt)] for example in self.job.held_out]
+        return [group[0] for group in self.actor.roll_out(self.job.held_out, seeds)]
+
+    def conclude(self) -> Findings:
+        rollouts = self.held_out() if self.job.held_out else []
+        if rollouts and "stopped" not in self.state and self.ran_away(measure(rollouts)["kl"]):
+            rollouts = self.held_out()
+        stopped = [self.state["stopped"]] if "stopped" in self.state else []
+        if not rollouts:
+            return Findings({"stopped": bool(stopped)}, [*stopped, NOTHING_HELD_OUT])
+        prompts = [example.prompt for example in self.job.held_out]
+        seen = describe(self.job.chat, prompts, [each.sample for each in rollouts], [each.kl for each in rollouts])
+        rewards = {"reward_before": self.state["reward_before"], "reward": measure(rollouts)["reward"]}
+        start, end = ("none" if value is None else f"{value:.3f}" for value in rewards.values())
+        line = f"Reward on {len(rollouts)} held-out prompts: {start} before, {end} after."
+        return Findings(
+            {"stopped": bool(stopped)} | rewards | seen.results, [*stopped, line, *seen.summary], seen.samples
+        )

@@ -1,0 +1,39 @@
+"""What the reward model and DPO share: rewards for a group's responses, judged against its comparisons."""
+
+from collections.abc import Sequence
+from statistics import fmean
+
+import torch
+from torch import Tensor
+
+from pipeline.data.group import agreement
+from pipeline.models.encoding import Example
+from pipeline.reports.statistics import proportion
+from pipeline.stages.preview import NOTHING_HELD_OUT
+from pipeline.training.learner import Terms
+from pipeline.training.loop import Findings
+from pipeline.training.losses import preference_loss
+
+
+def preference_terms(rewards: Tensor, examples: Sequence[Example]) -> Terms:
+    """rewards [responses] holds example after example."""
+    sizes = [len(example.responses) for example in examples]
+    loss = preference_loss(rewards, [example.comparisons for example in examples], sizes)
+    own = rewards.detach().cpu().split(sizes)
+    hits = [agreement(scores.tolist(), example.comparisons) for scores, example in zip(own, examples, strict=True)]
+    return {"loss": loss, "accuracy": torch.tensor([hit for hit in hits if hit is not None])}
+
+
+def held_out_accuracy(rewards: Sequence[float], examples: Sequence[Example]) -> Findings:
+    if not examples:
+        return Findings({}, [NOTHING_HELD_OUT])
+    terms = preference_terms(torch.tensor(rewards), examples)
+    results = {"loss": float(terms["loss"].mean())}
+    if not len(terms["accuracy"]):
+        return Findings(results, ["Every held-out comparison is a tie, so there is no accuracy."])
+    accuracy = proportion(terms["accuracy"].tolist())
+    lengths = [agreement(example.characters, example.comparisons) for example in examples]
+    longer = fmean(hit for hit in lengths if hit is not None)
+    line = f'Accuracy on {accuracy.count} held-out prompts: {accuracy}. "The longer reply wins" gets {longer:.1%}.'
+    interval = {"accuracy_low": accuracy.low, "accuracy_high": accuracy.high}
+    return Findings(results | {"accuracy": accuracy.value, "longer_wins": longer} | interval, [line])

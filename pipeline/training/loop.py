@@ -1,0 +1,156 @@
+"""The loop that every training stage runs.
+
+All randomness is drawn from the seed and the step's number, so a checkpoint needs no generator's state.
+"""
+
+import math
+import signal
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import lru_cache
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from pipeline.console import progress, say
+from pipeline.errors import Interrupted, UserError
+from pipeline.hashing import number
+from pipeline.models import layouts, memory
+from pipeline.models.corpus import Corpus
+from pipeline.models.encoding import Example
+from pipeline.outputs.workspace import CHECKPOINTS
+from pipeline.settings.training import TrainingSettings
+from pipeline.training import checkpoints
+from pipeline.training.learner import Learner
+from pipeline.training.record import recording
+
+SHOWN = ("loss", "accuracy", "reward", "kl", "length")
+
+
+class Step(NamedTuple):
+    number: int  # from 1
+    indices: list[int]  # of the examples in the corpus
+    examples: list[Example]
+
+
+class Findings(NamedTuple):
+    results: dict[str, Any]
+    summary: list[str]
+    samples: Sequence[dict[str, Any]] = ()
+    offset: float | None = None  # a reward model's mean score
+
+
+@dataclass(frozen=True)
+class Method:
+    """What a stage gives the loop."""
+
+    learners: Sequence[Learner]  # the first one's network is the stage's result
+    step: Callable[[Step], dict[str, Any]]  # trains on a batch and returns its metrics
+    conclude: Callable[[], Findings]
+    begin: Callable[[], None] = lambda: None  # runs before step 1, and so not when resuming
+    state: dict[str, Any] = field(default_factory=dict)  # is checkpointed; a "stopped" entry ends the run
+
+
+@lru_cache(maxsize=1)
+def shuffled(count: int, seed: int, epoch: int) -> np.ndarray:
+    return np.random.default_rng(number(seed, "order", epoch)).permutation(count)
+
+
+def batch(count: int, step: int, settings: TrainingSettings) -> list[int]:
+    epoch, place = divmod(step - 1, math.ceil(count / settings.batch_size))
+    start = place * settings.batch_size
+    return list(shuffled(count, settings.seed, epoch)[start : start + settings.batch_size].tolist())
+
+
+def total_steps(count: int, settings: TrainingSettings) -> int:
+    return settings.max_steps or math.ceil(round(settings.epochs * math.ceil(count / settings.batch_size), 9))
+
+
+def rate_share(step: int, total: int, settings: TrainingSettings) -> float:
+    """The share of the peak rate. It is never 0, which would waste a step."""
+    warmup = int(settings.warmup * total)
+    if step <= warmup:
+        return step / (warmup + 1)
+    passed = (step - 1 - warmup) / (total - warmup)
+    return {"constant": 1.0, "linear": 1 - passed, "cosine": (1 + math.cos(math.pi * passed)) / 2}[settings.schedule]
+
+
+@contextmanager
+def deferred_signals(alone: bool) -> Iterator[list[int]]:
+    """Collects Ctrl-C and SIGTERM, so that the step can end and be saved."""
+    received: list[int] = []
+
+    def note(kind: int, _: Any) -> None:
+        if received and kind == signal.SIGINT and alone:  # a launcher repeats signals, a person insists
+            raise KeyboardInterrupt
+        received.append(kind)
+        say(
+            "Saving after this step."
+            + " Press Ctrl-C again to quit without saving." * (kind == signal.SIGINT and alone)
+        )
+
+    kinds = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+    previous = {kind: signal.signal(kind, note) for kind in kinds}
+    try:
+        yield received
+    finally:
+        for kind, handler in previous.items():
+            signal.signal(kind, handler)
+
+
+def resume(method: Method, folder: Path) -> int:
+    """The number of steps that are done already."""
+    path = method.learners[0].world.once(lambda: checkpoints.newest(folder / CHECKPOINTS))
+    if path is None:
+        method.begin()
+        return 0
+    saved = checkpoints.load(path)
+    for learner, state in zip(method.learners, saved["learners"], strict=True):
+        learner.load_state(state)
+    method.state.update(saved["method"])
+    say(f"Resuming after step {saved['step']}.")
+    return int(saved["step"])
+
+
+def train(method: Method, corpus: Corpus, settings: TrainingSettings, folder: Path) -> int:
+    """Returns the number of steps taken."""
+    world, total = method.learners[0].world, total_steps(len(corpus), settings)
+    done = resume(method, folder)
+
+    def save() -> None:
+        state = {"step": done, "learners": [learner.state() for learner in method.learners], "method": method.state}
+        world.once(lambda: checkpoints.save(folder / CHECKPOINTS, done, state, settings.keep_checkpoints))
+
+    with (
+        recording(folder, settings, done, world.is_main) as log,
+        progress(settings.stage, total, done) as advance,
+        deferred_signals(world.size == 1) as signals,
+    ):
+        while done < total and not method.state.get("stopped"):
+            done, started = done + 1, time.perf_counter()
+            indices, share = batch(len(corpus), done, settings), rate_share(done, total, settings)
+            examples = [corpus[index] for index in indices]
+            for learner in method.learners:
+                learner.set_rate(share)
+            metrics = {"step": done} | method.step(Step(done, indices, examples))
+            tokens = metrics.pop("tokens", None) or sum(layouts.tree_size(example.sequences) for example in examples)
+            metrics |= {
+                "learning_rate": method.learners[0].peak_rate * share,
+                "tokens": tokens,
+                "tokens_per_second": round(tokens / (time.perf_counter() - started), 1),
+                "peak_memory_gb": round(memory.peak_bytes(world.device) / 1e9, 3),
+            }
+            log(metrics)
+            advance(1, "  ".join(f"{name} {metrics[name]:.3g}" for name in SHOWN if metrics.get(name) is not None))
+            stop = max(world.gather(max(signals, default=0)))
+            if stop or done % settings.checkpoint_every == 0:
+                save()
+            if stop:
+                raise Interrupted(f"Stopped and saved after step {done} of {total}. The same command continues.", stop)
+    if not method.learners[0].updates:
+        raise UserError("No update could be applied, for the reasons above, so there is no model to save.")
+    return done

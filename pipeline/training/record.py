@@ -1,0 +1,56 @@
+"""The record of a run's steps: metrics.jsonl, and any trackers."""
+
+import json
+import math
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from pipeline.errors import UserError
+from pipeline.outputs.output import METRICS
+from pipeline.settings.training import TrainingSettings
+
+
+def require_trackers(names: Sequence[str]) -> None:
+    for name in names:
+        if not find_spec(name):
+            raise UserError(f"The tracker {name} is not installed. Run `pip install {name}`.")
+
+
+def start_tracker(name: str, settings: TrainingSettings) -> Any:
+    from accelerate.tracking import LOGGER_TYPE_TO_CLASS
+
+    kind = LOGGER_TYPE_TO_CLASS[name]
+    tracker = kind(name, settings.out) if kind.requires_logging_directory else kind(f"align-{settings.stage}")
+    tracker.start()
+    if name != "tensorboard":  # which would show the settings as a run of their own
+        tracker.store_init_configuration({key: str(value) for key, value in settings.model_dump(mode="json").items()})
+    return tracker
+
+
+@contextmanager
+def recording(folder: Path, settings: TrainingSettings, done: int, active: bool) -> Iterator[Callable[..., None]]:
+    """Yields `log(metrics)`. Lines past step `done` are from work that was lost, and are dropped."""
+    if not active:
+        yield lambda _: None
+        return
+    with ExitStack() as stack:
+        file = stack.enter_context((folder / METRICS).open("ab+", buffering=0))
+        with (folder / METRICS).open("rb") as earlier:
+            file.truncate(sum(len(earlier.readline()) for _ in range(done)))
+        trackers = [start_tracker(name, settings) for name in settings.trackers]
+        for tracker in trackers:
+            stack.callback(tracker.finish)
+
+        def log(metrics: dict[str, Any]) -> None:
+            numbers = {name: value for name, value in metrics.items() if isinstance(value, int | float)}
+            finite = {name: value for name, value in numbers.items() if math.isfinite(value)}
+            file.write(json.dumps(metrics | dict.fromkeys(numbers.keys() - finite.keys())).encode() + b"\n")
+            os.fsync(file.fileno())  # a checkpoint must never be ahead of these lines
+            for tracker in trackers:
+                tracker.log(finite, step=metrics["step"])
+
+        yield log
