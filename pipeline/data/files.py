@@ -118,7 +118,8 @@ class JsonStream:
         self.text, self.at, self.line = "", 0, 1
 
     def extend(self) -> bool:
-        block = self.file.read(BLOCK)
+        # An unfinished row is parsed again from its start, so a second try reads all that the row may need.
+        block = self.file.read(limits.ROW_CHARACTERS if len(self.text) - self.at > BLOCK else BLOCK)
         self.text, self.at = self.text[self.at :] + block, 0
         require_utf8(self.path, self.line, self.text)
         return bool(block)

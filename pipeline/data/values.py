@@ -34,6 +34,7 @@ SURROGATE = re.compile("[\ud800-\udfff]")
 class Typed(float):
     """A number from a JSON file that remembers its spelling, so that `1.50` stays `1.50` as text."""
 
+    __slots__ = ("spelling",)  # a row may hold millions
     spelling: str
 
     def __new__(cls, spelling: str) -> Self:

@@ -170,19 +170,29 @@ class Chat:
         if self.cue.strip() and opening.endswith(self.cue) and text.count(self.cue) >= opening.count(self.cue):
             return text.split(self.cue, opening.count(self.cue))[-1]  # only the history is written otherwise
         # The template's generation prompt holds something that it leaves out of finished turns.
-        if message.get("tool_calls"):
-            raise Unusable(f"{TEMPLATE} writes tool calls without its generation prompt")
-        content: str = self.protect(message["content"])
         if not opening.rstrip().endswith("<think>"):
-            return content
-        reasoning, closed, answer = content.lstrip().removeprefix("<think>").partition("</think>")
-        if not closed:
-            reasoning, answer = self.protect(message.get("reasoning_content", "")), content
+            return self.body(opening, text, message)
+        reasoning, closed, answer = self.protect(message["content"]).partition("</think>")
+        reasoning = reasoning.lstrip().removeprefix("<think>") if closed else message.get("reasoning_content", "")
         closes_at = text.rfind("</think>")
         shared = commonprefix([opening, text])  # noqa: RUF071 (texts, not paths)
         if not reasoning.strip() and closes_at >= len(shared) - 1:
             return text[closes_at:]
+        if not closed:
+            reasoning, answer = self.protect(reasoning), self.body(opening, text, message)
+        elif message.get("tool_calls"):
+            answer = self.body(opening, text, message).rpartition("</think>")[2]
         return f"{reasoning.strip()}\n</think>\n\n{answer.lstrip()}"
+
+    def body(self, opening: str, text: str, message: Message) -> str:
+        """A message's text and tool calls, without the header that the template puts before a finished turn."""
+        if not message.get("tool_calls"):
+            return str(self.protect(message["content"]))
+        header = self.sample.rpartition(ASKED)[2].partition(MARK)[0]
+        before = opening.removesuffix(self.cue) + header
+        if not opening.endswith(self.cue) or not text.startswith(before):
+            raise Unusable(f"{TEMPLATE} writes tool calls without its generation prompt")
+        return text[len(before) :]
 
     def decode(self, tokens: Sequence[int]) -> str:
         return str(self.backend.decode(list(tokens), skip_special_tokens=False))

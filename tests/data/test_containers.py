@@ -60,7 +60,7 @@ def test_an_ordinary_file_reads_like_a_clean_one(name, tmp_path):
     assert pairs(save(tmp_path / name, ORDINARY[name])) == PAIRS
 
 
-@pytest.mark.parametrize("block", [1, 7, 50])
+@pytest.mark.parametrize("block", [1, 7, 50, 64, 100])
 def test_json_may_be_cut_anywhere_between_blocks(block, tmp_path, monkeypatch):
     monkeypatch.setattr(files, "BLOCK", block)
     path = save(tmp_path / "a.json", json.dumps(ROWS, indent=1))

@@ -162,6 +162,16 @@ def test_a_thought_that_the_generation_prompt_opens_is_closed(template):
     assert "".join(chat.decode(result.prompt + result.response).split()).endswith("<think></think>yes<|im_end|>")
 
 
+@pytest.mark.parametrize("template", ["nemotron_3_nano", "gemma4_v6"])
+def test_a_tool_call_follows_a_generation_prompt_that_finished_turns_leave_out(template):
+    chat = with_template(template, [*CHATML, "<|turn>", "<turn|>"])
+    call = assistant("") | {"tool_calls": [{"function": {"name": "f", "arguments": {"x": "ARGUMENT"}}}]}
+    (result,) = chat.turns([user("q")], [Response(call)])
+    assert result.prompt == reference(chat, [user("q")], add_generation_prompt=True)
+    assert chat.decode(result.response).removeprefix("</think>").lstrip().startswith(("<tool_call>", "<|tool_call>"))
+    assert "ARGUMENT" in chat.decode(result.response)
+
+
 def test_a_stop_token_after_the_reasoning_does_not_cut_off_the_answer():
     chat = with_template("inkling", ["<|end_message|>"])
     (result,) = chat.turns([user("q")], [Response(assistant("ANSWER") | {"reasoning_content": "R"})])
