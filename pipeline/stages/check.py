@@ -118,8 +118,9 @@ def run(settings: CheckSettings) -> Report:
     stage = likely if settings.stage == "auto" else settings.stage
     use, purpose = STAGES[stage]
     sources = as_files(settings.data, use)
+    example: list[list[Span]] = []
     if settings.model is None:
-        census, example = Census(use), []
+        census = Census(use)
         for group, _ in census.select(read(sources), lambda _: None):
             example = example or [[Span(outline(group), False)]]
         return Report(stage, census, columns, census.objection(settings.max_skipped), example)
@@ -129,7 +130,9 @@ def run(settings: CheckSettings) -> Report:
 
     origin = locate(settings.model, settings.trust_remote_code)
     chat, limit = origin.chat(settings.template), origin.length_limit(settings.max_length)
-    if stage == "ppo" and (limit := limit - settings.max_new_tokens) < 1:
+    given = "max_new_tokens" in settings.model_fields_set
+    new_tokens = settings.max_new_tokens if given else min(settings.max_new_tokens, limit // 2)  # as `align ppo` does
+    if stage == "ppo" and (limit := limit - new_tokens) < 1:
         raise UserError("--max-new-tokens leaves no room for a prompt. Lower it, or raise --max-length.")
     corpus = load_corpus(sources, chat, purpose, limit, settings.keep_latest_turns)
     example = marked(chat, corpus[0], stage) if len(corpus) else []
@@ -139,7 +142,8 @@ def run(settings: CheckSettings) -> Report:
 
 def glance(sources: Sequence[Source]) -> tuple[str, dict[str, str]]:
     """The stage that the first rows suit, and what their columns are read as."""
-    most, columns = 0, {}
+    most = 0
+    columns: dict[str, str] = {}
     for source in sources:
         groups = [entry.content for entry in islice(read([source]), GLANCE) if isinstance(entry.content, Group)]
         most = max([most, *(len(group.responses) for group in groups)])
