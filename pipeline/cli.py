@@ -10,7 +10,7 @@ from typing import Any, Literal, NoReturn, get_args, get_origin
 from pipeline.commands import COMMANDS, Command
 from pipeline.console import is_main_process, visible
 from pipeline.data.sources import without_password
-from pipeline.errors import Interrupted, UserError, suggest
+from pipeline.errors import UserError, suggest
 from pipeline.settings.parsing import parse
 
 ABOUT = "Align a language model: instruction tuning, human rankings, a reward model, DPO or PPO, and a report."
@@ -112,7 +112,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         execute(list(sys.argv[1:] if arguments is None else arguments))
     except UserError as error:
         print(f"align: {visible(without_password(str(error)))}", file=sys.stderr)
-        return error.status if isinstance(error, Interrupted) else 1
+        return error.status
     except KeyboardInterrupt:
         return 130
     except BrokenPipeError:  # the reader, such as `head`, has seen enough

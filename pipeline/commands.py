@@ -7,7 +7,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from pipeline.settings import data, preferences, training
+from pipeline.settings import data, preferences, training, using
 from pipeline.settings.parsing import Settings, parse
 
 
@@ -38,14 +38,21 @@ class Command:
 
 COMMANDS: dict[str, Command] = {}
 
+run = Command("run", using.RunSettings, "recipe.running:run")
 sft = Command("sft", training.SftSettings, "stages.sft:run")
 reward = Command("reward", training.RewardSettings, "stages.reward:run")
 dpo = Command("dpo", training.DpoSettings, "stages.dpo:run")
 ppo = Command("ppo", training.PpoSettings, "stages.ppo:run")
+evaluate = Command("eval", using.EvalSettings, "stages.evaluate:run")
+score = Command("score", using.ScoreSettings, "stages.score:run")
+chat = Command("chat", using.ChatSettings, "stages.chat:run")
+export = Command("export", using.ExportSettings, "stages.export:run")
 check_data = Command("data check", data.CheckSettings, "stages.check:run")
 convert_data = Command("data convert", data.ConvertSettings, "stages.convert:run")
+sample = Command("sample", using.SampleSettings, "stages.sample:run")
 annotate = Command("annotate", preferences.AnnotateSettings, "preferences.server:run")
 import_preferences = Command("prefs import", preferences.ImportSettings, "preferences.transfer:import_data")
 export_preferences = Command("prefs export", preferences.ExportSettings, "preferences.transfer:export")
 preference_stats = Command("prefs stats", preferences.StatsSettings, "preferences.stats:run")
+label_preferences = Command("prefs label", using.LabelSettings, "stages.label:run")
 configure_preferences = Command("prefs configure", preferences.ConfigureSettings, "preferences.configure:run")

@@ -1,18 +1,45 @@
-"""Notes and progress, on standard error."""
+"""What the user sees: notes and progress on standard error, and results."""
 
 import os
 import re
+import shlex
+import shutil
 import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from datetime import timedelta
+from pathlib import Path
+from typing import Any
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
 LOG_INTERVAL = 15  # seconds between progress lines where there is no terminal to redraw
 CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+@dataclass(frozen=True)
+class Result:
+    """What a command says to a person, and to a program."""
+
+    text: str
+    values: dict[str, Any]
+
+    def __str__(self) -> str:
+        return self.text
+
+    def to_json(self) -> dict[str, Any]:
+        return self.values
+
+
+def program() -> str:
+    """How to call `align` from the user's shell, in which our environment may not be active."""
+    script = Path(sys.executable).with_name("align")
+    if shutil.which("align") == str(script) or not script.exists():
+        return "align"
+    return shlex.quote(str(script.relative_to(Path.cwd()) if script.is_relative_to(Path.cwd()) else script))
 
 
 def visible(text: str) -> str:
@@ -37,7 +64,8 @@ def progress(label: str, total: int | None, done: int = 0) -> Iterator[Callable[
     status = TextColumn("{task.description}", markup=False)
     start = logged = time.monotonic()
     count = done
-    with Progress(*columns, status, console=Console(stderr=True, quiet=not live), transient=True) as bar:
+    screen = Console(stderr=True, quiet=not live)
+    with Progress(*columns, status, console=screen, transient=True, redirect_stdout=False, disable=not live) as bar:
         task = bar.add_task("", total=total, completed=done)
 
         def advance(amount: int = 1, note: str = "") -> None:

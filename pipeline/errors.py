@@ -7,6 +7,14 @@ from difflib import get_close_matches
 class UserError(Exception):
     """A mistake in a command, setting or file. The message gives the cause and the remedy."""
 
+    status = 1
+
+
+class Waiting(UserError):
+    """Nothing is wrong, but the command cannot end until people have voted."""
+
+    status = 3
+
 
 class Interrupted(UserError):
     """A run that was told to stop, and saved first. `status` is the exit status that a shell expects."""

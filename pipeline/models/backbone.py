@@ -107,6 +107,11 @@ class Backbone:
             layer.forward = partial(recomputing, layer.forward)
 
     @property
+    def precise(self) -> bool:
+        """Whether two ways to compute one thing agree closely enough to stand in for each other."""
+        return self.world.dtype == torch.float32 and self.quantize == "none"
+
+    @property
     def tokens(self) -> list[int]:
         """The tokens whose rows in the output head the active adapter replaces."""
         return self.active.tokens if self.active and self.head_rows in self.active.weights else []
@@ -161,7 +166,7 @@ class Backbone:
         drawn = torch.randint(self.config.vocab_size, (20,), generator=torch.Generator().manual_seed(0)).tolist()
         sequences = [drawn[:9], drawn[:5] + drawn[9:13], drawn[13:]]
         rows = [Row(sequence, range(len(sequence))) for sequence in sequences]
-        tolerance = 1e-3 if self.world.dtype == torch.float32 and self.quantize == "none" else 5e-2
+        tolerance = 1e-3 if self.precise else 5e-2
 
         def differ(ours: Tensor, theirs: Tensor) -> bool:
             close = ours.shape == theirs.shape and (ours - theirs).float().norm() <= tolerance * theirs.float().norm()

@@ -26,12 +26,18 @@ class Loader:
     def __init__(self, hardware: Hardware, world: World) -> None:
         self.hardware, self.world = hardware, world
         self.backbones: dict[tuple[str, str], Backbone] = {}
+        self.networks: dict[str, Network] = {}
 
     def key(self, origin: Origin) -> tuple[str, str]:
         return origin.base.hash, origin.quantization(self.hardware.quantize)
 
     def frozen(self, origin: Origin) -> Network:
         """The model as it is. Adapters on one base share a backbone."""
+        if origin.identity not in self.networks:
+            self.networks[origin.identity] = self.load(origin)
+        return self.networks[origin.identity]
+
+    def load(self, origin: Origin) -> Network:
         key = self.key(origin)
         if key not in self.backbones:
             classifier = origin.is_classifier and not origin.has_adapter
@@ -74,6 +80,7 @@ class Loader:
             )
             if network.adapter and network.adapter.tokens != adapter.tokens:
                 say(f"Also training the rows of {chat.decode(network.adapter.tokens)}, which the base never learnt.")
+        network = replace(network, score=self.score_head(network.score))
         if scorer and network.score is None:
             network.score = torch.zeros(1, network.backbone.config.hidden_size, device=self.world.device)
         for parameter in network.parameters().values():
@@ -116,7 +123,12 @@ def save(network: Network, chat: Chat, folder: Path) -> None:
     else:
         model.config.pad_token_id = chat.pad if network.score is not None else model.config.pad_token_id
         model.save_pretrained(folder, state_dict=weights)
+    save_text_side(chat, folder, generates=network.score is None)
+
+
+def save_text_side(chat: Chat, folder: Path, generates: bool) -> None:
+    """The tokenizer with its chat template, and the stop tokens."""
     chat.tokenizer.save_pretrained(folder)
-    if network.score is None:
+    if generates:
         stops = [chat.end_of_turn, *(token for token in chat.stop_tokens if token != chat.end_of_turn)]
         transformers.GenerationConfig(eos_token_id=stops, pad_token_id=chat.pad).save_pretrained(folder)

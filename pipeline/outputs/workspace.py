@@ -20,8 +20,7 @@ DRAFT = "draft"  # the result is written here, and moves up once it is whole
 REPLACEMENT = "replacement"  # a run works here while the folder still holds another run's result
 LOCK = ".lock"
 # A folder that holds any of these, and no record of ours, has someone's files that a run would destroy.
-OURS = (MANIFEST, RUN, METRICS, CHECKPOINTS, DRAFT, REPLACEMENT, "README.md", "*config.json", "*.safetensors")
-OURS_TOO = ("tokenizer*", "report.*", "samples.jsonl", "skipped.jsonl", "chat_template.jinja")
+OURS = (MANIFEST, RUN, METRICS, CHECKPOINTS, DRAFT, REPLACEMENT, "README.md", "*config.json", "*.safetensors", "tokenizer*", "report.*", "samples.jsonl", "skipped.jsonl", "chat_template.jinja")
 LIBRARIES = ("align", "torch", "transformers", "peft", "accelerate", "datasets", "bitsandbytes")
 
 
@@ -57,12 +56,21 @@ def differences(old: dict[str, Any], new: dict[str, Any]) -> str:
     return "; ".join(change(name) for name in old | new if old.get(name) != new.get(name))
 
 
+def require_no_foreign_files(out: Path) -> None:
+    if out.exists() and not out.is_dir():
+        raise UserError(f"{out} is a file. Give --out a folder.")
+    clash = next((path for name in OURS for path in out.glob(name)), None)
+    if clash and not read_record(out / RUN) and not read_record(out / MANIFEST):
+        raise UserError(f"{out} holds {clash.name}, which align did not write. Choose another --out.")
+
+
 class Workspace:
     """`identity` holds all that decides the result: the settings, with inputs as content hashes."""
 
-    def __init__(self, out: Path, identity: dict[str, Any], overwrite: bool, reminder: str = "") -> None:
+    def __init__(self, out: Path, identity: dict[str, Any], overwrite: bool, reminder: str = "", renewable: str = "") -> None:
         self.out, self.overwrite = out, overwrite
         self.reminder = reminder  # for whoever later tries to continue this run with other inputs
+        self.renewable = renewable  # a result that differs only in this entry is out of date, and is replaced unasked
         self.identity = json.loads(json.dumps(identity))
         self.record = {"format": FORMAT, "stage": identity["stage"], "identity": self.identity}
         self.folder = out
@@ -73,8 +81,7 @@ class Workspace:
         """The finished output if this very run has been done, else the folder to work in."""
         if done := self.finished():
             return done
-        if self.out.exists() and not self.out.is_dir():
-            raise UserError(f"{self.out} is a file. Give --out a folder.")
+        require_no_foreign_files(self.out)
         self.created = not self.out.exists()
         try:
             self.out.mkdir(parents=True, exist_ok=True)
@@ -90,11 +97,10 @@ class Workspace:
             return done
         if earlier := read_output(self.out):
             changed = differences(earlier.manifest["identity"], self.identity) or "some of its files are missing"
+            ignored = {self.renewable: None}
+            self.overwrite |= earlier.manifest["identity"] | ignored == self.identity | ignored
             self.require_overwrite(f"{self.out} holds the result of another run ({changed}).")
             self.folder = self.out / REPLACEMENT
-        elif not read_record(self.out / RUN):
-            if clash := next((path for name in OURS + OURS_TOO for path in self.out.glob(name)), None):
-                raise UserError(f"{self.out} holds {clash.name}, which align did not write. Choose another --out.")
         self.begin()
         return self.folder
 

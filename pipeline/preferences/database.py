@@ -54,7 +54,7 @@ def file_engine(path: Path, mode: Mode) -> Engine:
         # Readers open with rw too: after a writer was killed, the next connection has to roll its journal back.
         uri = f"{path.as_uri()}?mode={'rwc' if mode == 'create' else 'rw'}"
         connection = sqlite3.connect(uri, WAIT_SECONDS, uri=True, isolation_level=None, check_same_thread=False)
-        for pragma in ("foreign_keys = ON", "synchronous = EXTRA", f"query_only = {mode == 'read'}"):
+        for pragma in ("foreign_keys = ON", "synchronous = FULL", f"query_only = {mode == 'read'}"):
             connection.execute(f"PRAGMA {pragma}")
         return connection
 
@@ -105,6 +105,9 @@ class Database:
         """Writers take turns, so numbers are committed in order and two people never get the last seat on an item."""
         with self.connect() as connection:
             if self.is_file:
+                # WAL needs shared memory, which a network file system cannot give. Emptying the rollback journal
+                # is as safe as deleting it, and three times as quick.
+                connection.exec_driver_sql("PRAGMA journal_mode = TRUNCATE")
                 connection.exec_driver_sql("BEGIN IMMEDIATE")
             else:
                 connection.exec_driver_sql(f"SET LOCAL lock_timeout = '{WAIT_SECONDS}s'")
@@ -120,10 +123,6 @@ class Database:
             if mode == "read":
                 raise UserError(f"{self.name} is an older store. Upgrade it with `align prefs configure --store ...`.")
             self.migrate()
-        if self.is_file and mode != "read":
-            with self.connect() as connection:
-                # WAL needs memory shared between all users of the file, which a network file system cannot give.
-                connection.exec_driver_sql("PRAGMA journal_mode = DELETE")
 
     def version(self, connection: Connection) -> str | None:
         """None for an empty database. Somebody else's, or a later release's, is refused before anything is written."""

@@ -9,7 +9,7 @@ from pipeline.data.group import from_scores, standings
 from pipeline.errors import UserError
 from pipeline.hashing import digest, number
 from pipeline.preferences.markup import json_view, message_view, to_html
-from pipeline.preferences.records import RANKABLE, Item, Judgment, check_label
+from pipeline.preferences.records import RANKABLE, Item, Judgment, Record, check_label
 from pipeline.preferences.store import Store
 from pipeline.settings.parsing import explain
 
@@ -58,9 +58,8 @@ class Desk:
                 return {}
             if request.action == "back":
                 return self.back(name, request.item)
-            if request.action == "submit":
-                self.submit(name, request.item, request.answer)
-            return self.screen(name, self.store.lease(name))
+            answered = self.answered(name, request.item, request.answer) if request.action == "submit" else None
+            return self.screen(name, self.store.lease(name, answered=answered))
         except ValidationError as error:
             return {"error": f"The page sent something unexpected ({explain(error.errors()[0])}) Reload it."}
         except UserError as error:
@@ -77,7 +76,7 @@ class Desk:
             return name
         return next((other for other in sorted(known) if other.casefold() == name.casefold()), name)
 
-    def submit(self, name: str, named: int | None, answer: Answer | None) -> None:
+    def answered(self, name: str, named: int | None, answer: Answer | None) -> Record:
         if named is None or answer is None or (name, named) not in self.handed_out:
             raise UserError("This item was not given to you. Reload the page.")
         item = self.store.record(named).item
@@ -98,7 +97,7 @@ class Desk:
             seconds=round(answer.seconds, 2),
             key=digest(name, item.id, answer.key)[:32],
         )
-        self.store.submit(item, by_position.renumbered(shown))
+        return Record(item, [by_position.renumbered(shown)])
 
     def back(self, name: str, before: int | None) -> Json:
         trail = self.store.trail(name)

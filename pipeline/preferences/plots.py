@@ -22,7 +22,8 @@ def busiest(stats: Stats) -> list[dict[str, Any]]:
 
 
 def panels(titles: Sequence[str], rows: int) -> tuple[Figure, list[Axes]]:
-    figure = Figure(figsize=(12, max(3, 1.2 + 0.35 * rows)), layout="constrained")
+    figure = Figure(figsize=(12, max(3, 1.2 + 0.35 * rows)))
+    figure.set_layout_engine("constrained", wspace=0.08)
     axes = list(figure.subplots(1, len(titles)))
     for panel, title in zip(axes, titles, strict=True):
         panel.set_title(title, loc="left", fontsize=11)

@@ -31,7 +31,14 @@ NOTEBOOK = "collect_preferences.ipynb"
 DEFAULT_PORT = 8866
 OPEN_PAGES = 64  # each has a kernel of its own
 TOKEN = re.compile(r"[A-Za-z0-9_-]{16,}")
-ROUTES = ("/api/kernels/", "/voila/templates/", "/voila/static/", "/voila/api/", "/voila/labextensions/")
+ROUTES = (
+    "/api/kernels/",
+    "/voila/templates/",
+    "/voila/static/",
+    "/voila/labextensions/",
+    "/voila/api/themes/",
+    "/voila/api/shutdown/",
+)
 EXTENSIONS = ["anywidget", "@jupyter-widgets/jupyterlab-manager", "@voila-dashboards/widgets-manager8"]
 HEADERS = {
     "Content-Security-Policy": (
@@ -84,16 +91,26 @@ def notebook() -> Path:
     return packaged if packaged.exists() else Path(__file__).parents[2] / "notebooks" / NOTEBOOK
 
 
+def allow_goodbye(handler: web.RequestHandler, **_: Any) -> None:
+    """Set the XSRF cookie, without which a closing tab's request to end its kernel is refused."""
+    handler.xsrf_token  # noqa: B018
+
+
 def application(folder: Path, token: str, port: int) -> Gate:
     """Voilà's own start is passed over, because it would run any voila.py that lies in the current folder."""
     root = folder / "root"  # holds nothing but the notebook
     root.mkdir()
     config = Config(
         VoilaConfiguration=Config(
-            allow_template_override="NO", allow_theme_override="NO", extension_allowlist=EXTENSIONS
+            allow_template_override="NO",
+            allow_theme_override="NO",
+            extension_allowlist=EXTENSIONS,
+            prelaunch_hook=allow_goodbye,
         ),
         # A closed tab ends its kernel. This ends those of browsers that could not say goodbye.
         MappingKernelManager=Config(cull_idle_timeout=1800, cull_interval=60, root_dir=str(root)),
+        # Sockets in a private folder, since any user of the machine could listen to a kernel on TCP.
+        KernelManager=Config(transport="ipc" if os.name == "posix" else "tcp"),
         IdentityProvider=Config(cookie_name=f"align-{port}", cookie_options={"samesite": "Lax"}),
     )
     voila = Voila(config=config, token=token, root_dir=str(root), connection_dir=str(folder), log_level=logging.ERROR)
@@ -101,6 +118,7 @@ def application(folder: Path, token: str, port: int) -> Gate:
     voila.voila_configuration = VoilaConfiguration(parent=voila)
     voila.setup_template_dirs()
     voila.template_paths = [str(PAGE), *voila.template_paths]
+    logging.getLogger("tornado.general").setLevel(logging.ERROR)  # it warns of Jupyter's ping settings at each visit
     settings = voila.init_settings()
     voila.kernel_spec_manager.kernel_dirs = []  # leaves this Python, whatever other kernels are installed
     return Gate(voila.init_handlers(), **settings, headers=HEADERS, websocket_max_message_size=4 << 20)
@@ -125,8 +143,7 @@ def link(bound: socket.socket, token: str) -> str:
     return f"http://{name}:{port}/?token={token}"
 
 
-async def serve(settings: AnnotateSettings, token: str, folder: Path) -> None:
-    sockets = listen(settings.host, settings.port)
+async def serve(sockets: list[socket.socket], token: str, folder: Path) -> None:
     gate = application(folder, token, sockets[0].getsockname()[1])
     server = httpserver.HTTPServer(gate, max_body_size=1 << 20)
     server.add_sockets(sockets)
@@ -147,13 +164,16 @@ def run(settings: AnnotateSettings) -> None:
     token = os.environ.get("ALIGN_TOKEN") or secrets.token_urlsafe(24)
     if not TOKEN.fullmatch(token):
         raise UserError("ALIGN_TOKEN must be at least 16 letters, digits, - or _. Unset it to get a random token.")
-    with suppress(RuntimeError):
-        asyncio.get_running_loop()
-        raise UserError("In a notebook, show pipeline.preferences.widget.RankingWidget(STORE) instead of serving it.")
     with Store(settings.store, "write") as store:
         progress = store.progress()
-        say(f"{store.name}: {progress.collected:,} of {progress.needed:,} rankings are in.")
-        # Kernels start in another folder, and inherit the address so that it stands in no file or command line.
-        os.environ["ALIGN_STORE"] = str(store.database.place) if store.database.is_file else settings.store
+    sockets = listen(settings.host, settings.port)
+    with suppress(RuntimeError):
+        asyncio.get_running_loop()
+        for bound in sockets:
+            bound.close()
+        raise UserError("In a notebook, show pipeline.preferences.widget.RankingWidget(STORE) instead of serving it.")
+    say(f"{store.name}: {progress.collected:,} of {progress.needed:,} rankings are in.")
+    # Kernels start in another folder, and inherit the address so that it stands in no file or command line.
+    os.environ["ALIGN_STORE"] = str(store.database.place) if store.database.is_file else settings.store
     with tempfile.TemporaryDirectory(prefix="align-annotate-") as folder:
-        asyncio.run(serve(settings, token, Path(folder)))
+        asyncio.run(serve(sockets, token, Path(folder)))

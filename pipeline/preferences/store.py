@@ -137,9 +137,14 @@ class Store:
         with self.database.connect() as connection:
             return assignment.progress(connection, Plan(**read_plan(connection)), None if collection is None else among)
 
-    def lease(self, annotator: str, now: float | None = None) -> Item | None:
-        """The item that this person should rank now. It stays theirs until they answer or the lease runs out."""
+    def lease(self, annotator: str, now: float | None = None, answered: Record | None = None) -> Item | None:
+        """The item that this person should rank now. It stays theirs until they answer or the lease runs out.
+
+        `answered` is stored first, in the same transaction, since waiting for the disk is most of the cost.
+        """
         with self.database.write() as connection:
+            if answered:
+                merge_page(connection, [answered])
             plan = Plan(**read_plan(connection))
             number = assignment.lease(connection, annotator, plan, time.time() if now is None else now)
             row = connection.execute(select(items).where(items.c.number == number)).first()

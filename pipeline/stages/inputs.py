@@ -8,10 +8,11 @@ from typing import Any
 
 from pipeline.console import say
 from pipeline.data.sources import Source, content_hash
+from pipeline.data.uses import Use
 from pipeline.errors import UserError
 from pipeline.models.chat import Chat
 from pipeline.models.corpus import Corpus, load_corpus
-from pipeline.models.encoding import ENCODERS, Purpose
+from pipeline.models.encoding import Purpose
 from pipeline.models.origin import Origin
 from pipeline.models.sampling import Decoding
 from pipeline.models.world import World
@@ -25,10 +26,10 @@ from pipeline.settings.parts import OPERATIONAL, Generating, Rendering
 class Data:
     """Sources as they are at this moment: every process reads the same, even from a store that is being voted in."""
 
-    def __init__(self, sources: Sequence[Source], purpose: Purpose, world: World) -> None:
-        self.purpose, self.world = purpose, world
+    def __init__(self, sources: Sequence[Source], use: Use, world: World) -> None:
+        self.world = world
         self.sources = world.once(lambda: pinned(sources))
-        self.files = as_files(self.sources, ENCODERS[purpose][0])
+        self.files = as_files(self.sources, use)
         self.hashes = world.once(lambda: [content_hash(source) for source in self.files])
 
     def described(self) -> list[dict[str, Any]]:
@@ -37,9 +38,9 @@ class Data:
             for source, content in zip(self.sources, self.hashes, strict=True)
         ]
 
-    def corpus(self, chat: Chat, limit: int, settings: Rendering) -> Corpus:
+    def corpus(self, purpose: Purpose, chat: Chat, limit: int, settings: Rendering) -> Corpus:
         def load() -> Corpus:
-            return load_corpus(self.files, chat, self.purpose, limit, settings.keep_latest_turns)
+            return load_corpus(self.files, chat, purpose, limit, settings.keep_latest_turns)
 
         if self.world.size > 1:
             self.world.once(lambda: len(load()))  # the others then find it in the cache

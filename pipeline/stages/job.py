@@ -16,7 +16,7 @@ from pipeline.hashing import digest
 from pipeline.models import layouts
 from pipeline.models.chat import Chat
 from pipeline.models.corpus import Corpus
-from pipeline.models.encoding import Example, Purpose
+from pipeline.models.encoding import ENCODERS, Example, Purpose
 from pipeline.models.loading import Loader, save
 from pipeline.models.origin import ADAPTER_CONFIG, Origin, locate
 from pipeline.models.rewards import Reward, find_reward
@@ -67,9 +67,10 @@ def split(
     if isinstance(settings, PpoSettings | Previewing):
         new_tokens = decoding(settings, chat, limit).max_new_tokens
         limit -= new_tokens if isinstance(settings, PpoSettings) else 0
-    corpus = data.corpus(chat, limit, settings)
+    purpose = PURPOSES[settings.stage]
+    corpus = data.corpus(purpose, chat, limit, settings)
     if extra.sources:
-        held_out = extra.corpus(chat, limit, settings)
+        held_out = extra.corpus(purpose, chat, limit, settings)
         held_out = held_out.select(~np.isin(held_out.keys, seen))
     else:
         held_out = corpus.select((corpus.keys < int(settings.held_out * KEYS)) & ~np.isin(corpus.keys, seen))
@@ -84,7 +85,8 @@ def run_job(settings: TrainingSettings, build: Callable[[Job], Method]) -> Outpu
     world, origin = World(settings), locate(settings.model, settings.trust_remote_code)
     check_model(settings, origin)
     chat, limit = origin.chat(settings.template), origin.length_limit(settings.max_length)
-    data, extra = (Data(sources, PURPOSES[settings.stage], world) for sources in (settings.data, settings.eval_data))
+    use = ENCODERS[PURPOSES[settings.stage]][0]
+    data, extra = (Data(sources, use, world) for sources in (settings.data, settings.eval_data))
     hashes = {
         "model": origin.identity,
         "data": data.hashes,

@@ -9,17 +9,13 @@ from pipeline.models.chat import Chat
 from pipeline.models.layouts import Tokens
 from pipeline.models.network import Network, response_rows
 from pipeline.models.sampling import Request, Sample, sample
+from pipeline.reports.verdict import excerpt
 from pipeline.settings.training import Previewing
 from pipeline.stages.inputs import decoding
 from pipeline.stages.job import Job
 from pipeline.training.loop import Findings
 
 NOTHING_HELD_OUT = "No prompt was held out, so there is no figure for new prompts. Add data, or give --eval-data."
-
-
-def excerpt(text: str, size: int = 150) -> str:
-    line = " ".join(text.split())
-    return line if len(line) <= size else f"{line[: size - 3]}..."
 
 
 def describe(chat: Chat, prompts: Sequence[Tokens], samples: Sequence[Sample], kl: Sequence[float] = ()) -> Findings:

@@ -70,7 +70,7 @@ class Actor:
             return network.infer(rows, lambda rows: network.logprobs(rows, self.decoding.temperature))
 
         # In fp32 the sampler's probabilities are the trainer's. With fewer bits the gap would pass for KL.
-        exact = self.policy.backbone.world.dtype == torch.float32 and self.policy.backbone.quantize == "none"
+        exact = self.policy.backbone.precise
         ours = [[torch.tensor(drawn.logprobs) for drawn in own] for own in samples] if exact else measured(self.policy)
         columns = (
             rows,

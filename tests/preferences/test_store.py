@@ -157,8 +157,9 @@ def test_other_files_are_refused_untouched(tmp_path):
 
 def test_a_file_uses_the_rollback_journal_even_if_it_was_switched_to_wal(tmp_path):
     path = tmp_path / "odd name?#%20.db"
-    for _ in range(2):
-        Store(path, "create").close()
+    for prompt in "qr":
+        with Store(path, "create") as store:
+            store.add([item(prompt)])
         assert path.read_bytes()[18:20] == b"\x01\x01"  # SQLite's header has 2 here for WAL
         with closing(sqlite3.connect(path)) as connection:
             connection.execute("PRAGMA journal_mode = WAL")

@@ -52,19 +52,17 @@ function text(view) {
 }
 
 function welcome(page) {
-  const input = h("input", { name: "annotator", maxlength: 80, autocomplete: "nickname", required: "" });
-  const start = (event) => {
-    event.preventDefault();
-    page.signIn(input.value);
-  };
+  const start = () => page.signIn(input.value);
+  const onkeydown = (event) => event.key === "Enter" && !event.isComposing && start();
+  const input = h("input", { name: "annotator", maxlength: 80, autocomplete: "nickname", onkeydown });
   return h(
-    "form",
-    { class: "panel welcome", onsubmit: start },
+    "section",
+    { class: "panel welcome" },
     h("h1", {}, "Which answer is better?"),
     h("p", {}, "You will see a conversation and a few responses, and put them in order. Stop whenever you like."),
     h("label", {}, "Your name", input),
     h("p", { class: "muted" }, "This browser remembers it. Use the same name elsewhere to continue there."),
-    h("button", { class: "primary" }, "Start"),
+    h("button", { type: "button", class: "primary", onclick: start }, "Start"),
     h("p", { class: "message", role: "alert" }),
   );
 }
@@ -166,7 +164,7 @@ function footer(page) {
   const extras = page.working && [
     button("tie", "Tie", "T", () => page.tieRest()),
     button("all-bad", "All bad", "X", () => page.toggleAllBad()),
-    button("written", "Write better", "W", () => page.write("written")),
+    button("written", "Rewrite", "W", () => page.write("written")),
     button("comment", "Comment", "C", () => page.write("comment")),
     button("skip", "Skip", "S", once(() => page.skip())),
   ];
@@ -221,7 +219,7 @@ function refresh(page) {
   const ranked = tiers(marks);
   root.querySelectorAll(".card").forEach((element, position) => {
     const tier = ranked.findIndex((positions) => positions.includes(position));
-    const place = ranked.length === 1 && finished(draft) ? "" : tier ? ordinal(tier + 1) : "Best";
+    const place = ranked.length === 1 && finished(draft) ? "" : tier ? `${ordinal(tier + 1)} place` : "Best";
     const label = tier < 0 ? "" : ranked[tier].length > 1 ? `${place}${place ? ", tied" : "Tied"}` : place;
     element.querySelector(".badge").textContent = label;
     element.classList.toggle("best", tier === 0 && Boolean(place) && !draft.allBad);

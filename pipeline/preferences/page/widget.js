@@ -240,7 +240,7 @@ class Page {
       return event.key === "Enter" && command ? () => this.submit() : null;
     }
     if (command || event.altKey) return null;
-    if (event.key === "Enter" && event.target.matches("button")) return null;
+    if (event.key === "Enter" && event.target.matches("button")) return () => event.target.click();
     const name = event.key.toLowerCase();
     const always = {
       g: () => this.toggle("guidelines"),
@@ -281,6 +281,8 @@ class Page {
 
   keydown = (event) => {
     this.active();
+    // JupyterLab cancels a line break that is typed inside a cell, if it hears of the key.
+    if (event.target.matches("input, textarea")) event.stopPropagation();
     const action = this.screen && !event.isComposing && this.actionFor(event);
     if (!action) return;
     event.preventDefault();

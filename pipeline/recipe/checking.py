@@ -1,0 +1,153 @@
+"""All that can be known to fail in a recipe, found before anything is trained.
+
+A model that an earlier stage will make is stood in for by the model that its line of stages starts from.
+"""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from pipeline.data.census import Census
+from pipeline.data.reading import read
+from pipeline.data.sources import Source
+from pipeline.data.uses import Use
+from pipeline.errors import UserError
+from pipeline.models.encoding import ENCODERS
+from pipeline.models.loading import DEFAULT_RANK
+from pipeline.models.origin import Origin, locate
+from pipeline.models.rewards import find_reward
+from pipeline.models.world import World
+from pipeline.outputs.workspace import require_no_foreign_files
+from pipeline.recipe.reading import Recipe, Stage, about, names_in
+from pipeline.settings.parts import Hardware
+from pipeline.settings.training import TrainingSettings
+from pipeline.settings.using import EvalSettings, SampleSettings
+from pipeline.stages import job
+from pipeline.stages.evaluation.tasks import find_tasks, task_files
+from pipeline.stages.inputs import Data
+from pipeline.stages.prompts import Speaker, prompt_corpus
+
+
+@dataclass(frozen=True)
+class Promise:
+    """What is known of a model before it exists."""
+
+    root: Origin
+    template: str | None = None  # None until a stage has fixed it
+    is_reward: bool = False
+    lora: tuple[float, float] | None = None
+    prompts: tuple[np.ndarray, ...] = ()  # the keys that it is sure to be trained on
+
+
+class Checker:
+    def __init__(self) -> None:
+        self.world = World(Hardware(device="cpu"))
+        self.models: dict[str, Promise] = {}
+        self.stores: set[str] = set()
+
+    def model(self, name: str, settings: Any, generates: bool) -> Promise:
+        if name in self.stores:
+            raise UserError(f"{name} is a store, not a model.")
+        if name in self.models:
+            promise = self.models[name]
+        else:
+            origin = locate(name, settings.trust_remote_code).require_decoder()
+            promise = Promise(origin, is_reward=origin.is_classifier, prompts=(origin.trained_prompts(),))
+        if generates and promise.is_reward:
+            raise UserError(f"{name} is a reward model, and this needs a model that writes text.")
+        given = getattr(settings, "template", "auto")
+        if promise.template and given != "auto" and promise.root.chat(given).template != promise.root.chat(promise.template).template:
+            raise UserError(f"{name} is trained with another chat template. Leave `template` out to keep it.")
+        return replace(promise, template=promise.template or given)
+
+    def reward(self, name: str, settings: Any) -> None:
+        if name not in self.models:
+            find_reward(name, settings.trust_remote_code)
+        elif not self.models[name].is_reward:
+            raise UserError(f"{name} is not a reward model. Name a reward stage.")
+
+    def data(self, sources: list[Source], use: Use) -> Data | None:
+        """None where an earlier stage has yet to fill a store among them. The others are then only read through."""
+        present = [source for source in sources if source.path not in self.stores]
+        for source in present:
+            if source.path in self.models:
+                raise UserError(f"{source.path} is a model, not data.")
+        data = Data(present, use, self.world)
+        if len(present) == len(sources):
+            return data
+        self.read_through(data, use)
+        return None
+
+    def read_through(self, data: Data | None, use: Use, max_skipped: float = 1) -> None:
+        if data and data.files:
+            census = Census(use)
+            for _ in census.select(read(data.files), lambda _: None):
+                pass
+            census.require_enough(max_skipped)
+
+    def training(self, settings: TrainingSettings) -> Promise:
+        promise = self.model(settings.model, settings, generates=settings.stage != "reward")
+        job.check_model(settings, promise.root if settings.model not in self.models else replace(promise.root, own=promise.root.base))
+        rank = settings.lora_rank or (promise.lora or [DEFAULT_RANK])[0]
+        lora = rank, settings.lora_alpha or (promise.lora[1] if promise.lora else 2 * rank)
+        if promise.lora and lora != promise.lora:
+            raise UserError(f"it continues the adapter in {settings.model}, so it cannot have another rank or alpha.")
+        chat, limit = promise.root.chat(promise.template or "auto"), promise.root.length_limit(settings.max_length)
+        use = ENCODERS[job.PURPOSES[settings.stage]][0]
+        data, extra = self.data(settings.data, use), self.data(settings.eval_data, use)
+        prompts = promise.prompts
+        if data and extra:
+            train, _ = job.split(settings, chat, limit, data, extra, np.concatenate(prompts))
+            prompts += (train.keys,) * (not settings.max_steps and settings.epochs >= 1)
+        inherited = promise.root.has_adapter and not promise.lora
+        return replace(promise, is_reward=settings.stage == "reward", lora=None if settings.full or inherited else lora, prompts=prompts)
+
+    def answering(self, settings: SampleSettings | EvalSettings) -> None:
+        promises = [self.model(name, settings, generates=True) for name in names_in(settings, "baseline", "model")]
+        speakers = [Speaker.of(each.root, each.template or "auto", settings) for each in promises]
+        if data := self.data(settings.data, "prompts"):
+            keys = prompt_corpus(data, speakers, settings).keys
+            trained = np.concatenate([own for promise in promises for own in promise.prompts])
+            if isinstance(settings, EvalSettings) and np.isin(keys, trained).all():
+                raise UserError("the models are trained on every prompt of its data. Give it new prompts.")
+
+    def evaluation(self, settings: EvalSettings) -> None:
+        if not settings.baseline:
+            for name in settings.model:
+                self.reward(name, settings)
+            return self.read_through(self.data(settings.data, "preferences"), "preferences", settings.max_skipped)
+        self.answering(settings)
+        self.read_through(self.data(settings.text, "prompts"), "prompts")
+        if settings.chat_judge and not settings.endpoint:
+            self.model(settings.chat_judge, Hardware(trust_remote_code=settings.trust_remote_code), generates=True)
+        if settings.tasks:
+            task_files(settings)
+            find_tasks(settings, self.world)
+
+    def stage(self, stage: Stage) -> None:
+        settings: Any = stage.settings
+        for name in names_in(settings, "reward", "judge", "measure"):
+            self.reward(name, settings)
+        if hasattr(settings, "out"):
+            require_no_foreign_files(settings.out)
+        if isinstance(settings, TrainingSettings):
+            self.models[str(settings.out)] = self.training(settings)
+        elif isinstance(settings, EvalSettings):
+            self.evaluation(settings)
+        elif isinstance(settings, SampleSettings):
+            self.answering(settings)
+            self.stores.add(settings.store)
+        elif stage.command.words == "export":
+            self.models[str(settings.out)] = replace(self.model(settings.model, settings, generates=False), lora=None)
+        else:
+            if settings.store not in self.stores:
+                self.data([Source(path=settings.store)], "prompts")
+            self.stores.add(settings.store)
+
+
+def check(recipe: Recipe) -> None:
+    checker = Checker()
+    for stage in recipe.stages:
+        with about(stage.name):
+            checker.stage(stage)

@@ -1,0 +1,91 @@
+"""Run a recipe's stages, here or through `accelerate launch`."""
+
+import gc
+import json
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import torch
+import yaml
+
+from pipeline.console import Result, say
+from pipeline.errors import UserError, suggest
+from pipeline.outputs.output import read_output
+from pipeline.recipe.checking import check
+from pipeline.recipe.reading import Stage, about, read_recipe
+from pipeline.settings.training import TrainingSettings
+from pipeline.settings.using import RunSettings
+
+LAUNCHED = ("sft", "reward", "dpo", "ppo", "sample", "eval")
+
+
+def launcher(options: dict[str, Any]) -> list[str]:
+    from accelerate.commands.launch import launch_command_parser
+
+    known = vars(launch_command_parser().parse_args(["script"]))
+    flags = []
+    for name, value in options.items():
+        if name not in known:
+            raise UserError(f"`accelerate launch` has no option '{name}'. {suggest(name, known)}")
+        if value is not False:
+            flags += [f"--{name}"] if value is True and isinstance(known[name], bool) else [f"--{name}", str(value)]
+    if "config_file" in options and not os.path.isfile(options["config_file"]):
+        raise UserError(f"The launch's config_file {options['config_file']} does not exist. Check the path.")
+    if not isinstance(processes := options.get("num_processes", 1), int):
+        raise UserError(f"The launch's num_processes must be a whole number, not {processes!r}.")
+    if processes > 1 and options.get("cpu"):
+        raise UserError("With `cpu`, Accelerate starts one process only. Put `device: cpu` under `shared` instead.")
+    if processes > 1 and not options.keys() & {"config_file", "multi_gpu", "use_fsdp"}:
+        flags.append("--multi_gpu")  # which means several processes, with or without GPUs
+    return [sys.executable, "-m", "accelerate.commands.launch", *flags, "-m", "pipeline"]
+
+
+def launch(stage: Stage, command: list[str]) -> Any:
+    """Settings go through a private file, since a command line would show a store's password to everyone."""
+    values = json.loads(json.dumps(stage.settings.model_dump(exclude_unset=True), default=os.fspath))
+    with tempfile.TemporaryDirectory() as folder:
+        (config := Path(folder, "stage.yaml")).write_text(yaml.safe_dump(values))
+        process = subprocess.Popen([*command, stage.command.words, "--config", config], stdout=subprocess.PIPE, text=True)
+        # Ctrl-C reaches the launcher from the terminal. SIGTERM is passed on. Both wait for the stage to save.
+        handlers = {signal.SIGINT: lambda *_: None, signal.SIGTERM: lambda *_: process.terminate()}
+        previous = {kind: signal.signal(kind, handler) for kind, handler in handlers.items()}
+        try:
+            printed = process.communicate()[0]
+        finally:
+            for kind, handler in previous.items():
+                signal.signal(kind, handler)
+    if process.returncode:
+        raise UserError("the launch did not finish, for the reason above. The same command continues from there.")
+    return (read_output(Path(values["out"])) if "out" in values else None) or Result(printed.strip(), {})
+
+
+def run(settings: RunSettings) -> Result:
+    recipe = read_recipe(settings)
+    command = launcher(recipe.launch) if recipe.launch else None
+    if "RANK" in os.environ:
+        raise UserError("align run starts the processes itself. Run it without a launcher, and give the recipe `launch:`.")
+    check(recipe)
+    names = [stage.name for stage in recipe.stages]
+    if settings.check:
+        return Result(f"{settings.recipe} is valid: {', '.join(names)}.", {"stages": names})
+    if not command and torch.cuda.device_count() > 1:
+        say(f"One of {torch.cuda.device_count()} GPUs is used. For all: --set launch.num_processes={torch.cuda.device_count()}")
+    results, closing = {}, []
+    for place, stage in enumerate(recipe.stages, 1):
+        say(f"\n[{place}/{len(names)}] {stage.name}")
+        with about(stage.name):
+            launched = command and stage.command.words in LAUNCHED
+            result = launch(stage, command) if command and launched else stage.command.run(stage.settings)
+        gc.collect()  # hooks keep a model in a cycle, and the next stage needs its memory
+        results[stage.name] = result.to_json()
+        if isinstance(stage.settings, TrainingSettings) and place < len(names):
+            say(str(result))
+        else:
+            closing.append(str(result))
+    say("")
+    return Result("\n\n".join(closing), results)

@@ -1,0 +1,112 @@
+"""The report's plots, as SVG images that read well on a light or a dark page."""
+
+import base64
+import io
+import warnings
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any, NamedTuple
+
+import matplotlib
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator, PercentFormatter
+
+Json = dict[str, Any]
+INK = "#7d8590"
+COLOURS = ("#3b82d6", "#e08a1e", "#2fa36b", "#b061c9", "#d65a5a")
+STYLE: Any = {
+    **dict.fromkeys(["text.color", "axes.labelcolor", "axes.edgecolor", "xtick.color", "ytick.color"], INK),
+    **dict.fromkeys(["axes.spines.top", "axes.spines.right", "legend.frameon", "text.parse_math"], False),
+    "font.size": 9,
+    "svg.hashsalt": "align",
+}
+CURVES = {"sft": ["loss"], "reward": ["loss", "accuracy"], "dpo": ["loss", "accuracy"], "ppo": ["reward", "kl", "length"]}
+LABELS = {"kl": "KL (nats)", "length": "length (tokens)"}
+
+
+class Plot(NamedTuple):
+    title: str
+    image: str  # a data URL
+
+
+def plot(title: str, draw: Callable[[Axes], None]) -> Plot:
+    with matplotlib.rc_context(STYLE), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")
+        figure, file = Figure((3.6, 2.4), layout="constrained"), io.BytesIO()
+        draw(figure.add_subplot())
+        figure.savefig(file, format="svg", transparent=True, metadata={"Date": None})
+    return Plot(title, f"data:image/svg+xml;base64,{base64.b64encode(file.getvalue()).decode()}")
+
+
+def colour(index: int) -> str:
+    return COLOURS[index % len(COLOURS)]
+
+
+def curve(rows: list[Json], name: str, axes: Axes) -> None:
+    steps, values = np.array([(row["step"], row[name]) for row in rows if row.get(name) is not None]).T
+    reach = len(values) // 16
+    smooth = [values[max(0, index - reach) : index + reach + 1].mean() for index in range(len(values))]
+    axes.plot(steps, values, color=COLOURS[0], alpha=0.25, linewidth=1)
+    axes.plot(steps, smooth, color=COLOURS[0], marker="o" if len(values) < 3 else "")
+    axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
+    axes.set(xlabel="step", ylabel=LABELS.get(name, name))
+
+
+def training_curves(report: Json) -> Iterator[Plot]:
+    for step in report["lineage"]:
+        for name in CURVES.get(step["stage"], []):
+            if any(row.get(name) is not None for row in step["curves"]):
+                yield plot(f"{step['name']}: {LABELS.get(name, name)}", partial(curve, step["curves"], name))
+
+
+def frontier(everyone: list[Json], axes: Axes) -> None:
+    for index, model in enumerate(everyone):
+        if model["kl"] is not None and model["reward"] is not None:
+            axes.plot(model["kl"], model["reward"], "o", color=colour(index - 1) if index else INK, label=model["name"])
+    axes.margins(0.15)
+    axes.legend()
+    axes.set(xlabel="KL from the baseline (nats)", ylabel="judge's mean score")
+
+
+def path(rows: list[Json], axes: Axes) -> None:
+    steps, kl, reward = np.array([(row["step"], row["kl"], row["reward"]) for row in rows if row["reward"] is not None]).T
+    points = axes.scatter(kl, reward, c=steps, s=14, cmap="plasma")
+    axes.figure.colorbar(points, label="step", ticks=MaxNLocator(5, integer=True))
+    axes.set(xlabel="KL from the reference (nats)", ylabel="training reward")
+
+
+def lengths(everyone: list[Json], axes: Axes) -> None:
+    longest = max(max(model["lengths"]) for model in everyone)
+    edges = np.arange(0.5, longest + (width := longest // 16 + 1) + 0.5, width).tolist()
+    for index, model in enumerate(everyone):
+        axes.hist(model["lengths"], edges, histtype="step", color=colour(index - 1) if index else INK, linewidth=1.5, label=model["name"])
+    axes.yaxis.set_major_locator(MaxNLocator(5, integer=True))
+    axes.legend()
+    axes.set(xlabel="tokens in an answer", ylabel="answers")
+
+
+def calibration(models: list[Json], axes: Axes) -> None:
+    axes.plot([0.5, 1], [0.5, 1], color=INK, linestyle=":", label="perfect")
+    for index, model in enumerate(models):
+        said, right, counts = np.array([(row["confidence"], row["accuracy"], row["count"]) for row in model["calibration"]]).T
+        axes.plot(said, right, color=colour(index), label=model["name"])
+        axes.scatter(said, right, 10 + 200 * counts / counts.sum(), color=colour(index))
+    for axis in (axes.xaxis, axes.yaxis):
+        axis.set_major_formatter(PercentFormatter(1, 0))
+    axes.legend()
+    axes.set(xlabel="confidence", ylabel="accuracy")
+
+
+def behaviour(report: Json) -> Iterator[Plot]:
+    if report["kind"] == "reward":
+        yield plot("Calibration: a larger dot holds more comparisons", partial(calibration, report["models"]))
+        return
+    everyone = [report["baseline"], *report["models"]]
+    if any(model["kl"] is not None and model["reward"] is not None for model in report["models"]):
+        yield plot("Reward against KL, on held-out prompts", partial(frontier, everyone))
+    for step in report["lineage"]:
+        if step["stage"] == "ppo" and any(row["reward"] is not None for row in step["curves"]):
+            yield plot(f"Reward against KL, while {step['name']} trained", partial(path, step["curves"]))
+    yield plot("Lengths", partial(lengths, everyone))

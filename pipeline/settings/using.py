@@ -1,0 +1,139 @@
+"""The settings of the commands that use a trained model."""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import BeforeValidator, Field, model_validator
+
+from pipeline.settings.parsing import Folder, Name, Settings, Sources, StoreAddress, as_list
+from pipeline.settings.parts import Generating, Hardware, Rendering, RewardName, Writing
+
+Names = Annotated[list[Name], BeforeValidator(as_list)]
+
+
+class Answering(Generating):
+    top_p: float = Field(1, gt=0, le=1)
+    """Sample only among the likeliest tokens that make up this much probability."""
+    seed: int = 0
+    """Decides the samples."""
+
+
+class Rewarding(Hardware):
+    reward: RewardName
+    """A reward stage's output, a Hub classifier, or a function as module:name or file.py:name."""
+    template: Literal["auto", "none"] = "auto"
+    """`none` hands a classifier each response as the continuation of its prompt."""
+
+
+class ScoreSettings(Rewarding):
+    """Score each group's responses with a reward."""
+
+    data: Sources = Field(min_length=1)
+    """Files, folders, globs, Hub data sets or stores."""
+
+
+class LabelSettings(Rewarding):
+    """Rank a store's items with a reward, recorded as a model's labels."""
+
+    store: StoreAddress
+    """A SQLite path or a database URL."""
+
+
+class Prompting(Settings):
+    model: Names = Field(min_length=1)
+    """One or more Hub names, folders or stage outputs."""
+    data: Sources = Field(min_length=1)
+    """Where the prompts come from: files, folders, globs, Hub data sets or stores."""
+    checkpoint_every: int = Field(64, gt=0)
+    """Prompts that are answered between two saves."""
+
+
+class SampleSettings(Hardware, Rendering, Answering, Prompting):
+    """Draw responses for people to rank."""
+
+    store: StoreAddress
+    """A SQLite path or a database URL. The store is made if there is none."""
+    responses: int = Field(2, ge=2, le=9)
+    """Distinct responses for each prompt. Several models take turns."""
+
+
+class EvalSettings(Hardware, Rendering, Answering, Writing, Prompting):
+    """Compare models with a baseline, or audit a reward model."""
+
+    baseline: Name | None = None
+    """The model to beat. Leave it out when --model is a reward model."""
+    judge: RewardName | None = None
+    """A reward as the judge: a reward stage's output, a Hub classifier, or a function."""
+    chat_judge: Name | None = None
+    """A chat model as the judge, asked in both orders."""
+    endpoint: StoreAddress | None = None
+    """The base URL of an OpenAI-compatible server that runs --chat-judge. Its key is read from ALIGN_JUDGE_KEY."""
+    store: StoreAddress | None = None
+    """People as the judge: blind pairs go into this store, and the same command reads the votes back."""
+    measure: Annotated[list[RewardName], BeforeValidator(as_list)] = []
+    """More rewards or functions, whose means are reported."""
+    max_prompts: int = Field(500, gt=0)
+    """Most prompts that are compared on."""
+    text: Sources = []
+    """Held-out text for perplexity, read as prompts are. By default it is the text of the compared prompts."""
+    tasks: Annotated[list[str], BeforeValidator(as_list)] = []
+    """lm-eval tasks to run on every model, such as truthfulqa_mc2, mmlu or ifeval."""
+    task_folder: Folder | None = None
+    """A folder of lm-eval task files of your own."""
+    task_limit: int | None = Field(None, gt=0)
+    """Most questions of each task."""
+    fewshot: int | None = Field(None, ge=0)
+    """Solved examples before each question. By default each task has its own number."""
+    system_prompt: str | None = None
+    """A system prompt for the tasks."""
+
+    @model_validator(mode="after")
+    def one_judge(self) -> Self:
+        judges = sum(judge is not None for judge in (self.judge, self.chat_judge, self.store))
+        if judges > 1 or (self.baseline and not judges):
+            raise ValueError("Give one judge: --judge REWARD, --chat-judge MODEL, or --store STORE for people")
+        if judges and not self.baseline:
+            raise ValueError("A judge compares two models. Give --baseline")
+        if self.endpoint and not (self.chat_judge and self.endpoint.startswith(("http://", "https://"))):
+            raise ValueError("--endpoint is an http or https URL, and needs the name of its model as --chat-judge")
+        return self
+
+
+class ExportSettings(Writing):
+    """Write a model as plain merged weights."""
+
+    model: Name
+    """A stage's output, or any model with a LoRA adapter."""
+    dtype: Literal["fp32", "bf16", "fp16"] = "fp32"
+    """16 bits halve the size, and round away some of what an adapter learnt. The check reports how much."""
+    device: Literal["auto", "cpu"] = "auto"
+    """Where a quantised base is read. Everything else is merged on the CPU."""
+    trust_remote_code: bool = False
+    """Run the Python code that comes with a model."""
+
+
+class ChatSettings(Hardware, Answering):
+    """Talk to a model, or to two side by side."""
+
+    model: Names = Field(min_length=1, max_length=2)
+    """One or two Hub names, folders or stage outputs."""
+    template: Name = "auto"
+    """The chat template: auto (the model's own, else one of ours), chatml, plain, none, or a Jinja file."""
+    system_prompt: str | None = None
+    """A system message to start with."""
+    temperature: float = Field(0.7, ge=0)
+    """Sampling temperature. 0 always takes the likeliest token."""
+
+
+class RunSettings(Settings):
+    """Run a recipe's stages in order: skip the finished, resume the interrupted."""
+
+    positional = "recipe"
+
+    recipe: Folder
+    """A YAML file."""
+    out: Folder | None = None
+    """The folder under which each stage gets its own. By default the recipe's, else runs/RECIPE."""
+    set: Annotated[list[str], BeforeValidator(as_list)] = []
+    """Change the recipe: STAGE.SETTING=VALUE, shared.SETTING=VALUE or launch.OPTION=VALUE."""
+    check: bool = False
+    """Validate the recipe, its models and its data, and run nothing."""

@@ -1,0 +1,1 @@
+"""`align eval`: compare models with a baseline, or audit a reward model."""

@@ -1,0 +1,86 @@
+"""What each model writes, and the figures that need no judge."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from statistics import fmean
+from typing import Any
+
+from pipeline.data.group import Group, Response
+from pipeline.hashing import number
+from pipeline.models.layouts import Row
+from pipeline.models.loading import Loader
+from pipeline.models.network import response_rows
+from pipeline.models.sampling import Request, sample
+from pipeline.reports.statistics import repetition
+from pipeline.stages.evaluation.journal import Journal
+from pipeline.stages.prompts import Speaker
+
+PERPLEXITY_TOKENS = 100_000
+
+
+@dataclass(frozen=True)
+class Answers:
+    responses: list[Response]
+    kl: float | None  # None without a common vocabulary, or without sampling
+
+    def figures(self) -> dict[str, Any]:
+        return {
+            "kl": self.kl,
+            "length": fmean(len(response.tokens) for response in self.responses),
+            "stop_rate": fmean(response.finished for response in self.responses),
+            "repetition": fmean(repetition(response.text) for response in self.responses),
+        }
+
+
+def fingerprint(speaker: Speaker, loader: Loader) -> object:
+    return speaker.origin.identity, loader.key(speaker.origin), speaker.chat.fingerprint, speaker.decoding
+
+
+def answer(
+    speaker: Speaker, baseline: Speaker, groups: Sequence[Group], seed: int, loader: Loader, journal: Journal
+) -> Answers:
+    """All models draw a prompt's answer from the same random numbers, so chance separates them as little as it can."""
+    temperature = speaker.decoding.temperature
+    comparable = bool(temperature) and speaker.chat.tokenizer.get_vocab() == baseline.chat.tokenizer.get_vocab()
+
+    def logprobs(who: Speaker, part: Sequence[Group], responses: list[list[int]]) -> list[float]:
+        network = loader.frozen(who.origin)
+        rows = [response_rows(who.prompt(group), [tokens]) for group, tokens in zip(part, responses, strict=True)]
+        return [float(own[0].sum()) for own in network.infer(rows, lambda rows: network.logprobs(rows, temperature))]
+
+    def work(part: Sequence[Group]) -> list[Any]:
+        network = loader.frozen(speaker.origin)
+        requests = [Request(speaker.prompt(group), [number(seed, group.identity)]) for group in part]
+        drawn = [own[0] for own in sample(network, requests, speaker.decoding)]
+        responses = [each.tokens for each in drawn]
+        if not comparable or speaker is baseline:
+            return [[tokens, 0.0] for tokens in responses]
+        ours = [sum(each.logprobs) for each in drawn] if network.backbone.precise else logprobs(speaker, part, responses)
+        theirs = logprobs(baseline, part, responses)
+        return [[tokens, own - other] for tokens, own, other in zip(responses, ours, theirs, strict=True)]
+
+    key = fingerprint(speaker, loader), fingerprint(baseline, loader), seed
+    rows = journal.map(f"answers of {speaker.origin.name}", key, groups, work)
+    responses = [speaker.response(group, tokens) for group, (tokens, _) in zip(groups, rows, strict=True)]
+    return Answers(responses, fmean(kl for _, kl in rows) if comparable else None)
+
+
+def perplexity(speaker: Speaker, texts: Sequence[str], loader: Loader, journal: Journal) -> float | None:
+    """On plain text, outside any template. A long text is read in pieces."""
+    tokenizer, size = speaker.chat.tokenizer, speaker.room + speaker.decoding.max_new_tokens - 1
+    start = tokenizer.eos_token_id if tokenizer.bos_token_id is None else tokenizer.bos_token_id
+    pieces, total = [], 0
+    for text in texts:
+        tokens = speaker.chat.encode(speaker.chat.protect(text))[: PERPLEXITY_TOKENS - total]
+        pieces += [[start, *tokens[at : at + size]] for at in range(0, len(tokens), size)]
+        if (total := total + len(tokens)) == PERPLEXITY_TOKENS:
+            break
+
+    def work(part: Sequence[list[int]]) -> list[float]:
+        network = loader.frozen(speaker.origin)
+        rows = [[Row(piece, range(1, len(piece)))] for piece in part]
+        return [float(own[0].sum()) for own in network.infer(rows, network.logprobs)]
+
+    logprobs = journal.map(f"perplexity of {speaker.origin.name}", fingerprint(speaker, loader), pieces, work)
+    return math.exp(min(700, -sum(logprobs) / total)) if total else None

@@ -1,0 +1,171 @@
+"""Models against a baseline, on prompts that none of them was trained on."""
+
+from collections.abc import Sequence
+from dataclasses import asdict, replace
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+import numpy as np
+
+from pipeline.console import say
+from pipeline.data.census import Census
+from pipeline.data.group import Group
+from pipeline.data.reading import read
+from pipeline.errors import UserError, Waiting
+from pipeline.hashing import digest
+from pipeline.models.loading import Loader
+from pipeline.models.rewards import find_reward
+from pipeline.models.world import World
+from pipeline.outputs.output import Output
+from pipeline.outputs.workspace import Workspace
+from pipeline.reports import statistics
+from pipeline.reports.verdict import verdict
+from pipeline.settings.using import EvalSettings
+from pipeline.stages.evaluation import tasks
+from pipeline.stages.evaluation.answers import Answers, answer, fingerprint, perplexity
+from pipeline.stages.evaluation.journal import Journal
+from pipeline.stages.evaluation.judges import Judge, Shares, choose_judge, each_score, how_to_vote, journalled, same
+from pipeline.stages.evaluation.publishing import lineage, publish, short_names
+from pipeline.stages.inputs import Data, claimed, identity
+from pipeline.stages.prompts import Speaker, prompt_corpus
+
+SHOWN = 5  # best and worst samples of each model
+
+
+def unseen_prompts(data: Data, speakers: Sequence[Speaker], settings: EvalSettings) -> tuple[list[Group], int]:
+    """One prompt for each opening question, so that they are independent; and how many were trained on."""
+    corpus = prompt_corpus(data, speakers, settings)
+    say(corpus.census.summary())
+    trained = np.isin(corpus.keys, np.concatenate([speaker.origin.trained_prompts() for speaker in speakers]))
+    fresh = corpus.select(~trained)
+    groups: list[Group] = []
+    for example in fresh.select(np.unique(fresh.keys, return_index=True)[1]):
+        if example.group and all(speaker.prompt(example.group) for speaker in speakers):
+            groups.append(example.group)
+            if len(groups) == settings.max_prompts:
+                break
+    if not groups:
+        raise UserError(f"No prompt is left: the models were trained on {trained.sum():,} of {len(corpus):,}. Give new ones.")
+    say(f"Comparing on {len(groups):,} prompts." + f" {trained.sum():,} that a model was trained on are left out." * int(trained.any()))
+    return groups, int(trained.sum())
+
+
+def mean(values: Shares) -> float | None:
+    known = [value for value in values if value is not None]
+    return fmean(known) if known else None
+
+
+def contest(pairs: Sequence[Group], shares: Shares, margins: Sequence[float]) -> dict[str, Any]:
+    """The win rate's figures, and the pairs that the first model won and lost most clearly."""
+    judged = [(share, margin, pair) for share, margin, pair in zip(shares, margins, pairs, strict=True) if share is not None]
+    wins = [share for share, _, _ in judged]
+    ours, theirs = ([len(pair.responses[side].text) for _, _, pair in judged] for side in (0, 1))
+    controlled = statistics.length_controlled(wins, ours, theirs)
+    ranked = sorted(judged, key=lambda row: row[:2])
+
+    def shown(rows: Sequence[tuple[float, float, Group]]) -> list[dict[str, Any]]:
+        return [
+            {"prompt": pair.prompt, "responses": [{"text": own.text, "finished": own.finished} for own in pair.responses]}
+            for _, _, pair in rows[:SHOWN]
+        ]
+
+    return {
+        "win_rate": asdict(statistics.proportion(wins)),
+        "length_controlled": controlled and asdict(controlled),
+        "wins": sum(share > 0.5 for share in wins),
+        "ties": wins.count(0.5),
+        "losses": sum(share < 0.5 for share in wins),
+        "unjudged": len(pairs) - len(judged),
+        "best": shown([row for row in reversed(ranked) if row[0] > 0.5]),
+        "worst": shown([row for row in ranked if row[0] < 0.5]),
+    }
+
+
+def judge_all(judge: Judge, groups: Sequence[Group], answers: Sequence[Answers], names: Sequence[str]) -> list[Any]:
+    """For each model after the baseline: its pairs, and the share of each that it won."""
+    rounds = []
+    for name, own in zip(names[1:], answers[1:], strict=True):
+        sides = zip(groups, own.responses, answers[0].responses, strict=True)
+        pairs = [replace(group, responses=[ours, theirs]) for group, ours, theirs in sides]
+        shares = judge.compare(pairs, [name, names[0]])
+        rounds.append((pairs, [0.5 if same(pair) and share is not None else share for pair, share in zip(pairs, shares, strict=True)]))
+    for pairs, shares in rounds:
+        contested = [share for pair, share in zip(pairs, shares, strict=True) if not same(pair)]
+        if all(share is None for share in contested or shares):
+            if judge.kind == "people":
+                raise Waiting(f"{len(contested):,} blind pairs wait in {judge.name}. {how_to_vote(judge)}")
+            raise UserError(f"The judge {judge.name} gave no usable answer for any pair. Check it on one by hand.")
+        if judge.kind == "people" and (voted := len(contested) - contested.count(None)) < len(contested):
+            # Equal answers need no vote. Counting them all beside a few votes would pull the rate towards a draw.
+            equal = [index for index, pair in enumerate(pairs) if same(pair)]
+            for index in equal[round(len(equal) * voted / len(contested)) :]:
+                shares[index] = None
+    return rounds
+
+
+def compare(settings: EvalSettings, world: World) -> Output:
+    speakers = [Speaker.named(name, settings) for name in [str(settings.baseline), *settings.model]]
+    origins, continues = [speaker.origin for speaker in speakers], speakers[0].chat.continues_text
+    data, text = Data(settings.data, "prompts", world), Data(settings.text, "prompts", world)
+    loader, journal = Loader(settings, world), Journal(world, settings.checkpoint_every)
+    measures = [find_reward(each, settings.trust_remote_code, continues) for each in settings.measure]
+    manager = tasks.find_tasks(settings, world) if settings.tasks else None
+    groups, trained = unseen_prompts(data, speakers, settings)
+    documents = [group for group, _ in Census("prompts").select(read(text.files), lambda _: None)] or groups
+    texts = ["\n\n".join(message["content"] for message in group.prompt) for group in documents]
+    collection = "eval-" + digest([fingerprint(speaker, loader) for speaker in speakers], settings.seed)[:12]
+    judge = choose_judge(settings, continues, collection, loader, journal)
+    hashes = {
+        "baseline": origins[0].identity,
+        "model": [origin.identity for origin in origins[1:]],
+        "template": digest([speaker.chat.template for speaker in speakers]),
+        "data": data.hashes,
+        "text": text.hashes,
+        "judge": None if judge.kind == "people" else digest(judge.identity),
+        "votes": digest(judge.identity) if judge.kind == "people" else None,
+        "measure": [measure.identity for measure in measures],
+        "task_folder": tasks.task_files(settings),
+    }
+    workspace = Workspace(settings.out, identity("eval", settings, **hashes), settings.overwrite, renewable="votes")
+    with claimed(workspace, origins, world) as folder:
+        if isinstance(folder, Output):
+            return folder
+        names = short_names([origin.name for origin in origins])
+        answers = [answer(speaker, speakers[0], groups, settings.seed, loader, journal) for speaker in speakers]
+        rounds = judge_all(judge, groups, answers, names)
+        labels = short_names([measure.name for measure in measures])
+        scorers = {label: journalled(each, loader, journal) for label, each in zip(labels, measures, strict=True)}
+        scores = [each_score(judge.scores, groups, own.responses) if judge.scores else [] for own in answers]
+        rows: list[dict[str, Any]] = [
+            {"name": name, "path": speaker.origin.name, "reward": mean(own_scores), **own.figures()}
+            | {"perplexity": perplexity(speaker, texts, loader, journal)}
+            | {"measures": {key: mean(each_score(scorer, groups, own.responses)) for key, scorer in scorers.items()}}
+            | {"tasks": tasks.run_tasks(speaker, settings, manager, journal) if manager else {}}
+            | {"lengths": [len(response.tokens) for response in own.responses]}
+            for name, speaker, own, own_scores in zip(names, speakers, answers, scores, strict=True)
+        ]
+        for row, origin, own, (pairs, shares) in zip(rows[1:], origins[1:], scores[1:], rounds, strict=True):
+            margins = [(a or 0) - (b or 0) for a, b in zip(own, scores[0], strict=True)] or [0.0] * len(pairs)
+            against = any(step.get("reward_hash") == judge.identity for step in origin.manifest.get("lineage", []))
+            row |= contest(pairs, shares, margins) | {"trained_against_judge": against}
+            row |= verdict(row, rows[0])
+        report = {
+            "kind": "comparison",
+            "judge": {"kind": judge.kind, "name": judge.name},
+            "prompts": len(groups),
+            "trained_on": trained,
+            "unlisted": [name for name, origin in zip(names, origins, strict=True) if not origin.output],
+            "data": data.described(),
+            "text": text.described(),
+            "sampling": {"temperature": settings.temperature, "max_new_tokens": speakers[0].decoding.max_new_tokens},
+            "baseline": rows[0],
+            "models": rows[1:],
+            "lineage": lineage(origins),
+        }
+        waiting = [how_to_vote(judge)] if judge.kind == "people" and any(row["unjudged"] for row in rows[1:]) else []
+        samples = [
+            {"prompt": group.prompt, "responses": {name: own.responses[i].text for name, own in zip(names, answers, strict=True)}}
+            for i, group in enumerate(groups)
+        ]
+        return world.once(lambda: publish(workspace, Path(folder), settings, report, samples, waiting))

@@ -1,0 +1,37 @@
+"""`align prefs label`: a reward ranks a store's items, as a judge that is marked as a model."""
+
+from itertools import islice
+
+from pipeline.console import Result, progress
+from pipeline.data.group import from_scores
+from pipeline.models.loading import Loader
+from pipeline.models.rewards import Reward, find_reward
+from pipeline.models.world import World
+from pipeline.preferences.records import Judgment, Record
+from pipeline.preferences.store import Store
+from pipeline.settings.using import LabelSettings
+
+CHUNK = 64  # items stored at once
+
+
+def judge_name(reward: Reward) -> str:
+    """A retrained reward is another judge, whatever its folder is called."""
+    return f"{reward.name[-150:]}@{reward.identity[:8]}"
+
+
+def run(settings: LabelSettings) -> Result:
+    world = World(settings)
+    reward = find_reward(settings.reward, settings.trust_remote_code, settings.template == "none")
+    judge, labelled, unscored = judge_name(reward), 0, 0
+    with Store(settings.store, "write") as store, progress("label", None) as advance:
+        scorer, waiting = reward.load(Loader(settings, world)), store.unjudged(judge)
+        while items := world.once(lambda: list(islice(waiting, CHUNK))):
+            votes = [from_scores(scores) for scores in scorer([item.group for item in items])]
+            records = [Record(item, [Judgment(judge, own, "model")]) for item, own in zip(items, votes, strict=True) if own]
+            if world.is_main:
+                store.merge(records)
+            labelled, unscored = labelled + len(records), unscored + len(items) - len(records)
+            advance(len(items))
+    text = f"{labelled:,} items in {store.name} are now model-labelled by {judge}."
+    text += f" {unscored:,} are not, since it gave them fewer than two scores." * bool(unscored)
+    return Result(text, {"store": store.name, "judge": judge, "labelled": labelled, "unscored": unscored})
