@@ -20,7 +20,22 @@ DRAFT = "draft"  # the result is written here, and moves up once it is whole
 REPLACEMENT = "replacement"  # a run works here while the folder still holds another run's result
 LOCK = ".lock"
 # A folder that holds any of these, and no record of ours, has someone's files that a run would destroy.
-OURS = (MANIFEST, RUN, METRICS, CHECKPOINTS, DRAFT, REPLACEMENT, "README.md", "*config.json", "*.safetensors", "tokenizer*", "report.*", "samples.jsonl", "skipped.jsonl", "chat_template.jinja")
+OURS = (
+    MANIFEST,
+    RUN,
+    METRICS,
+    CHECKPOINTS,
+    DRAFT,
+    REPLACEMENT,
+    "README.md",
+    "*config.json",
+    "*.safetensors",
+    "tokenizer*",
+    "report.*",
+    "samples.jsonl",
+    "skipped.jsonl",
+    "chat_template.jinja",
+)
 LIBRARIES = ("align", "torch", "transformers", "peft", "accelerate", "datasets", "bitsandbytes")
 
 
@@ -67,7 +82,9 @@ def require_no_foreign_files(out: Path) -> None:
 class Workspace:
     """`identity` holds all that decides the result: the settings, with inputs as content hashes."""
 
-    def __init__(self, out: Path, identity: dict[str, Any], overwrite: bool, reminder: str = "", renewable: str = "") -> None:
+    def __init__(
+        self, out: Path, identity: dict[str, Any], overwrite: bool, reminder: str = "", renewable: str = ""
+    ) -> None:
         self.out, self.overwrite = out, overwrite
         self.reminder = reminder  # for whoever later tries to continue this run with other inputs
         self.renewable = renewable  # a result that differs only in this entry is out of date, and is replaced unasked

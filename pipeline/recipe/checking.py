@@ -57,7 +57,11 @@ class Checker:
         if generates and promise.is_reward:
             raise UserError(f"{name} is a reward model, and this needs a model that writes text.")
         given = getattr(settings, "template", "auto")
-        if promise.template and given != "auto" and promise.root.chat(given).template != promise.root.chat(promise.template).template:
+        if (
+            promise.template
+            and given != "auto"
+            and promise.root.chat(given).template != promise.root.chat(promise.template).template
+        ):
             raise UserError(f"{name} is trained with another chat template. Leave `template` out to keep it.")
         return replace(promise, template=promise.template or given)
 
@@ -88,7 +92,10 @@ class Checker:
 
     def training(self, settings: TrainingSettings) -> Promise:
         promise = self.model(settings.model, settings, generates=settings.stage != "reward")
-        job.check_model(settings, promise.root if settings.model not in self.models else replace(promise.root, own=promise.root.base))
+        job.check_model(
+            settings,
+            promise.root if settings.model not in self.models else replace(promise.root, own=promise.root.base),
+        )
         rank = settings.lora_rank or (promise.lora or [DEFAULT_RANK])[0]
         lora = rank, settings.lora_alpha or (promise.lora[1] if promise.lora else 2 * rank)
         if promise.lora and lora != promise.lora:
@@ -101,7 +108,12 @@ class Checker:
             train, _ = job.split(settings, chat, limit, data, extra, np.concatenate(prompts))
             prompts += (train.keys,) * (not settings.max_steps and settings.epochs >= 1)
         inherited = promise.root.has_adapter and not promise.lora
-        return replace(promise, is_reward=settings.stage == "reward", lora=None if settings.full or inherited else lora, prompts=prompts)
+        return replace(
+            promise,
+            is_reward=settings.stage == "reward",
+            lora=None if settings.full or inherited else lora,
+            prompts=prompts,
+        )
 
     def answering(self, settings: SampleSettings | EvalSettings) -> None:
         promises = [self.model(name, settings, generates=True) for name in names_in(settings, "baseline", "model")]

@@ -58,7 +58,9 @@ def named_stages(listed: Any) -> dict[str, dict[str, Any]]:
         values = mapping(entry, f"Stage {place}")
         name = str(values.pop("name", values.get("stage", ""))).replace(" ", "-")
         if not re.fullmatch(r"\w[\w-]*", name) or name in SECTIONS:
-            raise UserError(f"Stage {place} needs a `name` of letters, digits, - and _, other than {', '.join(SECTIONS)}.")
+            raise UserError(
+                f"Stage {place} needs a `name` of letters, digits, - and _, other than {', '.join(SECTIONS)}."
+            )
         if name.casefold() in map(str.casefold, stages):
             raise UserError(f"Two stages are named '{name}'. Give each a `name` of its own.")
         stages[name] = {"stage": name} | values
@@ -88,7 +90,9 @@ def resolve(value: Any, earlier: dict[str, Stage], everyone: dict[str, Any]) -> 
     if name in earlier and earlier[name].result:
         return f"{earlier[name].result}{comma}{options}"
     if name in everyone and not os.path.exists(name):
-        raise UserError(f"'{name}' is not an earlier stage that makes a model or a store. Put it first, or name another.")
+        raise UserError(
+            f"'{name}' is not an earlier stage that makes a model or a store. Put it first, or name another."
+        )
     return value
 
 
@@ -114,7 +118,9 @@ def read_recipe(settings: RunSettings) -> Recipe:
         command = COMMANDS[kind := values.pop("stage")]
         fields = command.settings.model_fields
         # A stage's folder is the recipe's own, so a change in the recipe is the request to replace it.
-        defaults = {"out": root / name, "overwrite": True} | ({"store": root / f"{name}.db"} if kind == "sample" else {})
+        defaults = {"out": root / name, "overwrite": True} | (
+            {"store": root / f"{name}.db"} if kind == "sample" else {}
+        )
         merged = {key: value for key, value in (defaults | shared).items() if key in fields} | values
         with about(name):
             merged |= {key: resolve(merged[key], stages, listed) for key in REFERENCES if key in merged}

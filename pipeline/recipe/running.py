@@ -50,7 +50,9 @@ def launch(stage: Stage, command: list[str]) -> Any:
     values = json.loads(json.dumps(stage.settings.model_dump(exclude_unset=True), default=os.fspath))
     with tempfile.TemporaryDirectory() as folder:
         (config := Path(folder, "stage.yaml")).write_text(yaml.safe_dump(values))
-        process = subprocess.Popen([*command, stage.command.words, "--config", config], stdout=subprocess.PIPE, text=True)
+        process = subprocess.Popen(
+            [*command, stage.command.words, "--config", config], stdout=subprocess.PIPE, text=True
+        )
         # Ctrl-C reaches the launcher from the terminal. SIGTERM is passed on. Both wait for the stage to save.
         handlers = {signal.SIGINT: lambda *_: None, signal.SIGTERM: lambda *_: process.terminate()}
         previous = {kind: signal.signal(kind, handler) for kind, handler in handlers.items()}
@@ -68,13 +70,15 @@ def run(settings: RunSettings) -> Result:
     recipe = read_recipe(settings)
     command = launcher(recipe.launch) if recipe.launch else None
     if "RANK" in os.environ:
-        raise UserError("align run starts the processes itself. Run it without a launcher, and give the recipe `launch:`.")
+        raise UserError(
+            "align run starts the processes itself. Run it without a launcher, and give the recipe `launch:`."
+        )
     check(recipe)
     names = [stage.name for stage in recipe.stages]
     if settings.check:
         return Result(f"{settings.recipe} is valid: {', '.join(names)}.", {"stages": names})
-    if not command and torch.cuda.device_count() > 1:
-        say(f"One of {torch.cuda.device_count()} GPUs is used. For all: --set launch.num_processes={torch.cuda.device_count()}")
+    if not command and (cards := torch.cuda.device_count()) > 1:
+        say(f"One of {cards} GPUs is used. For all: --set launch.num_processes={cards}")
     results, closing = {}, []
     for place, stage in enumerate(recipe.stages, 1):
         say(f"\n[{place}/{len(names)}] {stage.name}")

@@ -22,7 +22,12 @@ STYLE: Any = {
     "font.size": 9,
     "svg.hashsalt": "align",
 }
-CURVES = {"sft": ["loss"], "reward": ["loss", "accuracy"], "dpo": ["loss", "accuracy"], "ppo": ["reward", "kl", "length"]}
+CURVES = {
+    "sft": ["loss"],
+    "reward": ["loss", "accuracy"],
+    "dpo": ["loss", "accuracy"],
+    "ppo": ["reward", "kl", "length"],
+}
 LABELS = {"kl": "KL (nats)", "length": "length (tokens)"}
 
 
@@ -71,7 +76,9 @@ def frontier(everyone: list[Json], axes: Axes) -> None:
 
 
 def path(rows: list[Json], axes: Axes) -> None:
-    steps, kl, reward = np.array([(row["step"], row["kl"], row["reward"]) for row in rows if row["reward"] is not None]).T
+    steps, kl, reward = np.array(
+        [(row["step"], row["kl"], row["reward"]) for row in rows if row["reward"] is not None]
+    ).T
     points = axes.scatter(kl, reward, c=steps, s=14, cmap="plasma")
     axes.figure.colorbar(points, label="step", ticks=MaxNLocator(5, integer=True))
     axes.set(xlabel="KL from the reference (nats)", ylabel="training reward")
@@ -81,7 +88,14 @@ def lengths(everyone: list[Json], axes: Axes) -> None:
     longest = max(max(model["lengths"]) for model in everyone)
     edges = np.arange(0.5, longest + (width := longest // 16 + 1) + 0.5, width).tolist()
     for index, model in enumerate(everyone):
-        axes.hist(model["lengths"], edges, histtype="step", color=colour(index - 1) if index else INK, linewidth=1.5, label=model["name"])
+        axes.hist(
+            model["lengths"],
+            edges,
+            histtype="step",
+            color=colour(index - 1) if index else INK,
+            linewidth=1.5,
+            label=model["name"],
+        )
     axes.yaxis.set_major_locator(MaxNLocator(5, integer=True))
     axes.legend()
     axes.set(xlabel="tokens in an answer", ylabel="answers")
@@ -90,7 +104,9 @@ def lengths(everyone: list[Json], axes: Axes) -> None:
 def calibration(models: list[Json], axes: Axes) -> None:
     axes.plot([0.5, 1], [0.5, 1], color=INK, linestyle=":", label="perfect")
     for index, model in enumerate(models):
-        said, right, counts = np.array([(row["confidence"], row["accuracy"], row["count"]) for row in model["calibration"]]).T
+        said, right, counts = np.array(
+            [(row["confidence"], row["accuracy"], row["count"]) for row in model["calibration"]]
+        ).T
         axes.plot(said, right, color=colour(index), label=model["name"])
         axes.scatter(said, right, 10 + 200 * counts / counts.sum(), color=colour(index))
     for axis in (axes.xaxis, axes.yaxis):

@@ -38,7 +38,9 @@ def verdict(model: Json, baseline: Json) -> Json:
     else:
         notes.append(f"Controlled for length it is {outcome(controlled)}: {Estimate(**controlled)}.")
     if model["trained_against_judge"]:
-        notes.append("The judge is the reward that it was trained against, so a win shows only that it pleases that reward.")
+        notes.append(
+            "The judge is the reward that it was trained against, so a win shows only that it pleases that reward."
+        )
     if model["unjudged"]:
         notes.append(f"{model['unjudged']:,} more prompts have no judgment, and are not counted.")
     return {"verdict": result, "headline": headline, "notes": notes}
@@ -46,7 +48,9 @@ def verdict(model: Json, baseline: Json) -> Json:
 
 def reward_verdict(model: Json) -> Json:
     result, lead = outcome(model["over_length"], draw=0), model["over_length"]
-    relation = "is not distinguishable at this sample size from" if result == "not distinguishable" else f"is {result} than"
+    relation = (
+        "is not distinguishable at this sample size from" if result == "not distinguishable" else f"is {result} than"
+    )
     notes = [
         f"Its accuracy on {lead['count']:,} prompts is {Estimate(**model['accuracy'])}.",
         f"Length alone gets {model['longer_wins']['value']:.1%}. The paired difference is {100 * lead['value']:+.1f} "
@@ -70,7 +74,11 @@ def figure_table(report: Json) -> list[list[str]]:
 
     models = report["models"]
     if report["kind"] == "reward":
-        names = {"accuracy": "Accuracy", "longer_wins": "The longer reply wins", "shorter_won": "Accuracy where the shorter won"}
+        names = {
+            "accuracy": "Accuracy",
+            "longer_wins": "The longer reply wins",
+            "shorter_won": "Accuracy where the shorter won",
+        }
         rows = [[label, *(spread(model[key]) for model in models)] for key, label in names.items()]
         rows.append(["Calibration error", *(cell(model["calibration_error"], ".1%") for model in models)])
         rows.append(["Two annotators agree", *[spread(report["annotator_agreement"])] * len(models)])
@@ -85,7 +93,9 @@ def figure_table(report: Json) -> list[list[str]]:
     ]
     for name in everyone[0]["tasks"]:
         found = [each["tasks"][name] for each in everyone]
-        rows.append([name, *(f"{own['value']:.3f}" + (f" ± {own['stderr']:.3f}" if own["stderr"] else "") for own in found)])
+        rows.append(
+            [name, *(f"{own['value']:.3f}" + (f" ± {own['stderr']:.3f}" if own["stderr"] else "") for own in found)]
+        )
     return [["", f"{everyone[0]['name']} (baseline)", *(each["name"] for each in models)], *rows]
 
 

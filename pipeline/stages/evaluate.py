@@ -14,6 +14,9 @@ def run(settings: EvalSettings) -> Output:
     if settings.baseline:
         return compare(settings, World(settings))
     for name in settings.model:
-        if not names_function(name) and not locate(name.partition(",label=")[0], settings.trust_remote_code).is_classifier:
+        if (
+            not names_function(name)
+            and not locate(name.partition(",label=")[0], settings.trust_remote_code).is_classifier
+        ):
             raise UserError(f"{name} writes text, so it is judged against another model. Give --baseline and a judge.")
     return audit(settings, World(settings))

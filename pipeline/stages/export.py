@@ -41,7 +41,9 @@ def trained_logits(origin: Origin, tokens: list[int], world: World) -> Tensor:
 
 @torch.no_grad()
 def exported_logits(origin: Origin, folder: Path, tokens: list[int]) -> Tensor:
-    kind = transformers.AutoModelForSequenceClassification if origin.is_classifier else transformers.AutoModelForCausalLM
+    kind = (
+        transformers.AutoModelForSequenceClassification if origin.is_classifier else transformers.AutoModelForCausalLM
+    )
     options = {"dtype": torch.float32, "attn_implementation": "eager", "trust_remote_code": origin.trust_remote_code}
     model, inputs = kind.from_pretrained(folder, **options), torch.tensor([tokens])
     logits: Tensor = model.score(model.base_model(inputs)[0]) if origin.is_classifier else model(inputs).logits
@@ -83,7 +85,9 @@ def run(settings: ExportSettings) -> Output:
         error = float(difference.square().mean().sqrt() / expected.std().clamp(min=1e-6))
         if not error <= max(TOLERANCE[settings.dtype], TOLERANCE.get(quantize, 0)):
             remedy = "Use --dtype fp32." if settings.dtype != "fp32" else "Use the adapter as its model card shows."
-            raise UserError(f"The merged model's logits are off by {error:.1%} of their spread, so it is not kept. {remedy}")
+            raise UserError(
+                f"The merged model's logits are off by {error:.1%} of their spread, so it is not kept. {remedy}"
+            )
         details = {
             "settings": settings.model_dump(mode="json"),
             "base": vars(origin.base) | {"quantize": quantize},

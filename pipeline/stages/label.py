@@ -27,7 +27,9 @@ def run(settings: LabelSettings) -> Result:
         scorer, waiting = reward.load(Loader(settings, world)), store.unjudged(judge)
         while items := world.once(lambda: list(islice(waiting, CHUNK))):
             votes = [from_scores(scores) for scores in scorer([item.group for item in items])]
-            records = [Record(item, [Judgment(judge, own, "model")]) for item, own in zip(items, votes, strict=True) if own]
+            records = [
+                Record(item, [Judgment(judge, own, "model")]) for item, own in zip(items, votes, strict=True) if own
+            ]
             if world.is_main:
                 store.merge(records)
             labelled, unscored = labelled + len(records), unscored + len(items) - len(records)

@@ -17,6 +17,7 @@ from pipeline.console import say
 from pipeline.hashing import number
 from pipeline.models import layouts
 from pipeline.models.network import Network, before
+from pipeline.models.origin import Origin
 from pipeline.outputs.output import Output
 from pipeline.settings.training import PpoSettings
 from pipeline.stages.inputs import decoding
@@ -34,11 +35,12 @@ def run(settings: PpoSettings) -> Output:
 
 def start_critic(settings: PpoSettings, job: Job) -> Network:
     """The reward model, if it reads the policy's tokens on the policy's base. Else the policy with a zero head."""
-    source = job.reward.origin if job.reward else None
-    if not (source and source.output and source.chat().fingerprint == job.chat.fingerprint):
-        source = None
-    elif not settings.full and not (source.has_adapter and job.loader.key(source) == job.loader.key(job.origin)):
-        source = None
+
+    def fits(reward: Origin) -> bool:
+        same_base = settings.full or (reward.has_adapter and job.loader.key(reward) == job.loader.key(job.origin))
+        return bool(reward.output) and same_base and reward.chat().fingerprint == job.chat.fingerprint
+
+    source = job.reward.origin if job.reward and job.reward.origin and fits(job.reward.origin) else None
     critic = job.loader.trainable(source or job.origin, settings, job.chat, scorer=True)
     critic.bias = torch.zeros(1, device=job.loader.world.device, requires_grad=True)
     say(f"The critic starts from {source.name if source else 'the policy, with a new head'}.")

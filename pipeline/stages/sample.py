@@ -65,10 +65,16 @@ def run(settings: SampleSettings) -> Result:
         while chunk := list(islice(groups, settings.checkpoint_every)):
             ids = {digest(group.identity, batch, settings.responses)[:20]: group for group in chunk}
             known = world.gather(store.existing(ids))[0]
-            new = {id: group for id, group in ids.items() if id not in known and all(each.prompt(group) for each in speakers)}
+            new = {
+                id: group
+                for id, group in ids.items()
+                if id not in known and all(each.prompt(group) for each in speakers)
+            }
             items = [
                 Item.of(replace(group, responses=list(drawn.values())), id, [origins[k % len(origins)] for k in drawn])
-                for (id, group), drawn in zip(new.items(), draw(list(new.values()), speakers, loader, settings), strict=True)
+                for (id, group), drawn in zip(
+                    new.items(), draw(list(new.values()), speakers, loader, settings), strict=True
+                )
                 if len(drawn) > 1
             ]
             if world.is_main:

@@ -39,7 +39,9 @@ def run(settings: ScoreSettings) -> Iterator[dict[str, Any]]:
         while chunk := list(islice(groups, CHUNK)):
             for group, scores in zip(chunk, scorer(chunk), strict=True):
                 unscored += scores.count(None)
-                row = {name: value for name, value in group_json(group).items() if name in ("prompt", "responses", "tools")}
+                row = {
+                    name: value for name, value in group_json(group).items() if name in ("prompt", "responses", "tools")
+                }
                 yield row | {"scores": scores}
             advance()
     if unscored:

@@ -56,7 +56,9 @@ def answer(
         responses = [each.tokens for each in drawn]
         if not comparable or speaker is baseline:
             return [[tokens, 0.0] for tokens in responses]
-        ours = [sum(each.logprobs) for each in drawn] if network.backbone.precise else logprobs(speaker, part, responses)
+        ours = (
+            [sum(each.logprobs) for each in drawn] if network.backbone.precise else logprobs(speaker, part, responses)
+        )
         theirs = logprobs(baseline, part, responses)
         return [[tokens, own - other] for tokens, own, other in zip(responses, ours, theirs, strict=True)]
 

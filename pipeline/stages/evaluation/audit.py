@@ -81,7 +81,9 @@ def figures(groups: Sequence[Group], scores: Sequence[Sequence[float | None]]) -
                 longer = len(group.responses[winner].text) - len(group.responses[loser].text)
                 decisions.append(Decision(group.key, high - low, longer, group, (winner, loser)))
     if not decisions:
-        raise UserError("No held-out comparison has both a winner and scores, so there is no accuracy. Give other data.")
+        raise UserError(
+            "No held-out comparison has both a winner and scores, so there is no accuracy. Give other data."
+        )
     right, length = by_prompt(decisions, "margin"), by_prompt(decisions, "longer")
     shorter = by_prompt([decision for decision in decisions if decision.longer < 0], "margin")
     margins = np.array([decision.margin for decision in decisions])
@@ -122,7 +124,9 @@ def audit(settings: EvalSettings, world: World) -> Output:
                 groups.append(group if len(origins) < len(rewards) else replace(group, columns={}))
         census.require_enough(settings.max_skipped)
         if not groups:
-            raise UserError(f"No prompt is left: the model was trained on all {trained:,} rows' prompts. Give new ones.")
+            raise UserError(
+                f"No prompt is left: the model was trained on all {trained:,} rows' prompts. Give new ones."
+            )
         say(f"{census.summary()} Auditing on {len(keys):,} prompts; {trained:,} rows were trained on.")
         loader, journal = Loader(settings, world), Journal(world, settings.checkpoint_every)
         rows = [

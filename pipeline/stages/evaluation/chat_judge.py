@@ -82,7 +82,9 @@ def remote(endpoint: str, model: str, world: World) -> Ask:
                 with urllib.request.urlopen(request, timeout=300) as reply:
                     return str(json.load(reply)["choices"][0]["message"]["content"] or "")
             except (ValueError, LookupError, TypeError):
-                raise UserError(f"{url} did not answer as an OpenAI-compatible server does. Check --endpoint.") from None
+                raise UserError(
+                    f"{url} did not answer as an OpenAI-compatible server does. Check --endpoint."
+                ) from None
             except (OSError, HTTPException) as error:
                 passing = not isinstance(error, urllib.error.HTTPError) or error.code == 429 or error.code >= 500
                 if wait is None or not passing:

@@ -46,8 +46,13 @@ def unseen_prompts(data: Data, speakers: Sequence[Speaker], settings: EvalSettin
             if len(groups) == settings.max_prompts:
                 break
     if not groups:
-        raise UserError(f"No prompt is left: the models were trained on {trained.sum():,} of {len(corpus):,}. Give new ones.")
-    say(f"Comparing on {len(groups):,} prompts." + f" {trained.sum():,} that a model was trained on are left out." * int(trained.any()))
+        raise UserError(
+            f"No prompt is left: the models were trained on {trained.sum():,} of {len(corpus):,}. Give new ones."
+        )
+    say(
+        f"Comparing on {len(groups):,} prompts."
+        + f" {trained.sum():,} that a model was trained on are left out." * int(trained.any())
+    )
     return groups, int(trained.sum())
 
 
@@ -58,7 +63,9 @@ def mean(values: Shares) -> float | None:
 
 def contest(pairs: Sequence[Group], shares: Shares, margins: Sequence[float]) -> dict[str, Any]:
     """The win rate's figures, and the pairs that the first model won and lost most clearly."""
-    judged = [(share, margin, pair) for share, margin, pair in zip(shares, margins, pairs, strict=True) if share is not None]
+    judged = [
+        (share, margin, pair) for share, margin, pair in zip(shares, margins, pairs, strict=True) if share is not None
+    ]
     wins = [share for share, _, _ in judged]
     ours, theirs = ([len(pair.responses[side].text) for _, _, pair in judged] for side in (0, 1))
     controlled = statistics.length_controlled(wins, ours, theirs)
@@ -66,7 +73,10 @@ def contest(pairs: Sequence[Group], shares: Shares, margins: Sequence[float]) ->
 
     def shown(rows: Sequence[tuple[float, float, Group]]) -> list[dict[str, Any]]:
         return [
-            {"prompt": pair.prompt, "responses": [{"text": own.text, "finished": own.finished} for own in pair.responses]}
+            {
+                "prompt": pair.prompt,
+                "responses": [{"text": own.text, "finished": own.finished} for own in pair.responses],
+            }
             for _, _, pair in rows[:SHOWN]
         ]
 
@@ -89,7 +99,12 @@ def judge_all(judge: Judge, groups: Sequence[Group], answers: Sequence[Answers],
         sides = zip(groups, own.responses, answers[0].responses, strict=True)
         pairs = [replace(group, responses=[ours, theirs]) for group, ours, theirs in sides]
         shares = judge.compare(pairs, [name, names[0]])
-        rounds.append((pairs, [0.5 if same(pair) and share is not None else share for pair, share in zip(pairs, shares, strict=True)]))
+        rounds.append(
+            (
+                pairs,
+                [0.5 if same(pair) and share is not None else share for pair, share in zip(pairs, shares, strict=True)],
+            )
+        )
     for pairs, shares in rounds:
         contested = [share for pair, share in zip(pairs, shares, strict=True) if not same(pair)]
         if all(share is None for share in contested or shares):
@@ -165,7 +180,10 @@ def compare(settings: EvalSettings, world: World) -> Output:
         }
         waiting = [how_to_vote(judge)] if judge.kind == "people" and any(row["unjudged"] for row in rows[1:]) else []
         samples = [
-            {"prompt": group.prompt, "responses": {name: own.responses[i].text for name, own in zip(names, answers, strict=True)}}
+            {
+                "prompt": group.prompt,
+                "responses": {name: own.responses[i].text for name, own in zip(names, answers, strict=True)},
+            }
             for i, group in enumerate(groups)
         ]
         return world.once(lambda: publish(workspace, Path(folder), settings, report, samples, waiting))

@@ -55,7 +55,9 @@ def by_reward(reward: Reward, loader: Loader, journal: Journal) -> Judge:
 
     def compare(pairs: Sequence[Group], _: Sequence[str]) -> Shares:
         sides = [each_score(scorer, pairs, [pair.responses[side] for pair in pairs]) for side in (0, 1)]
-        return [None if a is None or b is None else 0.5 if a == b else float(a > b) for a, b in zip(*sides, strict=True)]
+        return [
+            None if a is None or b is None else 0.5 if a == b else float(a > b) for a, b in zip(*sides, strict=True)
+        ]
 
     return Judge("reward", reward.name, reward.identity, compare, scorer)
 
@@ -119,7 +121,9 @@ def how_to_vote(judge: Judge) -> str:
     return f"Collect votes with `{program()} annotate --store {shlex.quote(judge.name)}`, then repeat this command."
 
 
-def choose_judge(settings: EvalSettings, continues_text: bool, collection: str, loader: Loader, journal: Journal) -> Judge:
+def choose_judge(
+    settings: EvalSettings, continues_text: bool, collection: str, loader: Loader, journal: Journal
+) -> Judge:
     if settings.judge is not None:
         return by_reward(find_reward(settings.judge, settings.trust_remote_code, continues_text), loader, journal)
     if settings.chat_judge:

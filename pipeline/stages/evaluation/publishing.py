@@ -29,7 +29,9 @@ def short_names(names: Sequence[str]) -> list[str]:
 def curves(step: dict[str, Any], origins: Sequence[Origin]) -> list[dict[str, Any]]:
     """A stage's metrics, if its folder is still where it was, or beside a model that descends from it."""
     there = Path(step["out"])
-    near = [path for each in origins if each.output for path in (each.output.path, each.output.path.parent / there.name)]
+    near = [
+        path for each in origins if each.output for path in (each.output.path, each.output.path.parent / there.name)
+    ]
     for path in (*near, there):
         try:
             output = read_output(path)

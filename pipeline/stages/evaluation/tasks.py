@@ -80,5 +80,10 @@ def run_tasks(speaker: Speaker, settings: EvalSettings, manager: Any, journal: J
     how = settings.fewshot, settings.task_limit, settings.system_prompt, task_files(settings)
     key = origin.identity, loader.key(origin), speaker.chat.fingerprint, how
     one_by_one = Journal(world, 1)
-    parts = one_by_one.map(f"tasks of {origin.name}", key, settings.tasks, lambda own: world.spread(own, [1], lambda mine: list(map(evaluate, mine))))
+    parts = one_by_one.map(
+        f"tasks of {origin.name}",
+        key,
+        settings.tasks,
+        lambda own: world.spread(own, [1], lambda mine: list(map(evaluate, mine))),
+    )
     return {label: figure for part in parts for label, figure in part.items()}

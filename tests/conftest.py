@@ -1,0 +1,81 @@
+"""No test uses the network or the user's caches. The trained tiny models are made once and never changed."""
+
+import os
+import shutil
+import tempfile
+
+import pytest
+
+SCRATCH = tempfile.mkdtemp(prefix="align-tests-")
+os.environ.update(
+    ALIGN_CACHE=f"{SCRATCH}/align",
+    HF_HOME=f"{SCRATCH}/huggingface",
+    HF_HUB_OFFLINE="1",
+    HF_HUB_DISABLE_TELEMETRY="1",
+    OMP_NUM_THREADS="1",  # tiny models gain nothing from more, and the tests run side by side
+    TOKENIZERS_PARALLELISM="false",
+)
+
+
+def pytest_unconfigure():
+    shutil.rmtree(SCRATCH, ignore_errors=True)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu"):
+        import torch
+
+        if not torch.cuda.is_available():
+            pytest.skip("there is no CUDA device")
+
+
+@pytest.fixture(scope="session")
+def files(tmp_path_factory):
+    """A folder with demonstrations.jsonl, rankings.jsonl and, on other prompts, new.jsonl."""
+    from tests import tiny
+
+    folder = tmp_path_factory.mktemp("files")
+    tiny.write_rows(folder / "demonstrations.jsonl", tiny.demonstrations(48))
+    tiny.write_rows(folder / "rankings.jsonl", tiny.rankings(48))
+    tiny.write_rows(folder / "new.jsonl", tiny.rankings(40, start=100))
+    return folder
+
+
+@pytest.fixture(scope="session")
+def base(tmp_path_factory):
+    from tests import tiny
+
+    return tiny.save_model(tmp_path_factory.mktemp("base"))
+
+
+@pytest.fixture(scope="session")
+def stage(tmp_path_factory, files):
+    """Runs a stage on a CPU, with settings under which the tiny task is learnt."""
+    import pipeline
+
+    def run(name, model, **changes):
+        data = files / ("demonstrations.jsonl" if name == "sft" else "rankings.jsonl")
+        settings = {"data": data, "batch_size": 8, "learning_rate": 3e-3, "held_out": 0.2, "device": "cpu"}
+        settings |= {"max_new_tokens": 6} if name != "reward" else {}
+        settings |= {"out": tmp_path_factory.mktemp("runs") / name} | changes
+        return getattr(pipeline, name)(model=model, **settings)
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def sft(stage, base):
+    """Says yes or no, about equally often."""
+    return stage("sft", base, max_steps=60, learning_rate=1e-2)
+
+
+@pytest.fixture(scope="session")
+def reward(stage, sft):
+    """Prefers yes."""
+    return stage("reward", sft, max_steps=20)
+
+
+@pytest.fixture(scope="session")
+def dpo(stage, sft):
+    """Says yes."""
+    return stage("dpo", sft, max_steps=15, learning_rate=1e-3)
