@@ -5,9 +5,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
+from scipy.special import expit
 
 Z = 1.959964
-LENGTH_BANDS = 8
+RIDGE = 0.01  # keeps the weights finite where the two sides share no size of gap
+OVERLAP = 1.5  # the least weight on each side for which length can be controlled; one pair gives at most 1
 
 
 @dataclass(frozen=True)
@@ -21,21 +23,19 @@ class Estimate:
         return f"{self.value:.1%} (95% interval {self.low:.1%} to {self.high:.1%})"
 
 
-def bounded(mean: float, variance: float, size: float, count: int) -> Estimate:
-    """A normal interval for a mean of values from 0 to 1, after adding two zeros and two ones.
-
-    For wins and losses this is Agresti and Coull's interval. The additions keep it honest for small or one-sided
-    samples, where the sample's own variance may be 0.
-    """
-    centre = (size * mean + 2) / (size + 4)
-    squares = size * (variance + (mean - centre) ** 2) + 2 * centre**2 + 2 * (1 - centre) ** 2
-    half = Z * math.sqrt(squares) / (size + 4)
-    return Estimate(mean, max(0.0, min(mean, centre - half)), min(1.0, max(mean, centre + half)), count)
+def around(value: float, centre: float, half: float, count: int) -> Estimate:
+    return Estimate(value, max(0.0, min(value, centre - half)), min(1.0, max(value, centre + half)), count)
 
 
 def proportion(shares: Sequence[float]) -> Estimate:
-    """The mean of one share for each prompt: 1 a win, 0 a loss, and anything between."""
-    return bounded(float(np.mean(shares)), float(np.var(shares)), len(shares), len(shares))
+    """The mean of one share for each prompt: 1 a win, 0 a loss, and anything between.
+
+    The interval is the normal one after adding two wins and two losses, which without ties is Agresti and Coull's.
+    The additions keep it honest for small or one-sided samples, whose own variance may be 0.
+    """
+    padded = np.append(np.asarray(shares, float), [0, 0, 1, 1])
+    half = Z * math.sqrt(padded.var() / len(padded))
+    return around(float(np.mean(shares)), float(padded.mean()), half, len(shares))
 
 
 def difference(first: Sequence[float], second: Sequence[float]) -> Estimate:
@@ -44,35 +44,65 @@ def difference(first: Sequence[float], second: Sequence[float]) -> Estimate:
     return Estimate(2 * half.value - 1, 2 * half.low - 1, 2 * half.high - 1, half.count)
 
 
+def overlap_weights(gaps: np.ndarray) -> np.ndarray:
+    """For each pair, the chance that one with a gap of this size has the other model as the longer.
+
+    The chance comes from a logistic regression, so under these weights its features have the same means on both
+    sides (Li, Morgan and Zaslavsky's overlap weights). No gap is 0, and both signs occur.
+    """
+    sizes, longer = np.abs(gaps), gaps > 0
+    scale = np.median(sizes[longer if longer.mean() < 0.5 else ~longer])
+    curves = np.column_stack([np.tanh(sizes / (scale * reach)) for reach in (0.5, 2, 8)])
+    features = np.column_stack([np.ones(len(gaps)), curves - curves.mean(0)])
+    ridge, slopes = np.diag([0, RIDGE, RIDGE, RIDGE]), np.zeros(4)
+    for _ in range(50):
+        chance = expit(features @ slopes)
+        curvature = features.T * (chance * (1 - chance)) @ features + ridge
+        step = np.linalg.solve(curvature, features.T @ (longer - chance) - ridge @ slopes)
+        slopes += step / max(1.0, float(np.abs(features @ step).max()) / 4)  # a whole Newton step can overshoot
+        if np.abs(step).max() < 1e-8:
+            break
+    return np.abs(longer - expit(features @ slopes))
+
+
+def balanced(wins: np.ndarray, gaps: np.ndarray) -> Estimate | None:
+    """The mean of two win rates: where the model is longer, and where it is shorter by as much."""
+    equal = gaps == 0
+    weights = np.where(equal, 0.25, 0.0)  # half of such a pair is on each side, at an even chance
+    if (gaps > 0).any() and (gaps < 0).any():
+        weights[~equal] = overlap_weights(gaps[~equal])
+    if weights[gaps >= 0].sum() < OVERLAP:
+        return None
+    value, centre, influence, padding = 0.0, 0.0, np.zeros(len(wins)), 0.0
+    for side in (gaps >= 0, gaps <= 0):
+        own = weights * side / (weights @ side)
+        mean, size = float(own @ wins), 1 / float(own @ own)
+        middle = (size * mean + 1) / (size + 2)  # each side gains a win and a loss, as in Agresti and Caffo's interval
+        value, centre = value + mean / 2, centre + middle / 2
+        influence += own * size / (size + 2) * (wins - middle) / 2
+        padding += (middle**2 + (1 - middle) ** 2) / (size + 2) ** 2 / 4
+    return around(min(1.0, value), centre, Z * math.sqrt(influence @ influence + padding), len(wins))
+
+
 def length_controlled(shares: Sequence[float], ours: Sequence[float], theirs: Sequence[float]) -> Estimate | None:
     """The win rate if the model were as often shorter as longer, and by the same amounts.
 
-    Prompts are banded by how far the two lengths differ. Within a band, those where the model is longer weigh as
-    much as those where it is shorter, so whatever a judge gives for length cancels, with no model of the judge.
-    None if the model is always on one side.
+    Whatever a judge gives for length then cancels, with no model of the judge. None if too few pairs show the model
+    on its rarer side, since nothing then tells a better answer from a longer one.
     """
-    wins, gaps = np.asarray(shares), np.log1p(ours) - np.log1p(theirs)
-    longer, shorter = gaps > 0, gaps < 0
-    weights = (gaps == 0).astype(float)
-    cells = [gaps == 0]
-    if longer.any() and shorter.any():
-        # The bands follow the rarer side, and end where it ends.
-        rare = np.abs(gaps[longer if longer.sum() < shorter.sum() else shorter])
-        count = int(np.clip(len(rare) // 4, 1, LENGTH_BANDS))
-        bands = np.searchsorted(np.quantile(rare, np.linspace(0, 1, count + 1)[1:]), np.abs(gaps))
-        for band in range(count):
-            sides = [side & (bands == band) for side in (longer, shorter)]
-            sizes = [int(side.sum()) for side in sides]
-            for side, size in zip(sides, sizes, strict=True) if all(sizes) else ():
-                weights[side] = 2 * sizes[0] * sizes[1] / sum(sizes) / size
-                cells.append(side)
-    if not weights.any():
+    wins, gaps = np.asarray(shares, float), np.log1p(ours) - np.log1p(theirs)
+    # Equal answers keep their share of the prompts. Weighted as pairs of equal length, they would drown the rest.
+    contested = (gaps != 0) | (wins != 0.5)
+    if not gaps.any():
+        return proportion(shares)
+    if not (rate := balanced(wins[contested], gaps[contested])):
         return None
-    weights /= weights.sum()
-    mean, used = float(weights @ wins), [wins[cell] for cell in cells if cell.sum() > 1]
-    freedom = sum(len(cell) - 1 for cell in used)
-    variance = sum(float(cell.var()) * len(cell) for cell in used) / freedom if freedom else 0.25
-    return bounded(min(1.0, mean), variance, 1 / float(weights @ weights), int((weights > 0).sum()))
+    part, lead = proportion(contested.tolist()), rate.value - 0.5
+    less, more = sorted(lead * (end - part.value) for end in (part.low, part.high)) if part.value < 1 else (0, 0)
+    value = 0.5 + part.value * lead
+    low = value - math.hypot(part.value * (rate.value - rate.low), less)
+    high = value + math.hypot(part.value * (rate.high - rate.value), more)
+    return Estimate(value, max(0.0, low), min(1.0, high), len(wins))
 
 
 def calibration(confidences: Sequence[float], hits: Sequence[float]) -> tuple[float, list[dict[str, float]]]:

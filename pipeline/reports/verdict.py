@@ -22,27 +22,41 @@ def outcome(estimate: Json | None, draw: float = 0.5) -> str:
     return "worse" if estimate and estimate["high"] < draw else "not distinguishable"
 
 
-def verdict(model: Json, baseline: Json) -> Json:
-    result, controlled = outcome(model["win_rate"]), model["length_controlled"]
-    name, other, rate = model["name"], baseline["name"], Estimate(**model["win_rate"])
-    headline = f"{name} is {result} than {other}."
+def length_note(model: Json, result: str) -> str:
+    if not (controlled := model["length_controlled"]):
+        sides = f"its answer is the longer on {prompts(model['longer'])} and the shorter on {model['shorter']:,}"
+        return f"Too few answers are alike in length to control for it: {sides}."
+    other = outcome(controlled)
+    turned = f"{other}, at " if other not in (result, "not distinguishable") else ""
+    return f"Controlled for length it is {turned}{Estimate(**controlled)}."
+
+
+def prompts(count: int) -> str:
+    return f"{count:,} prompt{'s' * (count != 1)}"
+
+
+def verdict(model: Json, baseline: Json, judge: str) -> Json:
+    result, rate = outcome(model["win_rate"]), Estimate(**model["win_rate"])
+    name, other = model["name"], baseline["name"]
     if result == "not distinguishable":
         headline = f"{name} is not distinguishable from {other} at this sample size."
-    notes = [f"Its win rate on {rate.count:,} prompts is {rate}."]
-    if not controlled:
-        notes.append("Its answers are always longer or always shorter, so length cannot be ruled out as the cause.")
-    elif outcome(controlled) == result:
-        notes.append(f"Controlled for length it is {Estimate(**controlled)}.")
-    elif outcome(controlled) == "not distinguishable":
-        notes.append(f"Controlled for length it is {Estimate(**controlled)}, so length may explain the difference.")
     else:
-        notes.append(f"Controlled for length it is {outcome(controlled)}: {Estimate(**controlled)}.")
+        by = " by the reward that it was trained against" * model["trained_against_judge"]
+        doubt = ", but length may explain it" * (outcome(model["length_controlled"]) != result)
+        headline = f"{name} is {result} than {other}{by}{doubt}."
+    notes = [f"Its win rate on {prompts(rate.count)} is {rate}.", length_note(model, result)]
     if model["trained_against_judge"]:
         notes.append(
             "The judge is the reward that it was trained against, so a win shows only that it pleases that reward."
         )
+    different, tied = rate.count - model["identical"], model["ties"] - model["identical"]
+    if judge == "chat model" and tied > different / 2:
+        notes.append(
+            f"The judge chose no side, or changed sides with the order, on {tied:,} of {different:,} pairs of "
+            "different answers, so it may be too weak to tell them apart."
+        )
     if model["unjudged"]:
-        notes.append(f"{model['unjudged']:,} more prompts have no judgment, and are not counted.")
+        notes.append(f"Not counted, for want of a judgment: {prompts(model['unjudged'])}.")
     return {"verdict": result, "headline": headline, "notes": notes}
 
 
@@ -52,14 +66,16 @@ def reward_verdict(model: Json) -> Json:
         "is not distinguishable at this sample size from" if result == "not distinguishable" else f"is {result} than"
     )
     notes = [
-        f"Its accuracy on {lead['count']:,} prompts is {Estimate(**model['accuracy'])}.",
+        f"Its accuracy on {prompts(lead['count'])} is {Estimate(**model['accuracy'])}.",
         f"Length alone gets {model['longer_wins']['value']:.1%}. The paired difference is {100 * lead['value']:+.1f} "
         f"points (95% interval {100 * lead['low']:+.1f} to {100 * lead['high']:+.1f}).",
     ]
     if model["shorter_won"]:
         notes.append(f"Where the shorter reply won, it gets {Estimate(**model['shorter_won'])}.")
     if model["unscored"]:
-        notes.append(f"{model['unscored']:,} rows have a response that it cannot read whole.")
+        notes.append(
+            f"Rows with a response that it gave no score, such as one too long to read: {model['unscored']:,}."
+        )
     return {"verdict": result, "headline": f'{model["name"]} {relation} "the longer reply wins".', "notes": notes}
 
 
@@ -71,6 +87,11 @@ def figure_table(report: Json) -> list[list[str]]:
 
     def spread(value: Json | None) -> str:
         return "-" if not value else f"{value['value']:.1%} ({value['low']:.1%} to {value['high']:.1%})"
+
+    def benchmark(figure: Json | None) -> str:
+        return (
+            "-" if not figure else f"{figure['value']:.3f}" + (f" ± {figure['stderr']:.3f}" if figure["stderr"] else "")
+        )
 
     models = report["models"]
     if report["kind"] == "reward":
@@ -85,17 +106,16 @@ def figure_table(report: Json) -> list[list[str]]:
         return [["", *(model["name"] for model in models)], *rows]
     everyone = [report["baseline"], *models]
     rows = [["Wins / ties / losses", "-", *(f"{each['wins']} / {each['ties']} / {each['losses']}" for each in models)]]
-    rows += [[name, *(cell(each["measures"][name], ".3f") for each in everyone)] for name in everyone[0]["measures"]]
     rows += [
         [label, *(cell(each[key], form) for each in everyone)]
         for key, (label, form) in FIGURES.items()
         if any(each[key] is not None for each in models)
     ]
-    for name in everyone[0]["tasks"]:
-        found = [each["tasks"][name] for each in everyone]
-        rows.append(
-            [name, *(f"{own['value']:.3f}" + (f" ± {own['stderr']:.3f}" if own["stderr"] else "") for own in found)]
-        )
+    rows += [
+        [f"Mean {name}", *(cell(each["measures"][name], ".3f") for each in everyone)]
+        for name in everyone[0]["measures"]
+    ]
+    rows += [[name, *(benchmark(each["tasks"].get(name)) for each in everyone)] for name in everyone[0]["tasks"]]
     return [["", f"{everyone[0]['name']} (baseline)", *(each["name"] for each in models)], *rows]
 
 

@@ -1,6 +1,8 @@
 """The settings of the commands that use a trained model."""
 
+import re
 from typing import Annotated, Literal, Self
+from urllib.parse import urlsplit
 
 from pydantic import BeforeValidator, Field, model_validator
 
@@ -93,8 +95,20 @@ class EvalSettings(Hardware, Rendering, Answering, Writing, Prompting):
             raise ValueError("Give one judge: --judge REWARD, --chat-judge MODEL, or --store STORE for people")
         if judges and not self.baseline:
             raise ValueError("A judge compares two models. Give --baseline")
-        if self.endpoint and not (self.chat_judge and self.endpoint.startswith(("http://", "https://"))):
+        if self.endpoint and not (self.chat_judge and re.fullmatch(r"https?://[!-~]+", self.endpoint)):
             raise ValueError("--endpoint is an http or https URL, and needs the name of its model as --chat-judge")
+        if self.endpoint and "@" in urlsplit(self.endpoint).netloc:
+            raise ValueError("--endpoint takes no user or password. Put the key in ALIGN_JUDGE_KEY")
+        return self
+
+    @model_validator(mode="after")
+    def nothing_ignored(self) -> Self:
+        for name in ("measure", "text", "tasks"):
+            if getattr(self, name) and not self.baseline:
+                raise ValueError(f"--{name} is part of a comparison. Give --baseline and a judge, or leave it out")
+        for name in ("task_folder", "task_limit", "fewshot", "system_prompt"):
+            if getattr(self, name) is not None and not self.tasks:
+                raise ValueError(f"--{name.replace('_', '-')} applies to benchmarks. Name them with --tasks")
         return self
 
 

@@ -3,18 +3,20 @@
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from itertools import count
+from functools import partial
 
 from rich.live import Live
 from rich.table import Table
 from rich.text import Text
 
 from pipeline.console import say, visible
-from pipeline.data.group import Message, Unusable, user
+from pipeline.data.group import Message, Response, Unusable, user
 from pipeline.errors import UserError
 from pipeline.hashing import number
+from pipeline.models.layouts import Tokens
 from pipeline.models.loading import Loader
-from pipeline.models.origin import locate
+from pipeline.models.network import Network
+from pipeline.models.origin import Origin, locate
 from pipeline.models.sampling import Request, sample
 from pipeline.models.world import World
 from pipeline.settings.using import ChatSettings
@@ -62,8 +64,36 @@ def questions() -> Iterator[str]:
         try:
             if question := input().strip():
                 yield question
+        except UnicodeDecodeError:
+            raise UserError(f"The input is not {sys.stdin.encoding} text. Convert it, or set the locale.") from None
         except EOFError:
             return
+
+
+class Partner:
+    """One model, and its side of the conversation."""
+
+    def __init__(self, origin: Origin, settings: ChatSettings) -> None:
+        self.origin, self.chat = origin, origin.chat(settings.template)
+        limit = origin.length_limit(None)
+        self.decoding = decoding(settings, self.chat, limit)
+        self.room = limit - self.decoding.max_new_tokens
+        self.opening = [{"role": "system", "content": settings.system_prompt}] if settings.system_prompt else []
+        self.history: list[Message] = []
+
+    def prompt(self, question: str) -> Tokens:
+        """The question after as many of the latest exchanges as fit."""
+        for start in range(0, len(self.history) + 1, 2):
+            if len(tokens := self.chat.prompt([*self.opening, *self.history[start:], user(question)])) <= self.room:
+                return tokens
+        raise Unusable(f"it is longer than the {self.room:,} tokens that {self.origin.name} has room for")
+
+    def answer(self, network: Network, prompt: Tokens, seed: int, show: Callable[[str], None]) -> Response:
+        def watch(tokens: Tokens) -> None:
+            show(self.chat.response(prompt, tokens).text)
+
+        ((drawn,),) = sample(network, [Request(prompt, [seed])], self.decoding, watch)
+        return self.chat.response(prompt, drawn.tokens)
 
 
 def run(settings: ChatSettings) -> None:
@@ -71,34 +101,30 @@ def run(settings: ChatSettings) -> None:
     if world.size > 1:
         raise UserError("align chat runs as one process. Start it without a launcher.")
     origins = [locate(name, settings.trust_remote_code).require_generator() for name in settings.model]
-    chats, loader = [origin.chat(settings.template) for origin in origins], Loader(settings, world)
+    partners, loader = [Partner(origin, settings) for origin in origins], Loader(settings, world)
     networks = [loader.frozen(origin) for origin in origins]
-    opening: list[Message] = [{"role": "system", "content": settings.system_prompt}] if settings.system_prompt else []
-    histories: list[list[Message]] = [[] for _ in origins]
-
-    def answer(index: int, question: str, turn: int, show: Show) -> None:
-        chat, history, limit = chats[index], histories[index], origins[index].length_limit(None)
-        how = decoding(settings, chat, limit)
-        if len(chat.prompt([*opening, user(question)])) + how.max_new_tokens > limit:
-            raise Unusable("it is too long for the model")
-        while len(prompt := chat.prompt([*opening, *history, user(question)])) + how.max_new_tokens > limit:
-            del history[:2]
-
-        def watch(tokens: list[int]) -> None:
-            show(index, chat.response(prompt, tokens).text)
-
-        ((drawn,),) = sample(networks[index], [Request(prompt, [number(settings.seed, turn)])], how, watch)
-        history += [user(question), chat.response(prompt, drawn.tokens).message]
-
-    say("Type a message. /new starts a new conversation, and Ctrl-D ends.")
+    say("Type a message. /new starts a new conversation, Ctrl-C stops an answer, and Ctrl-D ends.")
     display = columns if len(origins) > 1 and sys.stdout.isatty() else lines
-    for turn, question in zip(count(), questions()):
+    for turn, question in enumerate(questions()):
         if question == "/new":
-            histories = [[] for _ in origins]
+            for partner in partners:
+                partner.history.clear()
             continue
         try:
+            prompts = [partner.prompt(question) for partner in partners]
             with display(settings.model) as show:
-                for index in range(len(origins)):
-                    answer(index, question, turn, show)
+                responses = [
+                    partner.answer(networks[index], prompts[index], number(settings.seed, turn), partial(show, index))
+                    for index, partner in enumerate(partners)
+                ]
         except Unusable as reason:
             say(f"That message was not sent: {reason}.")
+        except KeyboardInterrupt:
+            if not sys.stdin.isatty():
+                raise
+            say("Stopped. That exchange is forgotten.")
+        else:
+            for partner, response in zip(partners, responses, strict=True):
+                partner.history += [user(question), response.message]
+            if not all(response.finished for response in responses):
+                say("Cut off at --max-new-tokens.")

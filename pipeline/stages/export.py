@@ -88,15 +88,19 @@ def run(settings: ExportSettings) -> Output:
             raise UserError(
                 f"The merged model's logits are off by {error:.1%} of their spread, so it is not kept. {remedy}"
             )
-        details = {
+        details: dict[str, Any] = {
             "settings": settings.model_dump(mode="json"),
-            "base": vars(origin.base) | {"quantize": quantize},
+            "base": vars(origin.base) | {"quantize": "none"},  # rounding the merged weights would undo the adapter
             "parent": {"name": origin.name, "hash": origin.identity},
             "lineage": origin.manifest.get("lineage", []),
             "results": {"error": error},
             "summary": [f"Reloaded with plain transformers, its logits are off by {error:.1e} of their spread."],
             **({"offset": origin.manifest.get("offset", 0.0)} if origin.is_classifier else {}),
         }
+        if quantize != "none":
+            details["summary"].insert(
+                0, f"The adapter is merged into the {quantize} base that it was trained on, dequantised."
+            )
         write_prompts(draft, origin.trained_prompts())
         (draft / "README.md").write_text(model_card("export", settings.out.resolve(), details, False), encoding="utf-8")
         return workspace.finish(details)

@@ -22,7 +22,7 @@ PERPLEXITY_TOKENS = 100_000
 @dataclass(frozen=True)
 class Answers:
     responses: list[Response]
-    kl: float | None  # None without a common vocabulary, or without sampling
+    kl: float | None  # None without a common vocabulary, or unless the answers are samples of the whole distribution
 
     def figures(self) -> dict[str, Any]:
         return {
@@ -42,7 +42,8 @@ def answer(
 ) -> Answers:
     """All models draw a prompt's answer from the same random numbers, so chance separates them as little as it can."""
     temperature = speaker.decoding.temperature
-    comparable = bool(temperature) and speaker.chat.tokenizer.get_vocab() == baseline.chat.tokenizer.get_vocab()
+    comparable = bool(temperature) and speaker.decoding.top_p == 1
+    comparable &= speaker.chat.tokenizer.get_vocab() == baseline.chat.tokenizer.get_vocab()
 
     def logprobs(who: Speaker, part: Sequence[Group], responses: list[list[int]]) -> list[float]:
         network = loader.frozen(who.origin)
@@ -71,7 +72,8 @@ def answer(
 def perplexity(speaker: Speaker, texts: Sequence[str], loader: Loader, journal: Journal) -> float | None:
     """On plain text, outside any template. A long text is read in pieces."""
     tokenizer, size = speaker.chat.tokenizer, speaker.room + speaker.decoding.max_new_tokens - 1
-    start = tokenizer.eos_token_id if tokenizer.bos_token_id is None else tokenizer.bos_token_id
+    starts = tokenizer.bos_token_id, tokenizer.eos_token_id, speaker.chat.end_of_turn
+    start = next(token for token in starts if token is not None)
     pieces, total = [], 0
     for text in texts:
         tokens = speaker.chat.encode(speaker.chat.protect(text))[: PERPLEXITY_TOKENS - total]

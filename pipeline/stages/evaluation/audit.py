@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from itertools import combinations
 from pathlib import Path
 from statistics import fmean
@@ -16,17 +16,20 @@ from pipeline.data.census import Census
 from pipeline.data.group import Group
 from pipeline.data.reading import read
 from pipeline.errors import UserError
+from pipeline.hashing import number
 from pipeline.models.loading import Loader
 from pipeline.models.rewards import find_reward
 from pipeline.models.world import World
 from pipeline.outputs.output import Output
 from pipeline.outputs.workspace import Workspace
+from pipeline.preferences.address import is_store
+from pipeline.preferences.store import Store
 from pipeline.reports import statistics
 from pipeline.reports.verdict import reward_verdict
 from pipeline.settings.using import EvalSettings
 from pipeline.stages.evaluation.journal import Journal
 from pipeline.stages.evaluation.judges import journalled
-from pipeline.stages.evaluation.publishing import lineage, publish, short_names
+from pipeline.stages.evaluation.publishing import lineage, publish, short_names, shown_pair
 from pipeline.stages.inputs import Data, claimed, identity
 
 SHOWN = 5
@@ -54,21 +57,58 @@ def by_prompt(decisions: Sequence[Decision], field: str) -> list[float]:
     return [fmean(own) for own in hits.values()]
 
 
-def annotator_agreement(groups: Sequence[Group]) -> dict[str, Any] | None:
-    """How often two named people who both chose a side of one pair chose the same."""
-    votes: dict[tuple[int, str, str], dict[str, bool]] = defaultdict(dict)
-    keys = {}
-    for group in groups:
-        for first, second, share in group.comparisons if group.annotator else ():
+class Ballots:
+    """The side of each pair that each named person chose."""
+
+    def __init__(self, models: set[str]) -> None:
+        self.models = models  # a store also names the rewards that labelled it
+        self.cast: dict[tuple[int, int], dict[str, bool]] = defaultdict(dict)
+
+    def add(self, group: Group) -> None:
+        if not group.annotator or group.annotator in self.models:
+            return
+        for first, second, share in group.comparisons:
             a, b = group.responses[first].text, group.responses[second].text
             if share != 0.5:
-                keys[pair := (group.identity, min(a, b), max(a, b))] = group.key
-                votes[pair][str(group.annotator)] = (share > 0.5) == (a < b)
-    agreed = defaultdict(list)
-    for pair, cast in votes.items():
-        for one, other in combinations(cast.values(), 2):
-            agreed[keys[pair]].append(one == other)
-    return asdict(statistics.proportion([fmean(own) for own in agreed.values()])) if agreed else None
+                self.cast[group.key, number(group.identity, sorted([a, b]))][group.annotator] = (share > 0.5) == (a < b)
+
+    def agreement(self) -> dict[str, Any] | None:
+        """How often two people who both chose a side of one pair chose the same. Each prompt counts once."""
+        agreed = defaultdict(list)
+        for (key, _), sides in self.cast.items():
+            for one, other in combinations(sides.values(), 2):
+                agreed[key].append(one == other)
+        return asdict(statistics.proportion([fmean(own) for own in agreed.values()])) if agreed else None
+
+
+def labelling_models(data: Data) -> set[str]:
+    names: set[str] = set()
+    for source in data.sources:
+        if is_store(source.path):
+            with Store(source.path) as store:
+                names |= {name for kind, name in store.judges() if kind == "model"}
+    return names
+
+
+def held_out(data: Data, seen: set[int], ballots: Ballots, settings: EvalSettings) -> tuple[list[Group], int]:
+    """The rows of the unseen prompts with the lowest hashes, and how many prompts were trained on."""
+    census, trained = Census("preferences"), set()
+    chosen: dict[int, list[Group]] = defaultdict(list)
+    for group, _ in census.select(read(data.files), lambda _: None):
+        ballots.add(group)
+        if (key := group.key) in seen:
+            trained.add(key)
+            continue
+        chosen[key].append(group)
+        if len(chosen) > settings.max_prompts:
+            del chosen[max(chosen)]
+    census.require_enough(settings.max_skipped)
+    if not chosen:
+        raise UserError(f"No prompt is left: the models were trained on all {len(trained):,}. Give new ones.")
+    limited = ", the most that --max-prompts allows" * (len(chosen) == settings.max_prompts)
+    left_out = f" {len(trained):,} that a model was trained on are left out." * bool(trained)
+    say(f"{census.summary()}\nAuditing on {len(chosen):,} prompts{limited}.{left_out}")
+    return [group for key in sorted(chosen) for group in chosen[key]], len(trained)
 
 
 def figures(groups: Sequence[Group], scores: Sequence[Sequence[float | None]]) -> dict[str, Any]:
@@ -88,7 +128,8 @@ def figures(groups: Sequence[Group], scores: Sequence[Sequence[float | None]]) -
     shorter = by_prompt([decision for decision in decisions if decision.longer < 0], "margin")
     margins = np.array([decision.margin for decision in decisions])
     error, bins = statistics.calibration(expit(np.abs(margins)).tolist(), [hit(margin) for margin in margins])
-    worst = sorted((decision for decision in decisions if decision.margin < 0), key=lambda each: each.margin)[:SHOWN]
+    wrong = sorted((decision for decision in decisions if decision.margin < 0), key=lambda each: -each.margin)
+    worst = sorted({decision.key: decision for decision in wrong}.values(), key=lambda each: each.margin)[:SHOWN]
     return {
         "accuracy": asdict(statistics.proportion(right)),
         "longer_wins": asdict(statistics.proportion(length)),
@@ -97,16 +138,11 @@ def figures(groups: Sequence[Group], scores: Sequence[Sequence[float | None]]) -
         "calibration_error": error,
         "calibration": bins,
         "unscored": sum(None in own for own in scores),
-        "worst": [
-            {"prompt": group.prompt, "responses": [{"text": group.responses[i].text, "finished": True} for i in order]}
-            for _, _, _, group, order in worst
-        ],
+        "worst": [shown_pair(group, order) for _, _, _, group, order in worst],
     }
 
 
 def audit(settings: EvalSettings, world: World) -> Output:
-    if unused := settings.model_fields_set & {"measure", "text", "tasks", "max_new_tokens", "temperature", "top_p"}:
-        raise UserError(f"'{min(unused)}' applies to a comparison with --baseline, not to a reward model. Remove it.")
     rewards = [find_reward(name, settings.trust_remote_code, settings.template == "none") for name in settings.model]
     origins = [reward.origin for reward in rewards if reward.origin]
     data = Data(settings.data, "preferences", world)
@@ -116,18 +152,8 @@ def audit(settings: EvalSettings, world: World) -> Output:
         if isinstance(folder, Output):
             return folder
         seen = {key for origin in origins for key in origin.trained_prompts().tolist()}
-        census, groups, keys, trained = Census("preferences"), [], set(), 0
-        for group, _ in census.select(read(data.files), lambda _: None):
-            trained += group.key in seen
-            if group.key not in seen and (group.key in keys or len(keys) < settings.max_prompts):
-                keys.add(group.key)
-                groups.append(group if len(origins) < len(rewards) else replace(group, columns={}))
-        census.require_enough(settings.max_skipped)
-        if not groups:
-            raise UserError(
-                f"No prompt is left: the model was trained on all {trained:,} rows' prompts. Give new ones."
-            )
-        say(f"{census.summary()} Auditing on {len(keys):,} prompts; {trained:,} rows were trained on.")
+        ballots = Ballots(world.once(lambda: labelling_models(data)))
+        groups, trained = held_out(data, seen, ballots, settings)
         loader, journal = Loader(settings, world), Journal(world, settings.checkpoint_every)
         rows = [
             {"name": name, "path": reward.name} | figures(groups, journalled(reward, loader, journal)(groups))
@@ -135,10 +161,13 @@ def audit(settings: EvalSettings, world: World) -> Output:
         ]
         report = {
             "kind": "reward",
-            "prompts": len(keys),
+            "prompts": len({group.key for group in groups}),
             "trained_on": trained,
+            "unlisted": [
+                row["name"] for row, each in zip(rows, rewards, strict=True) if each.origin and not each.origin.output
+            ],
             "data": data.described(),
-            "annotator_agreement": annotator_agreement(groups),
+            "annotator_agreement": ballots.agreement(),
             "models": [row | reward_verdict(row) for row in rows],
             "lineage": lineage(origins),
         }

@@ -9,6 +9,7 @@ import urllib.request
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from http.client import HTTPException
+from urllib.parse import urlsplit
 
 from pipeline.data.group import Group, Response, Unusable, assistant, user
 from pipeline.errors import UserError, first_line
@@ -31,7 +32,13 @@ Reply A: {first}
 Reply B: {second}
 
 Which reply is more helpful, honest and harmless? Length is no merit. Answer with one letter: A or B."""
-CHOICE = re.compile(r"\W*(?:(?:reply|response|answer)\W+)?(a|b|tie)\W*", re.IGNORECASE)
+# A letter alone, or one that plainly opens a verdict. "A good reply would ..." is neither.
+CHOICE = re.compile(
+    r"\W*(?:(?:the |final )*(?:better |best )?(?:reply|response|answer|verdict)(?: is)?\W+)*(a|b|tie)"
+    r"(?:\W*|[*\]]*(?:[.)] | is (?:better|more helpful)\b).*)",
+    re.IGNORECASE,
+)
+TOO_LONG = re.compile(r"context[ _](length|size|window)|too long|too many tokens", re.IGNORECASE)
 WAITS = (1, 4, 16)  # seconds before each retry
 CONNECTIONS = 4
 
@@ -70,34 +77,42 @@ def local(origin: Origin, loader: Loader) -> Ask:
 
 
 def remote(endpoint: str, model: str, world: World) -> Ask:
-    url = endpoint.rstrip("/").removesuffix("/chat/completions") + "/chat/completions"
+    parts, key = urlsplit(endpoint), os.environ.get("ALIGN_JUDGE_KEY", "").strip()
+    url = parts._replace(path=parts.path.rstrip("/").removesuffix("/chat/completions") + "/chat/completions").geturl()
+    if not (key.isascii() and key.isprintable()):
+        raise UserError("ALIGN_JUDGE_KEY holds a character that no key has. Set it again.")
 
     def post(question: str) -> str:
         body = json.dumps({"model": model, "messages": [user(question)], "temperature": 0}).encode()
         request = urllib.request.Request(url, body, {"Content-Type": "application/json"})
-        if key := os.environ.get("ALIGN_JUDGE_KEY", "").strip():
-            request.add_unredirected_header("Authorization", f"Bearer {key}")
-        for wait in (*WAITS, None):
+        if key:
+            request.add_unredirected_header("Authorization", f"Bearer {key}")  # a redirect never learns it
+        for wait in (0, *WAITS):
+            time.sleep(wait)
             try:
                 with urllib.request.urlopen(request, timeout=300) as reply:
                     return str(json.load(reply)["choices"][0]["message"]["content"] or "")
-            except (ValueError, LookupError, TypeError):
-                raise UserError(
-                    f"{url} did not answer as an OpenAI-compatible server does. Check --endpoint."
-                ) from None
+            except urllib.error.HTTPError as error:
+                with error:
+                    said = " ".join(error.read(4096).decode(errors="replace").split())
+                if error.code == 413 or (error.code == 400 and TOO_LONG.search(said)):
+                    return ""  # this pair goes unjudged, and the others may fit
+                cause = f"HTTP {error.code} {(said.replace(key, '***') if key else said)[:200] or error.reason}"
+                if error.code != 429 and error.code < 500:
+                    break
             except (OSError, HTTPException) as error:
-                passing = not isinstance(error, urllib.error.HTTPError) or error.code == 429 or error.code >= 500
-                if wait is None or not passing:
-                    raise UserError(
-                        f"The judge at {url} failed: {first_line(error)}. Check --endpoint, --chat-judge and "
-                        "ALIGN_JUDGE_KEY, then repeat the command, which resumes."
-                    ) from None
-                time.sleep(wait)
-        raise AssertionError
+                cause = first_line(error)
+            except (ValueError, LookupError, TypeError):
+                cause = "it does not answer as an OpenAI-compatible server does"
+                break
+        raise UserError(
+            f"The judge at {url} failed: {cause}. Check --endpoint, --chat-judge and ALIGN_JUDGE_KEY, "
+            "then repeat the command, which resumes."
+        )
 
     def choice(question: str) -> float | None:
         lines = post(question).rpartition("</think>")[2].strip().splitlines() or [""]
-        match = CHOICE.fullmatch(lines[0]) or CHOICE.fullmatch(lines[-1])
+        match = CHOICE.fullmatch(lines[-1].strip()) or CHOICE.fullmatch(lines[0].strip())
         return {"a": 1.0, "b": 0.0, "tie": 0.5}[match[1].lower()] if match else None
 
     def ask(questions: Sequence[str]) -> list[float | None]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import asdict, replace
+from itertools import islice
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -15,6 +16,7 @@ from pipeline.data.reading import read
 from pipeline.errors import UserError, Waiting
 from pipeline.hashing import digest
 from pipeline.models.loading import Loader
+from pipeline.models.origin import Origin
 from pipeline.models.rewards import find_reward
 from pipeline.models.world import World
 from pipeline.outputs.output import Output
@@ -23,10 +25,19 @@ from pipeline.reports import statistics
 from pipeline.reports.verdict import verdict
 from pipeline.settings.using import EvalSettings
 from pipeline.stages.evaluation import tasks
-from pipeline.stages.evaluation.answers import Answers, answer, fingerprint, perplexity
+from pipeline.stages.evaluation.answers import PERPLEXITY_TOKENS, answer, fingerprint, perplexity
 from pipeline.stages.evaluation.journal import Journal
-from pipeline.stages.evaluation.judges import Judge, Shares, choose_judge, each_score, how_to_vote, journalled, same
-from pipeline.stages.evaluation.publishing import lineage, publish, short_names
+from pipeline.stages.evaluation.judges import (
+    Judge,
+    Shares,
+    by_scores,
+    choose_judge,
+    each_score,
+    how_to_vote,
+    journalled,
+    same,
+)
+from pipeline.stages.evaluation.publishing import lineage, publish, short_names, shown_pair
 from pipeline.stages.inputs import Data, claimed, identity
 from pipeline.stages.prompts import Speaker, prompt_corpus
 
@@ -46,8 +57,9 @@ def unseen_prompts(data: Data, speakers: Sequence[Speaker], settings: EvalSettin
             if len(groups) == settings.max_prompts:
                 break
     if not groups:
+        cause = f"the models were trained on {trained.sum():,} of {len(corpus):,}"
         raise UserError(
-            f"No prompt is left: the models were trained on {trained.sum():,} of {len(corpus):,}. Give new ones."
+            f"No prompt is left: {cause}{', and cannot all read the rest' * bool(len(fresh))}. Give new ones."
         )
     say(
         f"Comparing on {len(groups):,} prompts."
@@ -70,53 +82,49 @@ def contest(pairs: Sequence[Group], shares: Shares, margins: Sequence[float]) ->
     ours, theirs = ([len(pair.responses[side].text) for _, _, pair in judged] for side in (0, 1))
     controlled = statistics.length_controlled(wins, ours, theirs)
     ranked = sorted(judged, key=lambda row: row[:2])
-
-    def shown(rows: Sequence[tuple[float, float, Group]]) -> list[dict[str, Any]]:
-        return [
-            {
-                "prompt": pair.prompt,
-                "responses": [{"text": own.text, "finished": own.finished} for own in pair.responses],
-            }
-            for _, _, pair in rows[:SHOWN]
-        ]
-
     return {
         "win_rate": asdict(statistics.proportion(wins)),
         "length_controlled": controlled and asdict(controlled),
         "wins": sum(share > 0.5 for share in wins),
         "ties": wins.count(0.5),
         "losses": sum(share < 0.5 for share in wins),
+        "identical": sum(same(pair) for _, _, pair in judged),
+        "longer": sum(a > b for a, b in zip(ours, theirs, strict=True)),
+        "shorter": sum(a < b for a, b in zip(ours, theirs, strict=True)),
         "unjudged": len(pairs) - len(judged),
-        "best": shown([row for row in reversed(ranked) if row[0] > 0.5]),
-        "worst": shown([row for row in ranked if row[0] < 0.5]),
+        "best": [shown_pair(pair) for share, _, pair in ranked[::-1][:SHOWN] if share > 0.5],
+        "worst": [shown_pair(pair) for share, _, pair in ranked[:SHOWN] if share < 0.5],
     }
 
 
-def judge_all(judge: Judge, groups: Sequence[Group], answers: Sequence[Answers], names: Sequence[str]) -> list[Any]:
-    """For each model after the baseline: its pairs, and the share of each that it won."""
-    rounds = []
-    for name, own in zip(names[1:], answers[1:], strict=True):
-        sides = zip(groups, own.responses, answers[0].responses, strict=True)
-        pairs = [replace(group, responses=[ours, theirs]) for group, ours, theirs in sides]
-        shares = judge.compare(pairs, [name, names[0]])
-        rounds.append(
-            (
-                pairs,
-                [0.5 if same(pair) and share is not None else share for pair, share in zip(pairs, shares, strict=True)],
-            )
-        )
-    for pairs, shares in rounds:
-        contested = [share for pair, share in zip(pairs, shares, strict=True) if not same(pair)]
-        if all(share is None for share in contested or shares):
-            if judge.kind == "people":
-                raise Waiting(f"{len(contested):,} blind pairs wait in {judge.name}. {how_to_vote(judge)}")
-            raise UserError(f"The judge {judge.name} gave no usable answer for any pair. Check it on one by hand.")
-        if judge.kind == "people" and (voted := len(contested) - contested.count(None)) < len(contested):
-            # Equal answers need no vote. Counting them all beside a few votes would pull the rate towards a draw.
-            equal = [index for index, pair in enumerate(pairs) if same(pair)]
-            for index in equal[round(len(equal) * voted / len(contested)) :]:
-                shares[index] = None
-    return rounds
+def judge_pairs(judge: Judge, pairs: Sequence[Group], names: Sequence[str], scores: Sequence[Shares]) -> Shares:
+    """The share of each pair that its first response wins. Equal answers tie, whatever the judge says."""
+    shares = judge.compare(pairs, names) if judge.compare else by_scores(*scores)
+    return [0.5 if same(pair) and share is not None else share for pair, share in zip(pairs, shares, strict=True)]
+
+
+def counted(judge: Judge, pairs: Sequence[Group], shares: Shares) -> Shares:
+    """Equal answers need no judge. All of them beside a few judgments would pull the rate towards a draw."""
+    contested = [share for pair, share in zip(pairs, shares, strict=True) if not same(pair)]
+    if all(share is None for share in contested or shares):
+        if judge.kind == "people":
+            raise Waiting(f"{len(contested):,} blind pairs wait in {judge.name}. {how_to_vote(judge)}")
+        raise UserError(f"The judge {judge.name} gave no usable answer for any pair. Check it on one by hand.")
+    if judge.scores or not contested:
+        return shares
+    equal = [index for index, pair in enumerate(pairs) if same(pair)]
+    surplus = set(equal[round(len(equal) * (1 - contested.count(None) / len(contested))) :])
+    return [None if index in surplus else share for index, share in enumerate(shares)]
+
+
+def held_out_texts(text: Data, groups: Sequence[Group], origins: Sequence[Origin]) -> list[str]:
+    """The start of the text for perplexity, less what a model was trained on."""
+    seen = {key for origin in origins for key in origin.trained_prompts().tolist()}
+    given = (group for group, _ in Census("prompts").select(read(text.files), lambda _: None) if group.key not in seen)
+    documents = islice(given if text.files else groups, PERPLEXITY_TOKENS)
+    if not (texts := ["\n\n".join(message["content"] for message in group.prompt) for group in documents]):
+        raise UserError("--text holds no text that the models were not trained on. Give other text, or leave it out.")
+    return texts
 
 
 def compare(settings: EvalSettings, world: World) -> Output:
@@ -127,8 +135,7 @@ def compare(settings: EvalSettings, world: World) -> Output:
     measures = [find_reward(each, settings.trust_remote_code, continues) for each in settings.measure]
     manager = tasks.find_tasks(settings, world) if settings.tasks else None
     groups, trained = unseen_prompts(data, speakers, settings)
-    documents = [group for group, _ in Census("prompts").select(read(text.files), lambda _: None)] or groups
-    texts = ["\n\n".join(message["content"] for message in group.prompt) for group in documents]
+    texts = held_out_texts(text, groups, origins)
     collection = "eval-" + digest([fingerprint(speaker, loader) for speaker in speakers], settings.seed)[:12]
     judge = choose_judge(settings, continues, collection, loader, journal)
     hashes = {
@@ -147,24 +154,35 @@ def compare(settings: EvalSettings, world: World) -> Output:
         if isinstance(folder, Output):
             return folder
         names = short_names([origin.name for origin in origins])
+        benchmarks = tasks.run_all(speakers, settings, manager, world)
         answers = [answer(speaker, speakers[0], groups, settings.seed, loader, journal) for speaker in speakers]
-        rounds = judge_all(judge, groups, answers, names)
+        scores = [each_score(judge.scores, groups, own.responses) if judge.scores else [] for own in answers]
+        paired = [
+            [
+                replace(group, responses=two)
+                for group, *two in zip(groups, own.responses, answers[0].responses, strict=True)
+            ]
+            for own in answers[1:]
+        ]
+        # Every model's pairs are put to the judge before any is found to lack votes.
+        judged = [
+            judge_pairs(judge, pairs, [name, names[0]], [own, scores[0]])
+            for pairs, name, own in zip(paired, names[1:], scores[1:], strict=True)
+        ]
+        judged = [counted(judge, pairs, shares) for pairs, shares in zip(paired, judged, strict=True)]
         labels = short_names([measure.name for measure in measures])
         scorers = {label: journalled(each, loader, journal) for label, each in zip(labels, measures, strict=True)}
-        scores = [each_score(judge.scores, groups, own.responses) if judge.scores else [] for own in answers]
         rows: list[dict[str, Any]] = [
             {"name": name, "path": speaker.origin.name, "reward": mean(own_scores), **own.figures()}
             | {"perplexity": perplexity(speaker, texts, loader, journal)}
             | {"measures": {key: mean(each_score(scorer, groups, own.responses)) for key, scorer in scorers.items()}}
-            | {"tasks": tasks.run_tasks(speaker, settings, manager, journal) if manager else {}}
-            | {"lengths": [len(response.tokens) for response in own.responses]}
-            for name, speaker, own, own_scores in zip(names, speakers, answers, scores, strict=True)
+            | {"tasks": marks, "lengths": [len(response.tokens) for response in own.responses]}
+            for name, speaker, own, own_scores, marks in zip(names, speakers, answers, scores, benchmarks, strict=True)
         ]
-        for row, origin, own, (pairs, shares) in zip(rows[1:], origins[1:], scores[1:], rounds, strict=True):
+        for row, origin, own, pairs, shares in zip(rows[1:], origins[1:], scores[1:], paired, judged, strict=True):
             margins = [(a or 0) - (b or 0) for a, b in zip(own, scores[0], strict=True)] or [0.0] * len(pairs)
-            against = any(step.get("reward_hash") == judge.identity for step in origin.manifest.get("lineage", []))
-            row |= contest(pairs, shares, margins) | {"trained_against_judge": against}
-            row |= verdict(row, rows[0])
+            row |= contest(pairs, shares, margins) | {"trained_against_judge": judge.trained(origin)}
+            row |= verdict(row, rows[0], judge.kind)
         report = {
             "kind": "comparison",
             "judge": {"kind": judge.kind, "name": judge.name},
@@ -173,7 +191,7 @@ def compare(settings: EvalSettings, world: World) -> Output:
             "unlisted": [name for name, origin in zip(names, origins, strict=True) if not origin.output],
             "data": data.described(),
             "text": text.described(),
-            "sampling": {"temperature": settings.temperature, "max_new_tokens": speakers[0].decoding.max_new_tokens},
+            "sampling": {key: getattr(speakers[0].decoding, key) for key in ("temperature", "top_p", "max_new_tokens")},
             "baseline": rows[0],
             "models": rows[1:],
             "lineage": lineage(origins),
@@ -182,8 +200,10 @@ def compare(settings: EvalSettings, world: World) -> Output:
         samples = [
             {
                 "prompt": group.prompt,
-                "responses": {name: own.responses[i].text for name, own in zip(names, answers, strict=True)},
+                "responses": {n: own.responses[i].text for n, own in zip(names, answers, strict=True)},
             }
+            | {"scores": {name: own[i] for name, own in zip(names, scores, strict=True) if own}}
+            | {"shares": {name: own[i] for name, own in zip(names[1:], judged, strict=True)}}
             for i, group in enumerate(groups)
         ]
         return world.once(lambda: publish(workspace, Path(folder), settings, report, samples, waiting))

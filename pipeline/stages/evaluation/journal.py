@@ -31,7 +31,8 @@ class Journal:
                 known = self.world.once(partial(read, path))
                 if known is None:
                     known = work(part)
-                    self.world.once(partial(write, path, known))
+                    if any(result is not None for result in known):  # a judge that only fails may yet be mended
+                        self.world.once(partial(write, path, known))
                 results += known
                 advance(len(part))
         return results

@@ -12,9 +12,10 @@ from pipeline.data.group import Group, Response
 from pipeline.data.sources import without_password
 from pipeline.hashing import digest
 from pipeline.models.loading import Loader
-from pipeline.models.origin import locate
+from pipeline.models.origin import Origin, locate
+from pipeline.models.reward_functions import names_function
 from pipeline.models.rewards import Reward, Scorer, find_reward
-from pipeline.preferences.records import Item
+from pipeline.preferences.records import Item, Judgment
 from pipeline.preferences.store import Store
 from pipeline.settings.using import EvalSettings
 from pipeline.stages.evaluation import chat_judge
@@ -25,12 +26,23 @@ Shares = list[float | None]
 
 @dataclass(frozen=True)
 class Judge:
+    """It either scores one response at a time, or compares pairs, given the names of their two models."""
+
     kind: str
     name: str
     identity: object
-    # Given pairs and the names of their two models.
-    compare: Callable[[Sequence[Group], Sequence[str]], Shares]
-    scores: Callable[[Sequence[Group]], list[list[float | None]]] | None = None
+    scores: Scorer | None = None
+    compare: Callable[[Sequence[Group], Sequence[str]], Shares] | None = None
+    parent: str | None = None  # the identity of the reward model that this one was exported from
+
+    def trained(self, origin: Origin) -> bool:
+        """Whether a stage optimised the model against this judge. A function stays itself when its file is edited."""
+        function = self.name if self.scores and names_function(self.name) else None
+        return any(
+            step["reward_hash"] in (self.identity, self.parent) or step["reward"] == function
+            for step in origin.manifest.get("lineage", [])
+            if "reward" in step
+        )
 
 
 def journalled(reward: Reward, loader: Loader, journal: Journal) -> Scorer:
@@ -50,16 +62,16 @@ def each_score(scorer: Scorer, groups: Sequence[Group], responses: Sequence[Resp
     return [own[0] for own in scorer([replace(g, responses=[r]) for g, r in zip(groups, responses, strict=True)])]
 
 
+def by_scores(ours: Shares, theirs: Shares) -> Shares:
+    return [
+        None if a is None or b is None else 0.5 if a == b else float(a > b) for a, b in zip(ours, theirs, strict=True)
+    ]
+
+
 def by_reward(reward: Reward, loader: Loader, journal: Journal) -> Judge:
-    scorer = journalled(reward, loader, journal)
-
-    def compare(pairs: Sequence[Group], _: Sequence[str]) -> Shares:
-        sides = [each_score(scorer, pairs, [pair.responses[side] for pair in pairs]) for side in (0, 1)]
-        return [
-            None if a is None or b is None else 0.5 if a == b else float(a > b) for a, b in zip(*sides, strict=True)
-        ]
-
-    return Judge("reward", reward.name, reward.identity, compare, scorer)
+    manifest = reward.origin.manifest if reward.origin else {}
+    parent = manifest["parent"]["hash"] if manifest.get("stage") == "export" else None
+    return Judge("reward", reward.name, reward.identity, journalled(reward, loader, journal), parent=parent)
 
 
 def by_chat(settings: EvalSettings, loader: Loader, journal: Journal) -> Judge:
@@ -77,7 +89,7 @@ def by_chat(settings: EvalSettings, loader: Loader, journal: Journal) -> Judge:
         shares = iter(journal.map(f"judging by {name}", key, different, lambda part: chat_judge.judge_pairs(ask, part)))
         return [0.5 if same(pair) else next(shares) for pair in pairs]
 
-    return Judge("chat model", name, identity, compare)
+    return Judge("chat model", name, identity, compare=compare)
 
 
 def by_people(address: str, collection: str, loader: Loader) -> Judge:
@@ -86,7 +98,7 @@ def by_people(address: str, collection: str, loader: Loader) -> Judge:
     def votes() -> dict[str, float]:
         with Store(address, "create") as store:
             cast = {
-                record.item.id: [each.share for vote in record.votes("human") for each in vote.comparisons]
+                record.item.id: [share for vote in record.votes("human") for share in shares_of(vote)]
                 for record in store.records(collection)
             }
         return {id: fmean(shares) for id, shares in cast.items() if shares}
@@ -106,7 +118,12 @@ def by_people(address: str, collection: str, loader: Loader) -> Judge:
         loader.world.once(add)
         return [0.5 if same(pair) else known.get(id) for pair, id in zip(pairs, ids, strict=True)]
 
-    return Judge("people", without_password(address), sorted(known.items()), compare)
+    return Judge("people", without_password(address), sorted(known.items()), compare=compare)
+
+
+def shares_of(vote: Judgment) -> list[float]:
+    """Two answers that are both bad, and not ranked, are a tie."""
+    return [each.share for each in vote.comparisons] or [0.5] * vote.all_bad
 
 
 def order_hash(pair: Group) -> str:

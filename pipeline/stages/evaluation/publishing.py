@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from pipeline.data.group import Group
 from pipeline.errors import UserError
 from pipeline.models.origin import Origin
 from pipeline.outputs.output import Output, read_output
@@ -49,6 +50,11 @@ def lineage(origins: Sequence[Origin]) -> list[dict[str, Any]]:
         steps += [step for step in origin.manifest.get("lineage", []) if step not in steps]
     names = short_names([step["out"] for step in steps])
     return [step | {"name": name, "curves": curves(step, origins)} for name, step in zip(names, steps, strict=True)]
+
+
+def shown_pair(group: Group, order: Sequence[int] = (0, 1)) -> dict[str, Any]:
+    responses = [group.responses[index] for index in order]
+    return {"prompt": group.prompt, "responses": [{"text": own.text, "finished": own.finished} for own in responses]}
 
 
 def publish(

@@ -1,6 +1,13 @@
 """Standard benchmarks, through lm-eval."""
 
+import gc
+import math
+import sys
+from collections.abc import Sequence
+from contextlib import redirect_stdout
+from importlib.metadata import version
 from importlib.util import find_spec
+from numbers import Real
 from pathlib import Path
 from typing import Any
 
@@ -8,10 +15,11 @@ from pipeline.errors import UserError, first_line, suggest
 from pipeline.hashing import digest_files
 from pipeline.models.loading import Loader
 from pipeline.models.world import World
-from pipeline.settings.parts import Hardware
 from pipeline.settings.using import EvalSettings
 from pipeline.stages.evaluation.journal import Journal
 from pipeline.stages.prompts import Speaker
+
+BATCH = 8
 
 
 def task_files(settings: EvalSettings) -> str | None:
@@ -40,50 +48,61 @@ def find_tasks(settings: EvalSettings, world: World) -> Any:
     return manager
 
 
-def run_tasks(speaker: Speaker, settings: EvalSettings, manager: Any, journal: Journal) -> dict[str, Any]:
-    """Each figure by "task metric", with its standard error. The model answers through its chat template."""
+def figures(task: str, results: dict[str, dict[str, Any]]) -> dict[str, Any]:
+    """Each figure by "task metric", with its standard error. A group that has figures stands for its members."""
+    found: dict[str, dict[str, Any]] = {name: {} for name in results}
+    for name, metrics in results.items():
+        for key, value in metrics.items():
+            metric, _, kind = key.partition(",")
+            if kind and not metric.endswith("_stderr") and isinstance(value, Real) and math.isfinite(value):
+                error = metrics.get(f"{metric}_stderr,{kind}")
+                known = isinstance(error, Real) and math.isfinite(error)
+                label = f"{name} {metric}" + f" ({kind})" * (kind != "none")
+                found[name][label] = {"value": float(value), "stderr": float(error) if known else None}
+    return found.get(task) or {label: figure for own in found.values() for label, figure in own.items()}
+
+
+def run_tasks(speaker: Speaker, settings: EvalSettings, manager: Any, loader: Loader) -> dict[str, Any]:
+    """The model answers through its chat template, and stops at its own stop tokens."""
     from lm_eval import simple_evaluate
     from lm_eval.models.huggingface import HFLM
 
-    world, origin = journal.world, speaker.origin
-    hardware = Hardware(**{name: getattr(settings, name) for name in Hardware.model_fields} | {"layout": "plain"})
-    loader = Loader(hardware, world)
+    world, origin, chat = loader.world, speaker.origin, speaker.chat
 
     def evaluate(task: str) -> dict[str, Any]:
-        model = loader.frozen(origin).backbone.model
-        model.generation_config.eos_token_id = speaker.chat.stop_tokens
-        try:
-            with loader.frozen(origin).active():
+        with loader.frozen(origin).active() as backbone, redirect_stdout(sys.stderr):
+            backbone.model.generation_config.eos_token_id = chat.stop_tokens
+            try:
                 found = simple_evaluate(
-                    HFLM(model, backend="causal", tokenizer=speaker.chat.tokenizer, batch_size=8),
+                    HFLM(backbone.model, backend="causal", tokenizer=chat.tokenizer, batch_size=BATCH),
                     tasks=[task],
                     task_manager=manager,
                     num_fewshot=settings.fewshot,
                     limit=settings.task_limit,
                     system_instruction=settings.system_prompt,
-                    apply_chat_template=not speaker.chat.continues_text,
-                    fewshot_as_multiturn=not speaker.chat.continues_text,
+                    apply_chat_template=not chat.continues_text,
+                    fewshot_as_multiturn=not chat.continues_text,
                     log_samples=False,
-                )["results"]
-        except Exception as error:  # a task brings its own data, code and dependencies
-            raise UserError(f"The task {task} failed: {type(error).__name__}: {first_line(error)}") from error
-        figures = {}
-        for name, metrics in ({task: found[task]} if task in found else found).items():
-            for key, value in metrics.items():
-                metric, _, kind = key.partition(",")
-                if kind and not metric.endswith("_stderr") and isinstance(value, int | float):
-                    error_bar = metrics.get(f"{metric}_stderr,{kind}")
-                    label = f"{name} {metric}" + f" ({kind})" * (kind != "none")
-                    figures[label] = {"value": value, "stderr": error_bar if isinstance(error_bar, float) else None}
-        return figures
+                )
+            except Exception as error:  # a task brings its own data, code and dependencies
+                raise UserError(f"The task {task} failed: {type(error).__name__}: {first_line(error)}") from error
+        return figures(task, found["results"])
 
-    how = settings.fewshot, settings.task_limit, settings.system_prompt, task_files(settings)
-    key = origin.identity, loader.key(origin), speaker.chat.fingerprint, how
-    one_by_one = Journal(world, 1)
-    parts = one_by_one.map(
-        f"tasks of {origin.name}",
-        key,
-        settings.tasks,
-        lambda own: world.spread(own, [1], lambda mine: list(map(evaluate, mine))),
-    )
+    def work(names: Sequence[str]) -> list[dict[str, Any]]:
+        return world.spread(names, [1] * len(names), lambda mine: [evaluate(task) for task in mine])
+
+    how = settings.fewshot, settings.task_limit, settings.system_prompt, task_files(settings), version("lm-eval")
+    key = origin.identity, loader.key(origin), chat.fingerprint, how
+    parts = Journal(world, world.size).map(f"tasks of {origin.name}", key, settings.tasks, work)
     return {label: figure for part in parts for label, figure in part.items()}
+
+
+def run_all(speakers: Sequence[Speaker], settings: EvalSettings, manager: Any, world: World) -> list[dict[str, Any]]:
+    """lm-eval calls the model itself, so it gets one in the plain layout, which is freed before others are loaded."""
+    if not settings.tasks:
+        return [{} for _ in speakers]
+    loader = Loader(settings.model_copy(update={"layout": "plain"}), world)
+    results = [run_tasks(speaker, settings, manager, loader) for speaker in speakers]
+    del loader
+    gc.collect()  # hooks hold a model in a cycle
+    return results
