@@ -1,6 +1,6 @@
 """The store under load: are confirmed judgments safe when processes die, and how long does an annotator wait?
 
-    python benchmarks/store.py [--postgres URL] [--only crashes|latency]
+    python benchmarks/store.py [--postgres URL] [--only crashes|latency] [--items N ...] [--judgments N]
 
 With a URL, each run works in a schema of its own, which it drops afterwards.
 """
@@ -144,10 +144,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--postgres", metavar="URL")
     parser.add_argument("--only", choices=["crashes", "latency"])
+    parser.add_argument("--items", type=int, nargs="+", default=[10_000, 100_000], help="each at least 700")
     parser.add_argument("--judgments", type=int, default=10_000)
     options = parser.parse_args()
     if options.only != "crashes":
-        for items in (10_000, 100_000):
+        for items in options.items:
             with empty_address(options.postgres) as address:
                 print(json.dumps(latency(address, items)), flush=True)
     if options.only != "latency":

@@ -23,6 +23,7 @@ SYNONYMS = {
     "history": ("history",),
 }
 NUMBERED = re.compile(r"(response|answer|completion|output|conversation|rank|score)_?([a-z](?<=_.)|\d{1,3})")
+VOTER = re.compile(r"(annotator|rater)_?\d{1,3}")  # a column of one person's winners
 # Where a row has several of these, each may hold a part of what was asked.
 PROMPT_PARTS = ("instruction", "question", "query", "problem", "context")
 

@@ -18,7 +18,7 @@ from pipeline.data.assembly import (
     response,
     responses,
 )
-from pipeline.data.columns import NUMBERED, SYNONYMS, labels, plain_name
+from pipeline.data.columns import NUMBERED, SYNONYMS, VOTER, labels, plain_name
 from pipeline.data.group import Comparison, Group, Malformed, Message, Response, Unusable, from_scores
 from pipeline.data.trees import read_tree
 from pipeline.data.values import blank, items, numeric, record, show, text
@@ -84,7 +84,19 @@ def common_opening(first: str, second: str) -> str:
 
 
 def read_numbered(row: Row) -> Iterator[Group]:
-    """One column for each response, with a winner or with a rank or score column each."""
+    """One column for each response. A row with a column of winners for each annotator gives a group for each vote."""
+    voters = [name for name in row if VOTER.fullmatch(name) and not blank(row[name])]
+    if not voters or any(name.startswith(("winner", "rank_", "score_")) for name in row):
+        yield numbered_group(row)
+        return
+    for name in voters:
+        # PandaLM, known by its cmp_key, writes a tie as 0. Elsewhere 0 may as well mean the first response.
+        tied = "cmp_key" in row and text(row[name]).strip() == "0"
+        yield numbered_group({**row, "annotator": name, "winner": "tie" if tied else row[name]})
+
+
+def numbered_group(row: Row) -> Group:
+    """The votes are a winner, or a rank or score column for each response."""
     names = labels(row)
     turns, listed = alternatives(row, [row[f"response_{name}"] for name in names])
     votes: list[Comparison] = []
@@ -99,7 +111,7 @@ def read_numbered(row: Row) -> Iterator[Group]:
         votes = [Comparison(best, other, 1.0) for other in range(len(names)) if other != best]
     elif kind := next((kind for kind in ("rank", "score") if f"{kind}_{names[0]}" in row), None):
         votes = ranking([row.get(f"{kind}_{name}") for name in names], len(names), lowest_wins=kind == "rank")
-    yield build(row, turns, listed, comparisons=votes, all_bad=verdict in BAD_TIES)
+    return build(row, turns, listed, comparisons=votes, all_bad=verdict in BAD_TIES)
 
 
 def winner(verdict: str, names: list[str], written: Any) -> int:
@@ -165,7 +177,7 @@ def read_label_studio(row: Row) -> Iterator[Group]:
         if choice != "none"  # the annotator took the selection back
     ]
     for vote in votes or [{}]:
-        yield from read_numbered({**row, **vote})
+        yield numbered_group({**row, **vote})
 
 
 def voter(value: Any) -> Any:
@@ -211,4 +223,4 @@ def recognise(columns: tuple[str, ...]) -> Shape | None:
 def known(name: str) -> bool:
     """Whether some shape reads a column of this name."""
     marks = name != "numbered" and any(name in candidate.columns for candidate in SHAPES)
-    return marks or name in SYNONYMS or bool(NUMBERED.fullmatch(name))
+    return marks or name in SYNONYMS or bool(NUMBERED.fullmatch(name) or VOTER.fullmatch(name))

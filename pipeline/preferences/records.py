@@ -8,6 +8,8 @@ from datetime import UTC, date, datetime
 from typing import Any, Literal, Self, get_args
 from uuid import uuid4
 
+from pipeline.data import shapes
+from pipeline.data.columns import SYNONYMS, plain_name
 from pipeline.data.group import Comparison, Group, Response
 from pipeline.data.values import show
 from pipeline.errors import UserError
@@ -19,6 +21,12 @@ RANKABLE = range(2, 10)  # the page has one digit key for each response
 LABEL_CHARACTERS = 200
 WRITTEN_CHARACTERS = 100_000
 COMMENT_CHARACTERS = 10_000
+
+ID_COLUMNS = ("item_id", "id", "idx", "uid", "uuid")
+# What an item or a judgment holds in its own way. A reference answer beside the responses is neither.
+SPENT_COLUMNS = {*ID_COLUMNS, "", "align", "all_bad"} | {
+    name for ours, names in SYNONYMS.items() if ours != "response" for name in names
+}
 
 GUIDELINES = """\
 Rank the responses by how well each serves the person who asked.
@@ -55,6 +63,17 @@ def fingerprint(group: Group) -> str:
     return digest(group.prompt, group.tools, sorted(spellings(group)))
 
 
+def other_columns(group: Group) -> dict[str, Any]:
+    """The columns that a reward function may ask for, as plain JSON. None of them changes how a group is read."""
+
+    def spare(name: str) -> bool:
+        read = name in SPENT_COLUMNS or shapes.known(name) or name.startswith(("winner_", "score_"))
+        return name in SYNONYMS["response"] or not read
+
+    kept = {name: value for name, value in group.columns.items() if spare(plain_name(name))}
+    return dict(json.loads(json.dumps(kept, default=str), parse_constant=lambda _: None))
+
+
 @dataclass(frozen=True, slots=True)
 class Item:
     """A prompt and its responses, without any opinion of them."""
@@ -75,7 +94,8 @@ class Item:
         check_label("id", id or "")
         check_label("collection", collection)
         responses = [Response(response.message, response.finished) for response in group.responses]
-        bare = Group(group.prompt, responses, tools=group.tools, conversational=group.conversational)
+        columns = other_columns(group)
+        bare = Group(group.prompt, responses, tools=group.tools, conversational=group.conversational, columns=columns)
         return cls(id or digest(fingerprint(bare), collection)[:20], bare, tuple(origins), collection)
 
 

@@ -35,4 +35,4 @@ def to_row(group: Group) -> dict[str, Any]:
         response.message if isinstance(written, str) and holds_messages(written) else written
         for written, response in zip(row["responses"], group.responses, strict=True)
     ]
-    return row
+    return row | group.columns

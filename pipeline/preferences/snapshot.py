@@ -30,14 +30,14 @@ NOTHING = {
 }
 
 
-def as_files(sources: Sequence[Source], use: Use = "groups") -> list[Source]:
+def as_files(sources: Sequence[Source], use: Use = "groups", quiet: bool = False) -> list[Source]:
     """Replace each store by its snapshot.
 
     `groups` gives a row for each current vote, and one for each item without a vote. The other uses leave out what
     is merely not ranked yet, which a stage would count as lost rows, and `prompts` and `demonstrations` give an item
     once however many people saw it.
     """
-    return [snapshot(source, use) if is_store(source.path) else source for source in sources]
+    return [snapshot(source, use, quiet) if is_store(source.path) else source for source in sources]
 
 
 def pinned(sources: Sequence[Source]) -> list[Source]:
@@ -66,7 +66,7 @@ def last_number(store: "Store", source: Source) -> int:
     return latest if source.until is None else source.until
 
 
-def snapshot(source: Source, use: Use) -> Source:
+def snapshot(source: Source, use: Use, quiet: bool) -> Source:
     with open_store(source) as store:
         until = last_number(store, source)
         without = left_out(source.without, [name for _, name in store.judges()]) if source.without else set()
@@ -78,7 +78,8 @@ def snapshot(source: Source, use: Use) -> Source:
     if not rows:
         filters = " with these options" if source.labels or source.without or source.until is not None else ""
         raise UserError(f"{store.name}{filters} holds no {NOTHING[use]}.")
-    say(f"{store.name}: {rows:,} rows, as of number {until}. Add ,until={until} to read the same again.")
+    if not quiet:
+        say(f"{store.name}: {rows:,} rows, as of number {until}. Add ,until={until} to read the same again.")
     return Source(path=str(path))
 
 
@@ -97,8 +98,12 @@ def left_out(joined: str, known: Sequence[str]) -> set[str]:
 
 def counted(record: Record, human_only: bool, without: set[str]) -> list[Judgment]:
     """Everyone sees a gold item, as a check on them, so it trains once, with the lead's answer."""
-    votes = record.votes("human") if human_only else record.votes("human", "model")
-    return record.votes("gold") or [vote for vote in votes if vote.annotator not in without]
+    kinds = ("human",) if human_only else ("human", "model")
+    answers = [each for each in record.current if each.kind in kinds and each.annotator not in without]
+    votes = [each for each in answers if not each.skipped]
+    # Someone who flags a response as harmful may well skip the rest of the item.
+    objections = [flag for each in answers if each.skipped for flag in each.flags]
+    return record.votes("gold") or [replace(vote, flags=[*vote.flags, *objections]) for vote in votes]
 
 
 def groups(item: Item, votes: Sequence[Judgment], use: Use) -> list[Group]:

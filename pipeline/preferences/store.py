@@ -234,7 +234,7 @@ def positions(offered: Item, stored: Item) -> list[int]:
 def item_row(item: Item) -> dict[str, Any]:
     group = item.group
     responses = [{"message": response.message, "finished": response.finished} for response in group.responses]
-    content = {"prompt": group.prompt, "responses": responses, "tools": group.tools}
+    content = {"prompt": group.prompt, "responses": responses, "tools": group.tools, "columns": group.columns}
     return {
         "number": item.number,
         "id": item.id,

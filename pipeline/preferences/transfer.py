@@ -16,13 +16,12 @@ from pipeline.data.sources import Source
 from pipeline.errors import UserError
 from pipeline.hashing import digest
 from pipeline.preferences.address import is_store
-from pipeline.preferences.records import RANKABLE, Item, Judgment, Kind, Record, spellings
+from pipeline.preferences.records import ID_COLUMNS, RANKABLE, Item, Judgment, Kind, Record, spellings
 from pipeline.preferences.rows import judged, to_row
 from pipeline.preferences.store import IdTaken, Store
 from pipeline.settings.parsing import explain
 from pipeline.settings.preferences import ExportSettings, ImportSettings, PlanSettings
 
-ID_COLUMNS = ("item_id", "id", "idx", "uid", "uuid")
 DETAILS = ("key", "kind", "at", "seconds", "shown", "skipped", "written", "comment")
 
 
@@ -101,6 +100,7 @@ class Intake:
 
     kind: Kind
     id_prefix: str = ""
+    own_ids: bool = True
     records: list[Record] = field(default_factory=list)
     plan: dict[str, Any] = field(default_factory=dict)
     unreadable: Counter[str] = field(default_factory=Counter)
@@ -135,7 +135,8 @@ class Intake:
 
     def convert(self, group: Group, repeats: defaultdict[str, int]) -> Record:
         columns = {plain_name(name): value for name, value in group.columns.items()}
-        own = next((values.text(columns[name]) for name in ID_COLUMNS if not values.blank(columns.get(name))), "")
+        ids = (columns[name] for name in ID_COLUMNS if self.own_ids and not values.blank(columns.get(name)))
+        own = values.text(next(ids, "")).strip()
         extras = Extras.model_validate(columns["align"] if isinstance(columns.get("align"), dict) else {})
         item = Item.of(group, own and self.id_prefix + own, extras.origins, extras.collection)
         flags = [(index, flag) for index, response in enumerate(group.responses) for flag in response.flags]
@@ -175,12 +176,16 @@ class Imported:
     rows: int
     new_items: int
     new_judgments: int
+    unranked: int
     not_rankable: int
     unreadable: dict[str, int]
     losses: str
 
     def __str__(self) -> str:
         lines = [f"{self.rows:,} rows: {self.new_items:,} new items and {self.new_judgments:,} new judgments."]
+        if self.unranked:
+            hint = "If a column has it, write PATH,winner=COLUMN or PATH,ranks=COLUMN."
+            lines.append(f"{self.unranked:,} rows hold no ranking. {hint}")
         if self.not_rankable:
             lines.append(f"{self.not_rankable:,} items are kept but not shown to people, who rank 2 to 9 responses.")
         if self.losses:
@@ -192,7 +197,7 @@ class Imported:
 
 
 def import_data(settings: ImportSettings) -> Imported:
-    intake = Intake(settings.labelled_by, settings.id_prefix)
+    intake = Intake(settings.labelled_by, settings.id_prefix, settings.own_ids)
     for source in settings.data:
         intake.take(source)
     if not any(record.judgments or len(record.item.group.responses) > 1 for record in intake.records):
@@ -202,7 +207,9 @@ def import_data(settings: ImportSettings) -> Imported:
         try:
             added = store.merge(intake.records, intake.plan)
         except IdTaken as error:
-            raise UserError(f"{error} If another data set has these ids, add --id-prefix. Nothing was added.") from None
+            remedy = "If another data set has these ids, add --id-prefix; if they name prompts, --no-own-ids."
+            raise UserError(f"{error} {remedy} Nothing was added.") from None
     odd = {record.item.id for record in intake.records if len(record.item.group.responses) not in RANKABLE}
     rows = len(intake.records) + intake.unreadable.total()
-    return Imported(store.name, rows, added.items, added.judgments, len(odd), dict(intake.unreadable), intake.losses())
+    unranked = sum(not record.judgments and record.item.id not in odd for record in intake.records)
+    return Imported(store.name, rows, *added, unranked, len(odd), dict(intake.unreadable), intake.losses())

@@ -23,6 +23,8 @@ class ImportSettings(StoreSettings):
     """Who gave the rankings. A store's export says so itself."""
     id_prefix: str = Field("", max_length=50)
     """Put before each row's own id, to keep apart data sets that use the same ids."""
+    own_ids: bool = True
+    """A row's id column identifies its item. Without this, or without such a column, its content does."""
 
 
 class ExportSettings(StoreSettings):

@@ -16,7 +16,7 @@ from pipeline.data.reading import read
 from pipeline.data.sources import Source
 from pipeline.data.uses import Use
 from pipeline.errors import UserError
-from pipeline.preferences.snapshot import as_files
+from pipeline.preferences.snapshot import as_files, pinned
 from pipeline.settings.data import CheckSettings
 
 if TYPE_CHECKING:
@@ -114,10 +114,11 @@ def abridged(text: str) -> str:
 
 
 def run(settings: CheckSettings) -> Report:
-    likely, columns = glance(as_files(settings.data))
+    data = pinned(settings.data)
+    likely, columns = glance(as_files(data, quiet=True))
     stage = likely if settings.stage == "auto" else settings.stage
     use, purpose = STAGES[stage]
-    sources = as_files(settings.data, use)
+    sources = as_files(data, use)
     example: list[list[Span]] = []
     if settings.model is None:
         census = Census(use)

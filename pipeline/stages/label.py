@@ -14,16 +14,19 @@ from pipeline.settings.using import LabelSettings
 CHUNK = 64  # items stored at once
 
 
-def judge_name(reward: Reward) -> str:
-    """A retrained reward is another judge, whatever its folder is called."""
-    return f"{reward.name[-150:]}@{reward.identity[:8]}"
+def judge_name(reward: Reward, store: Store) -> str:
+    """A reward is known by its content: a retrained one is another judge, and a moved one does not vote again."""
+    mark = f"@{reward.identity[:8]}"
+    known = (name for kind, name in store.judges() if kind == "model" and name.endswith(mark))
+    return next(known, reward.name[-150:] + mark)
 
 
 def run(settings: LabelSettings) -> Result:
     world = World(settings)
     reward = find_reward(settings.reward, settings.trust_remote_code, settings.template == "none")
-    judge, labelled, unscored = judge_name(reward), 0, 0
+    labelled = unscored = 0
     with Store(settings.store, "write") as store, progress("label", None) as advance:
+        judge = judge_name(reward, store)
         scorer, waiting = reward.load(Loader(settings, world)), store.unjudged(judge)
         while items := world.once(lambda: list(islice(waiting, CHUNK))):
             votes = [from_scores(scores) for scores in scorer([item.group for item in items])]
@@ -34,6 +37,6 @@ def run(settings: LabelSettings) -> Result:
                 store.merge(records)
             labelled, unscored = labelled + len(records), unscored + len(items) - len(records)
             advance(len(items))
-    text = f"{labelled:,} items in {store.name} are now model-labelled by {judge}."
+    text = f"{labelled:,} more items in {store.name} are model-labelled by {judge}."
     text += f" {unscored:,} are not, since it gave them fewer than two scores." * bool(unscored)
     return Result(text, {"store": store.name, "judge": judge, "labelled": labelled, "unscored": unscored})

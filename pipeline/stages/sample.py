@@ -4,7 +4,9 @@ import shlex
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import islice
+from typing import Any
 
 from pipeline.console import Result, program, progress, say
 from pipeline.data.group import Group, Response
@@ -13,13 +15,18 @@ from pipeline.hashing import digest, number
 from pipeline.models.loading import Loader
 from pipeline.models.sampling import Request, sample
 from pipeline.models.world import World
-from pipeline.preferences.records import Item
+from pipeline.preferences.records import Item, fingerprint
 from pipeline.preferences.store import Store
 from pipeline.settings.using import SampleSettings
 from pipeline.stages.inputs import Data
 from pipeline.stages.prompts import Speaker, prompt_corpus
 
 ROUNDS = 6  # draws for each response, before a prompt is left with fewer
+NOTES = {
+    "known": "were there already",
+    "fewer": "have fewer than {} distinct responses",
+    "left_out": "prompts got no two distinct responses, or do not fit a model",
+}
 
 Drawn = dict[int, Response]  # by place; place k belongs to model k modulo the number of models
 
@@ -44,6 +51,12 @@ def draw(groups: Sequence[Group], speakers: Sequence[Speaker], loader: Loader, s
     return [dict(sorted(drawn.items())) for drawn in found]
 
 
+def origin_of(speaker: Speaker, settings: SampleSettings) -> dict[str, Any]:
+    how = {name: getattr(settings, name) for name in ("temperature", "top_p", "seed")}
+    model = {"model": speaker.origin.name, "hash": speaker.origin.identity}
+    return model | {"max_new_tokens": speaker.decoding.max_new_tokens} | how
+
+
 def run(settings: SampleSettings) -> Result:
     if len(settings.model) > settings.responses:
         raise UserError(f"{len(settings.model)} models need --responses {len(settings.model)} or more.")
@@ -52,44 +65,42 @@ def run(settings: SampleSettings) -> Result:
     world, speakers = World(settings), [Speaker.named(name, settings) for name in settings.model]
     corpus = prompt_corpus(Data(settings.data, "prompts", world), speakers, settings)
     say(corpus.census.summary())
-    how = {name: getattr(settings, name) for name in ("temperature", "top_p", "seed")}
-    origins = [
-        {"model": each.origin.name, "hash": each.origin.identity, "max_new_tokens": each.decoding.max_new_tokens} | how
-        for each in speakers
-    ]
-    batch = [origin | {"model": digest(each.chat.template)} for origin, each in zip(origins, speakers, strict=True)]
-    loader, counts = Loader(settings, world), Counter[str]()
+    origins = [origin_of(speaker, settings) for speaker in speakers]
+    # An id says what was asked for, so a repeated command finds its items without drawing. A model's name is no part.
+    asked = [origin | {"model": digest(each.chat.template)} for origin, each in zip(origins, speakers, strict=True)]
+    loader, counts = Loader(settings, world), Counter(dict.fromkeys(("added", *NOTES), 0))
     world.once(lambda: Store(settings.store, "create").close())
     groups = (example.group for example in corpus if example.group)
     with Store(settings.store, "write") as store, progress("sample", len(corpus)) as advance:
+        # Other settings may draw the very same responses, and people must not rank those twice.
+        contents = world.once(lambda: {fingerprint(record.item.group) for record in store.records("")})
         while chunk := list(islice(groups, settings.checkpoint_every)):
-            ids = {digest(group.identity, batch, settings.responses)[:20]: group for group in chunk}
-            known = world.gather(store.existing(ids))[0]
-            new = {
-                id: group
-                for id, group in ids.items()
-                if id not in known and all(each.prompt(group) for each in speakers)
-            }
+            wanted = {digest(group.identity, asked, settings.responses)[:20]: group for group in chunk}
+            known = world.once(partial(store.existing, wanted))
+            new = [id for id in wanted if id not in known and all(each.prompt(wanted[id]) for each in speakers)]
             items = [
-                Item.of(replace(group, responses=list(drawn.values())), id, [origins[k % len(origins)] for k in drawn])
-                for (id, group), drawn in zip(
-                    new.items(), draw(list(new.values()), speakers, loader, settings), strict=True
+                Item.of(
+                    replace(wanted[id], responses=[*drawn.values()]), id, [origins[k % len(origins)] for k in drawn]
                 )
+                for id, drawn in zip(new, draw([wanted[id] for id in new], speakers, loader, settings), strict=True)
                 if len(drawn) > 1
             ]
-            if world.is_main:
-                store.add(items)
-            fewer = sum(len(item.group.responses) < settings.responses for item in items)
-            counts.update(added=len(items), known=len(known), fewer=fewer, left_out=len(ids) - len(known) - len(items))
+            fresh = [item for item in items if fingerprint(item.group) not in contents]
+            added = world.once(partial(store.add, fresh))
+            counts.update(
+                added=added,
+                known=len(known) + len(items) - added,
+                fewer=sum(len(item.group.responses) < settings.responses for item in fresh),
+                left_out=len(wanted) - len(known) - len(items),
+            )
             advance(len(chunk))
+    return outcome(store.name, counts, settings)
+
+
+def outcome(store: str, counts: Counter[str], settings: SampleSettings) -> Result:
     if not counts["added"] and not counts["known"]:
-        raise UserError(f"No prompt got two distinct responses in {ROUNDS} tries. Raise --temperature.")
-    notes = {
-        "known": "were there already",
-        "fewer": f"have fewer than {settings.responses} distinct responses",
-        "left_out": "prompts got no two distinct responses, or do not fit a model",
-    }
-    details = "".join(f"; {counts[name]:,} {note}" for name, note in notes.items() if counts[name])
-    text = f"{counts['added']:,} items added to {store.name}{details}.\n"
-    text += f"Rank them yourself: {program()} annotate --store {shlex.quote(store.name)}"
-    return Result(text, {"store": store.name, **counts})
+        raise UserError("No prompt got two distinct responses. Raise --temperature or --top-p, or add a model.")
+    notes = [f"{counts[name]:,} {note.format(settings.responses)}" for name, note in NOTES.items() if counts[name]]
+    text = "; ".join([f"{counts['added']:,} items added to {store}", *notes])
+    text += f".\nRank them yourself: {program()} annotate --store {shlex.quote(store)}"
+    return Result(text, {"store": store, **counts})

@@ -124,3 +124,11 @@ def test_a_store_is_known_by_its_content_and_other_data_passes_through(file_stor
         with pytest.raises(UserError, match=words):
             as_files([source], use)
     assert not (tmp_path / "typo.db").exists()
+
+
+def test_a_flag_counts_although_the_item_was_then_skipped(file_store):
+    for name in ("grim", "fine"):
+        file_store.submit(item(name), vote("one", 1, 2))
+    file_store.submit(item("grim"), Judgment("two", skipped=True, flags=[(0, "harmful")]))
+    assert [group.prompt[0]["content"] for group in groups(file_store.name, "demonstrations")] == ["fine"]
+    assert len(groups(file_store.name, "demonstrations", without="two")) == 2

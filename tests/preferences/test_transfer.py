@@ -135,3 +135,40 @@ def test_the_lead_sets_the_plan_and_gold_items(store, address, tmp_path):
     for gold, words in (([right, wrong], "two different rankings"), (unranked, "and their ranking")):
         with pytest.raises(UserError, match=words):
             configure_preferences(store=address, gold=gold)
+
+
+def test_a_column_for_each_annotator_gives_a_vote_each(tmp_path):
+    row = {"instruction": "q", "response1": True, "response2": "", "annotator1": 1, "annotator2": 2, "annotator3": 0}
+    with pytest.raises(UserError, match="Write one of 1, 2 or tie"):
+        import_preferences(write_rows(tmp_path / "unknown.jsonl", [row]), store=tmp_path / "s.db")
+    pandalm = [row | {"idx": index, "cmp_key": "a_b"} for index in range(2)]
+    import_preferences(write_rows(tmp_path / "pandalm.jsonl", pandalm), store=tmp_path / "s.db")
+    assert [
+        (stored.id, [(each.annotator, each.comparisons[0].share) for each in votes])
+        for stored, votes in content(tmp_path / "s.db")[1]
+    ] == [(name, [("annotator1", 1), ("annotator2", 0), ("annotator3", 0.5)]) for name in "01"]
+
+
+def test_rows_without_a_ranking_are_pointed_out(tmp_path):
+    path = write_rows(tmp_path / "rows.jsonl", [{"prompt": "q", "response_a": "a", "response_b": "b", "pick": "b"}])
+    assert "1 rows hold no ranking" in str(import_preferences(path, store=tmp_path / "s.db"))
+    result = import_preferences(f"{path},winner=pick", store=tmp_path / "s.db")
+    assert (result.new_items, result.new_judgments, result.unranked) == (0, 1, 0)
+
+
+def test_ids_that_name_prompts_can_be_ignored(tmp_path):
+    path = write_rows(tmp_path / "rows.jsonl", [PAIR | {"id": 1}, PAIR | {"id": 1, "rejected": "c"}])
+    with pytest.raises(UserError, match="--no-own-ids"):
+        import_preferences(path, store=tmp_path / "s.db")
+    assert import_preferences(path, store=tmp_path / "s.db", own_ids=False).new_items == 2
+
+
+def test_other_columns_come_back_and_never_change_the_item(tmp_path):
+    others = {"Answer": "42", "label": False, "tags": ["x"], "weight": float("nan")}
+    row = PAIR | {"item_id": 7, "context": "c", "score_chosen": 2, "score_rejected": 1} | others
+    import_preferences(write_rows(tmp_path / "rows.jsonl", [row]), store=tmp_path / "s.db", id_prefix="x")
+    (exported,) = export_preferences(store=tmp_path / "s.db")
+    group = {"id": "x7", "prompt": "q\n\nc", "responses": ["a", "b"], "ranks": [1, 2], "align": exported["align"]}
+    assert exported == group | others | {"weight": None}
+    import_preferences(write_rows(tmp_path / "export.jsonl", [exported]), store=tmp_path / "copy.db")
+    assert content(tmp_path / "copy.db") == content(tmp_path / "s.db")

@@ -1,0 +1,145 @@
+"""`align sample` and `align prefs label`, on tiny models."""
+
+import shutil
+from itertools import combinations
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from pipeline import UserError, cli, import_preferences, label_preferences, preference_stats, sample, score
+from pipeline.data.group import user
+from pipeline.preferences.store import Store
+from pipeline.stages import sample as sampling
+from tests import tiny
+
+QUESTIONS = tiny.questions(6)
+
+
+@pytest.fixture
+def store(tmp_path):
+    return tmp_path / "votes.db"
+
+
+@pytest.fixture
+def draw(base, store, tmp_path):
+    rows = [{"prompt": prompt, "wanted": n} for n, prompt in enumerate(QUESTIONS)]
+    data = tiny.write_rows(tmp_path / "prompts.jsonl", [*rows, rows[0]])
+    settings = {"model": base, "data": data, "store": store, "max_new_tokens": 4, "device": "cpu"}
+    return lambda **changes: sample(**settings | changes)
+
+
+def records(store):
+    with Store(store) as opened:
+        return list(opened.records())
+
+
+def texts(record):
+    return [response.text for response in record.item.group.responses]
+
+
+def test_each_prompt_gets_distinct_responses_that_name_their_model_and_settings(draw, base, store, tmp_path):
+    other = tiny.save_model(tmp_path / "other", seed=1)
+    result = draw(model=[base, other], responses=9, temperature=0.9, top_p=0.95, seed=3)
+    assert result.values == {"store": str(store), "added": 6, "known": 0, "fewer": 0, "left_out": 0}
+    assert str(result).endswith(f"annotate --store {store}")
+    assert [record.item.group.prompt for record in records(store)] == [[user(prompt)] for prompt in QUESTIONS]
+    how = {"max_new_tokens": 4, "temperature": 0.9, "top_p": 0.95, "seed": 3}
+    for record in records(store):
+        origins = record.item.origins
+        assert len(set(texts(record)) - {""}) == 9
+        assert [origin["model"] for origin in origins] == ([str(base), str(other)] * 5)[:9]
+        assert all(how.items() < origin.items() for origin in origins)
+        assert len({origin["hash"] for origin in origins}) == 2
+
+
+def test_a_response_is_what_its_model_generates(draw, base, store, tmp_path):
+    draw(model=[base, tiny.save_model(tmp_path / "other", seed=1)], temperature=0)
+    item = records(store)[0].item
+    for origin, response in zip(item.origins, item.group.responses, strict=True):
+        tokenizer = AutoTokenizer.from_pretrained(origin["model"])
+        inputs = tokenizer.apply_chat_template(item.group.prompt, add_generation_prompt=True, return_tensors="pt")
+        model = AutoModelForCausalLM.from_pretrained(origin["model"], dtype=torch.float32)
+        tokens = model.generate(**inputs, max_new_tokens=4, do_sample=False)[0, inputs["input_ids"].shape[1] :]
+        assert (response.text, response.finished) == (tokenizer.decode(tokens).strip(), False)
+
+
+def test_an_interrupted_run_continues_to_the_same_items_and_draws_nothing_twice(draw, store, tmp_path, monkeypatch):
+    draw(store=tmp_path / "whole.db")
+    real, drawn = sampling.draw, []
+
+    def stop_once(groups, *rest):
+        drawn.append(len(groups))
+        if len(drawn) == 2:
+            raise KeyboardInterrupt
+        return real(groups, *rest)
+
+    monkeypatch.setattr(sampling, "draw", stop_once)
+    with pytest.raises(KeyboardInterrupt):
+        draw(checkpoint_every=2)
+    counts = [draw().values for _ in range(2)]
+    assert [(each["added"], each["known"]) for each in counts] == [(4, 2), (0, 6)] and drawn == [2, 2, 4, 0]
+    assert records(store) == records(tmp_path / "whole.db")
+
+
+def test_only_other_responses_make_another_item(draw, base, store, tmp_path):
+    draw()
+    assert draw(model=shutil.copytree(base, tmp_path / "moved")).values["added"] == 0
+    assert draw(temperature=1 + 1e-9).values["added"] == 0
+    assert draw(seed=1).values["added"] == 6 and len(records(store)) == 12
+
+
+def test_a_model_with_little_to_say_gives_fewer_responses(draw, base, sft, store):
+    assert draw(model=[sft, base], responses=4, top_p=0.5).values["fewer"] == 6
+    for record in records(store):
+        assert texts(record)[0] in ("yes", "no")
+        assert [origin["model"] for origin in record.item.origins] == [str(sft.path), str(base), str(base)]
+
+
+def test_settings_that_cannot_give_distinct_responses_are_refused(draw, base, store):
+    for changes, words in (
+        ({"responses": 1}, "greater than or equal to 2"),
+        ({"responses": 10}, "less than or equal to 9"),
+        ({"model": [base] * 3}, "need --responses 3"),
+        ({"temperature": 0}, "Raise --temperature"),
+    ):
+        with pytest.raises(UserError, match=words):
+            draw(**changes)
+    assert not store.exists()
+    with pytest.raises(UserError, match="No prompt got two distinct responses"):
+        draw(model=[base, base], temperature=0)
+
+
+def test_a_reward_model_labels_as_it_scores_and_votes_once(reward, files, store, tmp_path):
+    import_preferences(f"{files / 'new.jsonl'},limit=6", store=store)
+    before = preference_stats(store=store)
+    first = label_preferences(reward=reward, store=store, device="cpu").values
+    again = label_preferences(reward=shutil.copytree(reward, tmp_path / "moved"), store=store, device="cpu").values
+    assert (first["labelled"], again["labelled"], again["judge"]) == (6, 0, first["judge"])
+    rows = score(reward=reward, data=f"{files / 'new.jsonl'},limit=6", device="cpu")
+    for record, row in zip(records(store), rows, strict=True):
+        (label,) = record.votes("model")
+        assert label.comparisons == [(i, j, a > b) for (i, a), (j, b) in combinations(enumerate(row["scores"]), 2)]
+    after = preference_stats(store=store)
+    assert (after.alpha, after.annotators, after.progress) == (before.alpha, before.annotators, before.progress)
+    assert [(row["name"], row["judgments"]) for row in after.models] == [(first["judge"], 6)]
+
+
+def test_a_function_gets_the_columns_of_the_sampled_prompts(draw, store):
+    draw(responses=3)
+
+    def prefers(prompts, completions, wanted):
+        assert prompts == [QUESTIONS[n] for n in wanted]
+        return [None if n == 5 else index % 3 == n % 3 for index, n in enumerate(wanted)]
+
+    result = label_preferences(reward=prefers, store=store).values
+    assert (result["labelled"], result["unscored"]) == (5, 1)
+    shares = [[each.share for vote in record.votes("model") for each in vote.comparisons] for record in records(store)]
+    assert shares == [[1, 1, 0.5], [0, 0.5, 1], [0.5, 0, 0], [1, 1, 0.5], [0, 0.5, 1], []]
+    scored = score(reward=lambda wanted: wanted, data=store)
+    assert [row["scores"] for row in scored] == [[n] * 3 for n in range(6)]
+
+
+def test_labelling_a_mistyped_store_makes_none(store, capsys):
+    assert cli.main(["prefs", "label", "--reward", "tests.tiny:says_yes", "--store", str(store)]) == 1
+    assert "There is no store" in capsys.readouterr().err and not store.exists()
