@@ -7,7 +7,6 @@ from functools import partial
 from typing import Any, TypeVar
 
 import torch
-import transformers
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
@@ -16,35 +15,14 @@ from pipeline.errors import UserError, first_line
 from pipeline.models import layouts, memory
 from pipeline.models.adapter import ROWS, Adapter, adaptable, embeddings, read_adapter
 from pipeline.models.head import Head
+from pipeline.models.launch import launched_with
 from pipeline.models.layouts import Row
 from pipeline.models.origin import Origin
+from pipeline.models.weights import layers_of, load_model, load_sharded, local
 from pipeline.models.world import World
 from pipeline.settings.parts import Hardware
 
 T = TypeVar("T")
-
-
-def load_model(origin: Origin, world: World, classifier: bool, dtype: torch.dtype, quantize: str) -> Any:
-    options: dict[str, Any] = {"dtype": dtype, "output_loading_info": True}
-    if quantize != "none":
-        options["quantization_config"] = transformers.BitsAndBytesConfig(
-            load_in_8bit=quantize == "8bit",
-            load_in_4bit=quantize == "4bit",
-            llm_int8_threshold=0.0,  # outliers are found across a batch, so they would make a row depend on others
-            bnb_4bit_quant_type="nf4",
-            bnb_4bit_use_double_quant=True,
-            bnb_4bit_compute_dtype=dtype,
-        )
-    if not world.sharded:
-        options["device_map"] = {"": world.device}
-    if getattr(origin.config.get_text_config(), "attn_logit_softcapping", None):
-        options["attn_implementation"] = "eager"  # SDPA leaves the cap out
-    loader = transformers.AutoModelForSequenceClassification if classifier else transformers.AutoModelForCausalLM
-    model, report = origin.load(loader, origin.base, **options, **({"num_labels": 1} if classifier else {}))
-    if missing := sorted(name for name in report["missing_keys"] if not name.startswith("score.")):
-        raise UserError(f"{origin.base.name} lacks weights, such as {missing[0]}, that would be left random.")
-    model.generation_config = transformers.GenerationConfig()  # a checkpoint's top-k or penalties would bias samples
-    return model.eval().requires_grad_(False)  # it stays in eval mode: that is what keeps dropout off
 
 
 class Backbone:
@@ -55,21 +33,29 @@ class Backbone:
     ) -> None:
         self.origin, self.hardware, self.world = origin, hardware, world
         self.quantize = "none" if full else origin.quantization(hardware.quantize)
+        stored_quantised = bool(getattr(origin.config, "quantization_config", None))
+        if stored_quantised and (full or world.sharded):
+            raise UserError(f"{origin.base.name} is stored quantised. For --full or --shard, use its 16-bit original.")
         if world.sharded and self.quantize != "none":
             raise UserError("Quantised weights cannot be sharded. Launch with DDP, or pass --quantize none.")
-        self.model = load_model(origin, world, classifier, torch.float32 if full else world.dtype, self.quantize)
-        if full and origin.has_adapter:
-            read_adapter(origin)[0].merge_into(self.model)
+        self.quantised, self.full = stored_quantised or self.quantize != "none", full
+        dtype = torch.float32 if full else world.dtype
+        merged = read_adapter(origin)[0] if full and origin.has_adapter else None
+        if world.sharded:
+            self.model = load_sharded(origin, world, classifier, dtype, merged)
+        else:
+            self.model = load_model(origin, world, classifier, dtype, self.quantize)
+            if merged:
+                merged.merge_into(self.model)
         self.config = self.model.config.get_text_config()
         self.body: nn.Module = self.model.base_model
-        kinds = self.model._no_split_modules or ()
-        self.layers = [module for module in self.body.modules() if type(module).__name__ in kinds]
+        self.layers = list(layers_of(self.model).values())
         self.active: Adapter | None = None
         self.shared = self.idling = False
         self.checkpointing_choice: bool | None = None
         self.attach()
         if world.sharded:
-            self.shard()
+            self.layers[0].register_forward_pre_hook(self.announce, prepend=True)
         self.head = None if classifier else Head(self.model)
         self.plan = memory.Plan(memory.BUDGET[world.device.type], False, 1)
         self.layout = self.choose_layout()
@@ -109,7 +95,7 @@ class Backbone:
     @property
     def precise(self) -> bool:
         """Whether two ways to compute one thing agree closely enough to stand in for each other."""
-        return self.world.dtype == torch.float32 and self.quantize == "none"
+        return self.world.dtype == torch.float32 and not self.quantised
 
     @property
     def tokens(self) -> list[int]:
@@ -119,21 +105,6 @@ class Backbone:
     def row_logits(self, hidden: Tensor) -> Tensor:
         """[..., H] to [..., len(tokens)]. Patching these in spares a copy of the whole head."""
         return hidden @ self.active.weights[self.head_rows].T if self.active and self.tokens else hidden[..., :0]
-
-    def shard(self) -> None:
-        """FSDP2 over the layers. The embeddings and the head stay whole, since they are read outside the body."""
-        from torch.distributed.device_mesh import init_device_mesh
-        from torch.distributed.fsdp import fully_shard
-
-        if not self.layers:
-            raise UserError(f"{self.origin.name} does not name its layers, so it cannot be sharded. Launch with DDP.")
-        mesh = init_device_mesh(self.world.device.type, (self.world.size,))
-        for layer in self.layers:
-            fully_shard(layer, mesh=mesh, reshard_after_forward=True)
-        self.model.to(self.world.device)
-        inside = {parameter for layer in self.layers for parameter in layer.parameters()}
-        fully_shard(self.body, mesh=mesh, ignored_params=set(self.body.parameters()) - inside)
-        self.body.register_forward_pre_hook(self.announce, prepend=True)
 
     def announce(self, *_: Any) -> None:
         if not self.idling:
@@ -194,12 +165,18 @@ class Backbone:
 
     def fit_memory(self, trainable: int = 0, longest: int = 0, checkpointing: bool | None = None) -> None:
         """Plan for `trainable` bytes of weights, which need as much again for gradients and twice for Adam."""
-        held = sum(parameter.nbytes for parameter in self.model.parameters())
-        free = min(self.world.gather(memory.free_bytes(self.world.device, held) - 3 * trainable))
+        held = sum(local(parameter).nbytes for parameter in self.model.parameters())
+        needed = 3 * trainable
+        if self.full and not self.world.sharded and self.world.dtype != torch.float32:
+            needed += held // 2  # autocast's copy of the weights
+        free = min(self.world.gather(memory.free_bytes(self.world.device, held) - needed))
+        if checkpointing is None and launched_with("FSDP_ACTIVATION_CHECKPOINTING"):
+            checkpointing = True
         self.plan = memory.plan(
             self.config, self.world.dtype.itemsize, self.world.device.type, free, longest, checkpointing
         )
-        self.plan.token_budget = self.hardware.token_budget or self.plan.token_budget
+        if self.hardware.token_budget:
+            self.plan.hold_to(self.hardware.token_budget)
         self.checkpointing_choice = checkpointing
 
     def retrying(self, work: Callable[[], T]) -> T:
@@ -213,11 +190,13 @@ class Backbone:
             gc.collect()
             if self.world.size > 1:
                 lower = f"--token-budget {max(1, self.plan.token_budget // 2)}"
+                lower += " --activation-checkpointing" * (torch.is_grad_enabled() and not self.plan.checkpointing)
                 # Not a UserError: the other processes may be inside a collective, and only an exit frees them.
                 raise SystemExit(
-                    f"align: Out of memory. Run again with {lower} --activation-checkpointing; it resumes."
+                    f"align: Process {self.world.rank} is out of memory. Run again with {lower}, which resumes. "
+                    f"If that is not enough: {memory.SMALLER_WEIGHTS}"
                 )
             if not self.plan.shrink(self.checkpointing_choice is not False):
-                raise UserError("Out of memory on a single prompt. Use --quantize 4bit or a lower --max-length.")
+                raise UserError(f"Out of memory on a single prompt. Lower --max-length. Or: {memory.SMALLER_WEIGHTS}")
             recomputing = " and recomputed activations" * self.plan.checkpointing
             say(f"Out of memory. Repeating the work with a token budget of {self.plan.token_budget}{recomputing}.")

@@ -101,9 +101,10 @@ class Loader:
         say(f"Loaded {backbone.origin.base.name} on {place} in {world.precision}{bits}. Layout: {backbone.layout}.")
 
 
-def unsharded(tensor: Tensor) -> Tensor:
-    """The whole of a tensor, on the CPU. Every process must ask for a sharded one together."""
-    return (tensor.full_tensor() if isinstance(tensor, DTensor) else tensor).detach().cpu()
+def unsharded(tensor: Tensor, keep: bool = True) -> Tensor:
+    """The whole of a tensor, on the CPU. Every process must ask for a sharded one together, but need not keep it."""
+    whole = tensor.detach().full_tensor() if isinstance(tensor, DTensor) else tensor.detach()
+    return whole.cpu() if keep else torch.empty(0)
 
 
 def save(network: Network, chat: Chat, folder: Path) -> None:
@@ -111,10 +112,9 @@ def save(network: Network, chat: Chat, folder: Path) -> None:
     model, world = network.backbone.model, network.backbone.world
     weights = {}
     if not network.adapter:
-        for name, tensor in (model.state_dict() | network.parameters()).items():
-            whole = unsharded(tensor)
-            if world.is_main:
-                weights[name] = whole
+        tensors = model.state_dict(keep_vars=True) | network.parameters()
+        copies = {tensor: unsharded(tensor, world.is_main) for tensor in dict.fromkeys(tensors.values())}
+        weights = {name: copies[tensor] for name, tensor in tensors.items()}  # tied weights stay one tensor
     if not world.is_main:
         return
     folder.mkdir(exist_ok=True)

@@ -12,6 +12,8 @@ import torch
 BUDGET = {"cpu": 1024, "cuda": 16384}
 DECODING_ROWS = {"cpu": 64, "cuda": 512}
 HEADROOM = 0.7  # of the free memory; the rest covers logits, fragmentation and what the estimate misses
+SMALLER_WEIGHTS = "Use --quantize 4bit, or --shard over more GPUs; with --full, --optimizer adamw8bit or LoRA instead."
+EXHAUSTED = ("can't allocate memory", "CUDA error: out of memory", "CUBLAS_STATUS_ALLOC_FAILED")
 
 
 @dataclass
@@ -19,6 +21,11 @@ class Plan:
     token_budget: int
     checkpointing: bool
     cache_tokens: int  # keys and values that the sampler may hold
+
+    def hold_to(self, token_budget: int) -> None:
+        """A lower budget than planned is a request for less memory, so the sampler's share falls with it."""
+        self.cache_tokens = max(1, self.cache_tokens * min(token_budget, self.token_budget) // self.token_budget)
+        self.token_budget = token_budget
 
     def shrink(self, checkpointing_allowed: bool) -> bool:
         """Ask for less after running out of memory. False when there is nothing left to give up."""
@@ -64,6 +71,12 @@ def free_bytes(device: torch.device, held: int) -> int:
     return int(psutil.virtual_memory().total // 2 // int(os.environ.get("LOCAL_WORLD_SIZE", 1)) - held)
 
 
+def reset_peak(device: torch.device) -> None:
+    """Forget an earlier stage's peak. The operating system's figure for a process cannot be reset."""
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats(device)
+
+
 def peak_bytes(device: torch.device) -> int:
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated(device)
@@ -75,4 +88,4 @@ def peak_bytes(device: torch.device) -> int:
 
 
 def is_exhausted(error: BaseException) -> bool:
-    return isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error)
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or any(text in str(error) for text in EXHAUSTED)

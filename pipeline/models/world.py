@@ -1,65 +1,44 @@
 """The processes of a job. Work is dealt out by its cost, and every process ends up with every result."""
 
-import atexit
 import heapq
 import os
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any, TypeVar
 
 import torch
-from accelerate import PartialState
-from accelerate.utils import gather_object, reduce
+from accelerate.utils import broadcast, reduce
 
 from pipeline.errors import UserError
+from pipeline.models.launch import check_launch, connect, launched_with
 from pipeline.settings.parts import Hardware
 
 T = TypeVar("T")
 R = TypeVar("R")
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
-UNSUPPORTED = {
-    "ACCELERATE_USE_DEEPSPEED": "DeepSpeed",
-    "ACCELERATE_USE_MEGATRON_LM": "Megatron-LM",
-    "ACCELERATE_USE_PARALLELISM_CONFIG": "tensor or context parallelism",
-}
 
 
-def launched_with(variable: str) -> bool:
-    return os.environ.get(variable, "").lower() in ("true", "1")
-
-
-def check_launch() -> None:
-    for variable, name in UNSUPPORTED.items():
-        if launched_with(variable):
-            raise UserError(f"align cannot run under {name}. Launch it with DDP or FSDP2, as in configs/accelerate.")
-    if launched_with("ACCELERATE_USE_FSDP") and os.environ.get("FSDP_VERSION") != "2":
-        raise UserError("align shards with FSDP2 only. Set fsdp_version: 2, as in configs/accelerate/fsdp2.yaml.")
-    if launched_with("FSDP_OFFLOAD_PARAMS"):
-        raise UserError("align does not offload weights to the CPU. Drop fsdp_offload_params, or use --quantize 4bit.")
-    if int(os.environ.get("SLURM_STEP_NUM_TASKS", 1)) > 1 and "RANK" not in os.environ:
+@contextmanager
+def exchange() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        if "gloo" not in str(error).lower():
+            raise
         raise UserError(
-            "Slurm started several tasks that would not know of each other. Use `accelerate launch` in each."
-        )
-
-
-@atexit.register
-def leave() -> None:
-    if torch.distributed.is_available() and torch.distributed.is_initialized():
-        torch.distributed.destroy_process_group()
+            "Another process of this job has ended. The cause is in its own or its launcher's output. "
+            "The same command resumes."
+        ) from error
 
 
 class World:
     def __init__(self, hardware: Hardware) -> None:
-        check_launch()
         cpu = hardware.device == "cpu" or launched_with("ACCELERATE_USE_CPU") or not torch.cuda.is_available()
-        if not cpu and int(os.environ.get("LOCAL_WORLD_SIZE", 1)) > torch.cuda.device_count():
-            raise UserError(f"There are more processes than the {torch.cuda.device_count()} GPUs. Launch one for each.")
-        state = PartialState(cpu=cpu)
-        self.rank: int = state.process_index
-        self.size: int = state.num_processes
-        if self.size != int(os.environ.get("WORLD_SIZE", self.size)):
-            raise UserError("WORLD_SIZE is set, but the processes did not connect. Use accelerate launch or torchrun.")
+        check_launch(cpu)
+        self.size = int(os.environ.get("WORLD_SIZE", 1))
+        self.group = connect(cpu) if self.size > 1 else None
+        self.rank = torch.distributed.get_rank() if self.size > 1 else 0
         self.device = torch.device("cpu") if cpu else torch.device("cuda", torch.cuda.current_device())
         self.sharded = self.size > 1 and (hardware.shard or launched_with("ACCELERATE_USE_FSDP"))
         precision: str = hardware.precision
@@ -80,14 +59,30 @@ class World:
         return torch.autocast(self.device.type, self.dtype if half else None, enabled=half)
 
     def gather(self, value: T) -> list[T]:
-        return list(gather_object([value])) if self.size > 1 else [value]
+        values = [value] * self.size
+        if self.size > 1:
+            with exchange():
+                torch.distributed.all_gather_object(values, value, self.group)
+        return values
 
     def sum(self, tensor: torch.Tensor) -> torch.Tensor:
-        total: torch.Tensor = reduce(tensor, "sum") if self.size > 1 else tensor
+        with exchange():
+            total: torch.Tensor = reduce(tensor, "sum") if self.size > 1 else tensor
         return total
 
+    def from_main(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Overwrites the other processes' tensors with the main one's."""
+        with exchange():
+            same: torch.Tensor = broadcast(tensor) if self.size > 1 else tensor
+        return same
+
     def any(self, flag: bool) -> bool:
-        return bool(self.sum(torch.tensor(int(flag), device=self.device))) if self.size > 1 else flag
+        if self.size == 1:
+            return flag
+        count = torch.tensor(int(flag))
+        with exchange():
+            torch.distributed.all_reduce(count, group=self.group)
+        return bool(count)
 
     def together(self, work: Callable[[], T]) -> list[T]:
         """Each process's result. A user's mistake that one of them meets is raised in all."""

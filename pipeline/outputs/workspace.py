@@ -44,6 +44,16 @@ def flush(path: Path) -> None:
         os.fsync(file.fileno())
 
 
+def flush_names(folder: Path) -> None:
+    """Make renames outlast a power cut, before anything that they replace is removed. Not every system can."""
+    with suppress(OSError):
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
 def write_json(path: Path, content: object) -> None:
     """Either the whole file appears, or none of it."""
     draft = path.with_name(f".{path.name}.part")
@@ -96,7 +106,7 @@ class Workspace:
 
     def claim(self) -> Output | Path:
         """The finished output if this very run has been done, else the folder to work in."""
-        if done := self.finished():
+        if (done := self.finished()) and not (self.out / RUN).exists():
             return done
         require_no_foreign_files(self.out)
         self.created = not self.out.exists()
@@ -110,6 +120,8 @@ class Workspace:
         for folder in (self.out, self.out / REPLACEMENT):
             if read_record(folder / DRAFT / MANIFEST):
                 self.publish(folder)  # a run was killed while its whole result was moving into place
+        if (self.out / RUN).exists() and read_output(self.out):
+            self.tidy()  # or just after
         if done := self.finished():
             return done
         if earlier := read_output(self.out):
@@ -184,10 +196,13 @@ class Workspace:
         for name in manifest["files"]:
             if (draft / name).exists():
                 (draft / name).replace(self.out / name)
-        shutil.rmtree(folder / CHECKPOINTS, ignore_errors=True)
         (draft / MANIFEST).replace(self.out / MANIFEST)
-        for leftover in (draft, self.out / REPLACEMENT):
-            shutil.rmtree(leftover, ignore_errors=True)
+        flush_names(self.out)
+        self.tidy()
+
+    def tidy(self) -> None:
+        for name in (CHECKPOINTS, DRAFT, REPLACEMENT):
+            shutil.rmtree(self.out / name, ignore_errors=True)
         (self.out / RUN).unlink()
 
     def release(self) -> None:

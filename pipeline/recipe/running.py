@@ -14,14 +14,16 @@ import torch
 import yaml
 
 from pipeline.console import Result, say
-from pipeline.errors import UserError, suggest
+from pipeline.errors import Interrupted, UserError, suggest
 from pipeline.outputs.output import read_output
 from pipeline.recipe.checking import check
 from pipeline.recipe.reading import Stage, about, read_recipe
+from pipeline.settings.parsing import read_yaml
 from pipeline.settings.training import TrainingSettings
 from pipeline.settings.using import RunSettings
 
 LAUNCHED = ("sft", "reward", "dpo", "ppo", "sample", "eval")
+SAVING_TIME = 600  # seconds from a signal until the launcher kills; its own 30 are less than a large model's step
 
 
 def launcher(options: dict[str, Any]) -> list[str]:
@@ -38,10 +40,17 @@ def launcher(options: dict[str, Any]) -> list[str]:
         raise UserError(f"The launch's config_file {options['config_file']} does not exist. Check the path.")
     if not isinstance(processes := options.get("num_processes", 1), int):
         raise UserError(f"The launch's num_processes must be a whole number, not {processes!r}.")
-    if processes > 1 and options.get("cpu"):
+    configured = read_yaml(Path(options["config_file"])) if "config_file" in options else {}
+    if (configured | options).get("num_machines", 1) != 1:
+        raise UserError("A recipe runs on one machine. On several, launch each stage as docs/scaling.md shows.")
+    if processes > 1 and (options.get("cpu") or configured.get("distributed_type") == "MULTI_CPU"):
         raise UserError("With `cpu`, Accelerate starts one process only. Put `device: cpu` under `shared` instead.")
     if processes > 1 and not options.keys() & {"config_file", "multi_gpu", "use_fsdp"}:
         flags.append("--multi_gpu")  # which means several processes, with or without GPUs
+    if "main_process_port" not in configured | options:
+        flags += ["--main_process_port", "0"]  # a free one, so that two recipes can share a machine
+    if "quiet" in known and "quiet" not in options:
+        flags.append("--quiet")  # no traceback of the launcher's after a stage's own message
     return [sys.executable, "-m", "accelerate.commands.launch", *flags, "-m", "pipeline"]
 
 
@@ -50,17 +59,25 @@ def launch(stage: Stage, command: list[str]) -> Any:
     values = json.loads(json.dumps(stage.settings.model_dump(exclude_unset=True), default=os.fspath))
     with tempfile.TemporaryDirectory() as folder:
         (config := Path(folder, "stage.yaml")).write_text(yaml.safe_dump(values))
-        process = subprocess.Popen(
-            [*command, stage.command.words, "--config", config], stdout=subprocess.PIPE, text=True
-        )
-        # Ctrl-C reaches the launcher from the terminal. SIGTERM is passed on. Both wait for the stage to save.
-        handlers = {signal.SIGINT: lambda *_: None, signal.SIGTERM: lambda *_: process.terminate()}
-        previous = {kind: signal.signal(kind, handler) for kind, handler in handlers.items()}
+        environment = {"TORCH_ELASTIC_SHUTDOWN_TIMEOUT": str(SAVING_TIME), **os.environ}
+        arguments = [*command, stage.command.words, "--config", str(config)]
+        process = subprocess.Popen(arguments, stdout=subprocess.PIPE, text=True, env=environment)
+        received = []
+
+        def note(kind: int, _: Any) -> None:
+            """Ctrl-C reaches the launcher from the terminal. SIGTERM is passed on. Both wait for the stage to save."""
+            received.append(kind)
+            if kind == signal.SIGTERM:
+                process.terminate()
+
+        previous = {kind: signal.signal(kind, note) for kind in (signal.SIGINT, signal.SIGTERM)}
         try:
             printed = process.communicate()[0]
         finally:
             for kind, handler in previous.items():
                 signal.signal(kind, handler)
+    if received:
+        raise Interrupted("stopped. The same command continues.", received[0])
     if process.returncode:
         raise UserError("the launch did not finish, for the reason above. The same command continues from there.")
     return (read_output(Path(values["out"])) if "out" in values else None) or Result(printed.strip(), {})

@@ -10,6 +10,8 @@ from pipeline.console import say
 from pipeline.data.sources import Source, content_hash
 from pipeline.data.uses import Use
 from pipeline.errors import UserError
+from pipeline.hashing import digest
+from pipeline.models import memory
 from pipeline.models.chat import Chat
 from pipeline.models.corpus import Corpus, load_corpus
 from pipeline.models.encoding import Purpose
@@ -17,7 +19,7 @@ from pipeline.models.origin import Origin
 from pipeline.models.sampling import Decoding
 from pipeline.models.world import World
 from pipeline.outputs.output import RUN, Output
-from pipeline.outputs.workspace import Workspace
+from pipeline.outputs.workspace import Workspace, differences
 from pipeline.preferences.snapshot import as_files, pinned
 from pipeline.settings.parsing import Settings
 from pipeline.settings.parts import OPERATIONAL, Generating, Rendering
@@ -45,6 +47,8 @@ class Data:
         if self.world.size > 1:
             self.world.once(lambda: len(load()))  # the others then find it in the cache
         corpus = load()
+        if self.world.size > 1 and len(set(self.world.gather(digest(corpus.keys.tolist(), corpus.census.tokens)))) > 1:
+            raise UserError("The processes read different data. Give every node the same files and the same command.")
         corpus.census.require_enough(settings.max_skipped)
         return corpus
 
@@ -66,11 +70,18 @@ def decoding(settings: Generating, chat: Chat, limit: int) -> Decoding:
 @contextmanager
 def claimed(workspace: Workspace, inputs: Sequence[Origin], world: World) -> Iterator[Output | Path]:
     """Yields the finished output if there is one, else the folder to work in."""
-    for name in (files.name for origin in inputs for files in (origin.own, origin.base) if files.revision is None):
-        if os.path.isdir(workspace.out) and os.path.samefile(workspace.out, name):
-            raise UserError(f"{workspace.out} is also an input of this command. Choose another --out.")
+
+    def claim() -> Output | Path:
+        for name in (each.name for origin in inputs for each in (origin.own, origin.base) if each.revision is None):
+            if os.path.isdir(workspace.out) and os.path.samefile(workspace.out, name):
+                raise UserError(f"{workspace.out} is also an input of this command. Choose another --out.")
+        return workspace.claim()
+
+    first, *others = world.gather(workspace.identity)
+    if other := next((each for each in others if each != first), None):
+        raise UserError(f"The processes were given different runs ({differences(first, other)}). Give all the same.")
     try:
-        found = world.once(workspace.claim)
+        found = world.once(claim)  # a node that looked for the folder before it is made would remember it as missing
         if isinstance(found, Output):
             say(f"{found.path} is finished already, with these settings and inputs.")
         elif world.any(not (found / RUN).exists()):
@@ -81,5 +92,9 @@ def claimed(workspace: Workspace, inputs: Sequence[Origin], world: World) -> Ite
             raise
         place = error.filename or workspace.out
         raise UserError(f"{place}: {error.strerror}. Mend that and repeat the command, which resumes.") from error
+    except (RuntimeError, MemoryError) as error:
+        if not memory.is_exhausted(error):
+            raise
+        raise UserError(f"Out of memory for the weights and their optimiser. {memory.SMALLER_WEIGHTS}") from error
     finally:
         workspace.release()

@@ -1,5 +1,6 @@
 """Checkpoints: one file of tensors and plain values each, written beside the others and then renamed."""
 
+import errno
 import zipfile
 from pathlib import Path
 from typing import Any
@@ -8,7 +9,7 @@ import torch
 
 from pipeline.console import say
 from pipeline.errors import UserError, first_line
-from pipeline.outputs.workspace import flush
+from pipeline.outputs.workspace import flush, flush_names
 
 
 def save(folder: Path, step: int, state: dict[str, Any], keep: int) -> None:
@@ -19,6 +20,7 @@ def save(folder: Path, step: int, state: dict[str, Any], keep: int) -> None:
             torch.save(state, file)
         flush(draft)
         draft.replace(folder / f"step-{step:09d}.pt")
+        flush_names(folder)
     except (OSError, RuntimeError) as error:  # torch reports a short write as a RuntimeError
         draft.unlink(missing_ok=True)
         cause = first_line(error.__context__ if isinstance(error.__context__, OSError) else error)
@@ -35,7 +37,11 @@ def is_whole(path: Path) -> bool:
     try:
         with zipfile.ZipFile(path) as archive:
             return archive.testzip() is None
-    except (zipfile.BadZipFile, ValueError, EOFError, NotImplementedError, OSError):
+    except OSError as error:
+        if error.errno not in (None, errno.EINVAL):  # a file that cannot be read just now may well be whole
+            raise
+        return False
+    except Exception:  # a changed bit can name any compression or encryption, each with errors of its own
         return False
 
 

@@ -14,6 +14,7 @@ from pipeline.errors import UserError
 from pipeline.models.layouts import Tokens
 from pipeline.models.loading import unsharded
 from pipeline.models.network import Network
+from pipeline.models.weights import local
 from pipeline.settings.training import TrainingSettings
 
 T = TypeVar("T")
@@ -25,14 +26,11 @@ BUCKET = 1 << 24  # gradient elements in one all-reduce
 FP16_SCALE, FP16_GROWTH = 64.0, 200  # the loss is a sum, so it needs far less scaling than a mean
 
 
-def local(tensor: Tensor) -> Tensor:
-    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
-
-
 def placed_like(parameter: Tensor, tensor: Tensor) -> Tensor:
+    """A copy; of this process's part alone, if the parameter is sharded."""
     if isinstance(parameter, DTensor) and tensor.shape == parameter.shape:
-        return distribute_tensor(tensor, parameter.device_mesh, parameter.placements, src_data_rank=None)
-    return tensor
+        tensor = distribute_tensor(tensor, parameter.device_mesh, parameter.placements, src_data_rank=None)
+    return tensor.clone()
 
 
 def build_optimizer(parameters: Sequence[Tensor], settings: TrainingSettings) -> Any:
@@ -124,12 +122,13 @@ class Learner:
                 parameter.grad = torch.zeros_like(parameter)
             (sharded if isinstance(parameter, DTensor) else whole).append(local(parameter.grad))
         bucket: list[Tensor] = []
-        for gradient in whole if self.world.size > 1 else []:
+        pieces = [piece for each in whole for piece in each.view(-1).split(BUCKET)] if self.world.size > 1 else []
+        for gradient in pieces:
             bucket.append(gradient)
-            if gradient is whole[-1] or sum(each.numel() for each in bucket) >= BUCKET:
-                total = self.world.sum(torch.cat([each.flatten() for each in bucket]))
+            if gradient is pieces[-1] or sum(each.numel() for each in bucket) >= BUCKET:
+                total = self.world.sum(torch.cat(bucket))
                 for each, part in zip(bucket, total.split([each.numel() for each in bucket]), strict=True):
-                    each.copy_(part.view_as(each))
+                    each.copy_(part)
                 bucket = []
         for gradient in sharded:
             gradient.mul_(self.world.size)  # FSDP has averaged these already
@@ -141,20 +140,23 @@ class Learner:
         return norm
 
     def weights(self) -> dict[str, Tensor]:
-        """A copy on the CPU. Every process must ask together."""
-        return {name: unsharded(parameter).clone() for name, parameter in self.parameters.items()}
+        """A copy on the main process's CPU. Every process must ask together."""
+        return {name: unsharded(each, self.world.is_main).clone() for name, each in self.parameters.items()}
 
     @torch.no_grad()
     def load_weights(self, weights: dict[str, Tensor]) -> None:
+        """Every process takes the main one's `weights`."""
         for name, parameter in self.parameters.items():
-            parameter.copy_(placed_like(parameter, weights[name]))
+            whole = torch.empty(parameter.shape, dtype=parameter.dtype, device=self.world.device)
+            if self.world.is_main:
+                whole.copy_(weights[name])
+            parameter.copy_(placed_like(parameter, self.world.from_main(whole)))
 
     def state(self) -> dict[str, Any]:
         """Whole tensors, which any number of processes can resume from. Only the main process keeps them."""
 
         def kept(value: Any) -> Any:
-            whole = unsharded(value) if isinstance(value, Tensor) else value
-            return whole if self.world.is_main else None
+            return unsharded(value, self.world.is_main) if isinstance(value, Tensor) else value
 
         saved = self.optimizer.state_dict()["state"]
         return {
@@ -170,7 +172,7 @@ class Learner:
         self.scale, self.updates, self.dropped = state["counts"]
         moments = {
             index: {
-                key: placed_like(self.parameters[name], value.clone()) if isinstance(value, Tensor) else value
+                key: placed_like(self.parameters[name], value) if isinstance(value, Tensor) else value
                 for key, value in state["moments"][name].items()
             }
             for index, name in enumerate(self.order())

@@ -4,17 +4,15 @@ All randomness is drawn from the seed and the step's number, so a checkpoint nee
 """
 
 import math
-import signal
-import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 
 from pipeline.console import progress, say
 from pipeline.errors import Interrupted, UserError
@@ -27,6 +25,7 @@ from pipeline.settings.training import TrainingSettings
 from pipeline.training import checkpoints
 from pipeline.training.learner import Learner
 from pipeline.training.record import recording
+from pipeline.training.signals import deferred_signals
 
 SHOWN = ("loss", "accuracy", "reward", "kl", "length")
 
@@ -79,27 +78,16 @@ def rate_share(step: int, total: int, settings: TrainingSettings) -> float:
     return {"constant": 1.0, "linear": 1 - passed, "cosine": (1 + math.cos(math.pi * passed)) / 2}[settings.schedule]
 
 
-@contextmanager
-def deferred_signals(alone: bool) -> Iterator[list[int]]:
-    """Collects Ctrl-C and SIGTERM, so that the step can end and be saved."""
-    received: list[int] = []
-
-    def note(kind: int, _: Any) -> None:
-        if received and kind == signal.SIGINT and alone:  # a launcher repeats signals, a person insists
-            raise KeyboardInterrupt
-        received.append(kind)
-        say(
-            "Saving after this step."
-            + " Press Ctrl-C again to quit without saving." * (kind == signal.SIGINT and alone)
-        )
-
-    kinds = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
-    previous = {kind: signal.signal(kind, note) for kind in kinds}
-    try:
-        yield received
-    finally:
-        for kind, handler in previous.items():
-            signal.signal(kind, handler)
+def conditions(method: Method) -> dict[str, Any]:
+    """What may differ when a run is resumed, and then changes its rounding."""
+    backbone = method.learners[0].network.backbone
+    return {
+        "processes": backbone.world.size,
+        "device": backbone.world.device.type,
+        "precision": backbone.world.precision,
+        "threads": torch.get_num_threads(),
+        "token budget": backbone.plan.token_budget,
+    }
 
 
 def resume(method: Method, folder: Path) -> int:
@@ -112,7 +100,12 @@ def resume(method: Method, folder: Path) -> int:
     for learner, state in zip(method.learners, saved["learners"], strict=True):
         learner.load_state(state)
     method.state.update(saved["method"])
-    say(f"Resuming after step {saved['step']}.")
+    then = saved.get("conditions", {})
+    changed = [
+        f"{name} {then[name]} to {now}" for name, now in conditions(method).items() if then.get(name, now) != now
+    ]
+    note = f" Rounding will differ from an unbroken run's: {', '.join(changed)}." if changed else ""
+    say(f"Resuming after step {saved['step']}.{note}")
     return int(saved["step"])
 
 
@@ -120,15 +113,17 @@ def train(method: Method, corpus: Corpus, settings: TrainingSettings, folder: Pa
     """Returns the number of steps taken."""
     world, total = method.learners[0].world, total_steps(len(corpus), settings)
     done = resume(method, folder)
+    memory.reset_peak(world.device)
 
     def save() -> None:
         state = {"step": done, "learners": [learner.state() for learner in method.learners], "method": method.state}
+        state["conditions"] = conditions(method)
         world.once(lambda: checkpoints.save(folder / CHECKPOINTS, done, state, settings.keep_checkpoints))
 
     with (
         recording(folder, settings, done, world.is_main) as log,
         progress(settings.stage, total, done) as advance,
-        deferred_signals(world.size == 1) as signals,
+        deferred_signals(world) as received,
     ):
         while done < total and not method.state.get("stopped"):
             done, started = done + 1, time.perf_counter()
@@ -142,15 +137,17 @@ def train(method: Method, corpus: Corpus, settings: TrainingSettings, folder: Pa
                 "learning_rate": method.learners[0].peak_rate * share,
                 "tokens": tokens,
                 "tokens_per_second": round(tokens / (time.perf_counter() - started), 1),
-                "peak_memory_gb": round(memory.peak_bytes(world.device) / 1e9, 3),
+                "peak_memory_gb": round(max(world.gather(memory.peak_bytes(world.device))) / 1e9, 3),
             }
             log(metrics)
-            advance(1, "  ".join(f"{name} {metrics[name]:.3g}" for name in SHOWN if metrics.get(name) is not None))
-            stop = max(world.gather(max(signals, default=0)))
-            if stop or done % settings.checkpoint_every == 0:
+            last = done == total or bool(method.state.get("stopped"))  # measuring the result can take long, too
+            if received() or last or done % settings.checkpoint_every == 0:
                 save()
-            if stop:
-                raise Interrupted(f"Stopped and saved after step {done} of {total}. The same command continues.", stop)
+                if kind := received():
+                    raise Interrupted(
+                        f"Stopped and saved after step {done} of {total}. The same command continues.", kind
+                    )
+            advance(1, "  ".join(f"{name} {metrics[name]:.3g}" for name in SHOWN if metrics.get(name) is not None))
     if not method.learners[0].updates:
         raise UserError("No update could be applied, for the reasons above, so there is no model to save.")
     return done

@@ -9,7 +9,8 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from pipeline.errors import UserError
+from pipeline.errors import UserError, first_line
+from pipeline.models.launch import accelerate_state
 from pipeline.outputs.output import METRICS
 from pipeline.settings.training import TrainingSettings
 
@@ -20,14 +21,23 @@ def require_trackers(names: Sequence[str]) -> None:
             raise UserError(f"The tracker {name} is not installed. Run `pip install {name}`.")
 
 
-def start_tracker(name: str, settings: TrainingSettings) -> Any:
+def start_tracker(name: str, settings: TrainingSettings, done: int) -> Any:
     from accelerate.tracking import LOGGER_TYPE_TO_CLASS
 
+    os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
+    os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
+    accelerate_state(settings.device == "cpu")
     kind = LOGGER_TYPE_TO_CLASS[name]
-    tracker = kind(name, settings.out) if kind.requires_logging_directory else kind(f"align-{settings.stage}")
-    tracker.start()
-    if name != "tensorboard":  # which would show the settings as a run of their own
-        tracker.store_init_configuration({key: str(value) for key, value in settings.model_dump(mode="json").items()})
+    try:
+        if name == "tensorboard":  # it hides the points of lost steps, and would show settings as a run of their own
+            tracker = kind(name, settings.out, purge_step=done + 1)
+            tracker.start()
+        else:
+            tracker = kind(f"align-{settings.stage}")
+            tracker.start()
+            tracker.store_init_configuration({key: str(each) for key, each in settings.model_dump(mode="json").items()})
+    except Exception as error:  # each tracker raises kinds of its own
+        raise UserError(f"The tracker {name} did not start: {first_line(error)}. Mend that, or drop it.") from error
     return tracker
 
 
@@ -38,10 +48,10 @@ def recording(folder: Path, settings: TrainingSettings, done: int, active: bool)
         yield lambda _: None
         return
     with ExitStack() as stack:
-        file = stack.enter_context((folder / METRICS).open("ab+", buffering=0))
+        file = stack.enter_context((folder / METRICS).open("ab"))
         with (folder / METRICS).open("rb") as earlier:
             file.truncate(sum(len(earlier.readline()) for _ in range(done)))
-        trackers = [start_tracker(name, settings) for name in settings.trackers]
+        trackers = [start_tracker(name, settings, done) for name in settings.trackers]
         for tracker in trackers:
             stack.callback(tracker.finish)
 
@@ -49,6 +59,7 @@ def recording(folder: Path, settings: TrainingSettings, done: int, active: bool)
             numbers = {name: value for name, value in metrics.items() if isinstance(value, int | float)}
             finite = {name: value for name, value in numbers.items() if math.isfinite(value)}
             file.write(json.dumps(metrics | dict.fromkeys(numbers.keys() - finite.keys())).encode() + b"\n")
+            file.flush()
             os.fsync(file.fileno())  # a checkpoint must never be ahead of these lines
             for tracker in trackers:
                 tracker.log(finite, step=metrics["step"])

@@ -1,0 +1,43 @@
+"""Ctrl-C and SIGTERM wait until the work in hand is saved."""
+
+import os
+import signal
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from pipeline.errors import Interrupted
+from pipeline.models.world import World
+
+
+@contextmanager
+def deferred_signals(world: World) -> Iterator[Callable[[], int]]:
+    """Yields a function, for all processes to call together, that gives the signal which any has received, or 0."""
+    received: list[int] = []
+
+    def note(kind: int, _: Any) -> None:
+        by_hand = kind == signal.SIGINT and world.size == 1  # a launcher repeats signals, a person insists
+        if received and by_hand:
+            raise KeyboardInterrupt
+        if world.is_main and not received:
+            with suppress(OSError):  # Ctrl-C also ends a `tee` that was reading this
+                os.write(2, b"Saving first." + b" Press Ctrl-C again to quit without saving." * by_hand + b"\n")
+        received.append(kind)
+
+    kinds = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+    previous = {kind: signal.signal(kind, note) for kind in kinds}
+    try:
+        yield lambda: max(world.gather(max(received, default=0)))
+    finally:
+        for kind, handler in previous.items():
+            signal.signal(kind, handler)
+
+
+@contextmanager
+def uninterrupted(world: World) -> Iterator[None]:
+    """For a piece of work that ends by saving itself."""
+    with deferred_signals(world) as received:
+        yield
+        if kind := received():
+            raise Interrupted("Stopped and saved. The same command continues.", kind)
