@@ -73,12 +73,13 @@ class Adapter:
 def adaptable(model: Any) -> dict[str, nn.Module]:
     """The linear layers of the language model's body."""
     inside = set(model.get_decoder().modules()) & set(model.base_model.modules())
-    # PEFT refuses to load an adapter on this Mamba layer, which fused kernels read without calling it.
-    fused = "mamba" in model.config.model_type or model.config.model_type in ("falcon_h1", "nemotron_h")
+    # Mamba reads these layers' weights without calling them, and PEFT refuses to load an adapter on `out_proj`.
+    mamba = "mamba" in model.config.model_type or model.config.model_type in ("falcon_h1", "nemotron_h")
+    unreachable = ("out_proj", "dt_proj") if mamba else ()
     return {
         name: module
         for name, module in model.named_modules()
-        if isinstance(module, nn.Linear | Conv1D) and module in inside and not (fused and name.endswith("out_proj"))
+        if isinstance(module, nn.Linear | Conv1D) and module in inside and not name.endswith(unreachable)
     }
 
 

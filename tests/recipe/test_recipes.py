@@ -1,0 +1,91 @@
+"""`align run`: checked as a whole, and redone only where a change reaches."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+
+import pipeline
+from pipeline import UserError
+from pipeline.recipe.reading import read_recipe
+from pipeline.recipe.running import launcher
+from pipeline.settings.using import RunSettings
+
+ROOT = Path(__file__).parents[2]
+RECIPE = """\
+shared: {max_steps: 1, batch_size: 4, max_new_tokens: 4, eval_limit: 2, device: cpu}
+stages:
+  - {name: tuned, stage: sft, model: BASE, data: demonstrations.jsonl}
+  - {name: reward, model: tuned, data: rankings.jsonl}
+  - {name: dpo, model: tuned, data: rankings.jsonl}
+  - {name: ppo, model: tuned, reward: reward, data: demonstrations.jsonl}
+  - {name: eval, model: ppo, baseline: tuned, judge: reward, data: new.jsonl, max_prompts: 4}
+"""
+
+
+@pytest.fixture(autouse=True)
+def project(base, files, tmp_path, monkeypatch):
+    shutil.copytree(files, tmp_path, dirs_exist_ok=True)
+    (tmp_path / "recipe.yaml").write_text(RECIPE.replace("BASE", str(base)))
+    monkeypatch.chdir(tmp_path)
+
+
+def redone(*changes):
+    def stamps():
+        return {path.parent.name: path.stat().st_mtime_ns for path in Path("runs/recipe").glob("*/manifest.json")}
+
+    before = stamps()
+    pipeline.run("recipe.yaml", set=changes)
+    return {name for name, stamp in stamps().items() if before.get(name) != stamp}
+
+
+def test_a_change_redoes_what_it_affects_and_nothing_else():
+    assert redone() == {"tuned", "reward", "dpo", "ppo", "eval"}
+    assert redone() == redone("shared.token_budget=64") == set()
+    assert redone("dpo.beta=0.5") == {"dpo"}
+    assert redone("reward.learning_rate=0.01") == {"reward", "dpo", "ppo", "eval"}
+    rankings = Path("rankings.jsonl")
+    rankings.write_text(rankings.read_text().replace("there", "where"))
+    assert redone() == {"reward", "dpo", "ppo", "eval"}
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ("ppo.kl_coeficient=1", "Stage 'ppo'.*Did you mean 'kl_coefficient'"),
+        ("shared.bach_size=1", "Did you mean 'batch_size'"),
+        ("eval.data=missing.jsonl", "Stage 'eval'.*missing.jsonl"),
+        ("eval.judge=missing.py:f", "Stage 'eval'.*missing.py"),
+        ("dpo.data=demonstrations.jsonl", "Stage 'dpo'.*no ranking"),
+        ("dpo.model=ppo", "not an earlier stage"),
+        ("dpo.model=reward", "is a reward model"),
+        ("dpo.model=no/such-model", "Stage 'dpo'.*no/such-model"),
+        ("dpo.lora_rank=4", "another rank"),
+        ("dpo.template=plain", "another chat template"),
+        ("ppo.reward=dpo", "not a reward model"),
+        ("ppo.max_new_tokens=600", "no room for a prompt"),
+        ("ppo.stage=grpo", "needs `stage:`"),
+        ("launch.num_proceses=2", "Did you mean 'num_processes'"),
+    ],
+)
+def test_a_mistake_in_a_late_stage_stops_the_recipe_before_any_training(change, cause):
+    with pytest.raises(UserError, match=f"(?s){cause}"):
+        pipeline.run("recipe.yaml", set=change)
+    assert not Path("runs").exists()
+
+
+@pytest.mark.parametrize("path", sorted(ROOT.glob("configs/*.yaml")), ids=lambda path: path.name)
+def test_shipped_recipes_hold_valid_settings(path, monkeypatch):
+    monkeypatch.chdir(ROOT)
+    recipe = read_recipe(RunSettings(recipe=path))
+    assert {"sft", "reward", "dpo", "ppo", "eval"} <= {stage.command.words for stage in recipe.stages}
+    assert launcher(recipe.launch)[-2:] == ["-m", "pipeline"]
+
+
+def test_the_quick_start_runs_on_a_tiny_model(base, tmp_path, monkeypatch):
+    monkeypatch.chdir(ROOT)
+    smaller = [f"sft.model={base}", *(f"{name}.max_steps=1" for name in ("sft", "reward", "dpo", "ppo"))]
+    result = pipeline.run("configs/quickstart.yaml", out=tmp_path / "runs", set=[*smaller, "shared.max_new_tokens=4"])
+    assert result.to_json()["eval"]["prompts"] == 96
+    assert str(result).endswith(f"annotate --store {tmp_path}/runs/sample.db")
+    assert (tmp_path / "runs/eval/report.html").is_file()

@@ -1,0 +1,127 @@
+"""Three steps of our stages and of TRL's trainers, from the same weights on the same rows."""
+
+import pytest
+import torch
+import trl
+from datasets import Dataset
+from peft import AutoPeftModelForCausalLM, AutoPeftModelForSequenceClassification
+from transformers import AutoModelForCausalLM, AutoTokenizer, TrainerCallback
+
+from pipeline.data.group import assistant, user
+from pipeline.training.learner import Learner
+from tests import tiny
+
+STEPS, RATE = 3, 2e-4
+ANSWERS = ["Hello there", "the answer is yes.", "no", "so: what is the question?", "yes, hello"]
+PAIRS = [
+    {"prompt": [user(prompt)], "chosen": [assistant(ANSWERS[i % 5])], "rejected": [assistant(ANSWERS[(i + 2) % 5])]}
+    for i, prompt in enumerate(tiny.questions(6))
+]
+
+
+@pytest.fixture
+def ours(stage, tmp_path, monkeypatch):
+    def run(name, model, rows, **changes):
+        gradients, combine = [], Learner.combine
+
+        def watched(self, *arguments):
+            norm = combine(self, *arguments)
+            gradients.append({key: each.grad.clone() for key, each in self.parameters.items()})
+            return norm
+
+        monkeypatch.setattr(Learner, "combine", watched)
+        settings = {"max_steps": STEPS, "learning_rate": RATE, "schedule": "constant", "warmup": 0, "held_out": 0}
+        data = tiny.write_rows(tmp_path / "rows.jsonl", rows)
+        output = stage(name, model, data=data, token_budget=70, **settings, **changes)
+        return [row["loss"] for row in output.metrics], gradients
+
+    return run
+
+
+def theirs(kind, model, source, rows, folder, **more):
+    gradients = []
+
+    class Watcher(TrainerCallback):
+        def on_pre_optimizer_step(self, *_, **__):
+            named = ((name, each) for name, each in model.named_parameters() if each.grad is not None)
+            gradients.append({plain_name(name): each.grad.clone() for name, each in named})
+
+    config = getattr(trl, f"{kind}Config")(
+        output_dir=str(folder),
+        per_device_train_batch_size=len(rows),
+        max_steps=STEPS,
+        learning_rate=RATE,
+        lr_scheduler_type="constant",
+        logging_steps=1,
+        save_strategy="no",
+        report_to="none",
+        use_cpu=True,
+        bf16=False,
+        gradient_checkpointing=False,
+    )
+    trainer = getattr(trl, f"{kind}Trainer")(
+        model=model,
+        args=config,
+        train_dataset=Dataset.from_list(rows),
+        processing_class=AutoTokenizer.from_pretrained(source),
+        callbacks=[Watcher()],
+        **more,
+    )
+    trainer.train()
+    return [row["loss"] for row in trainer.state.log_history if "loss" in row], gradients
+
+
+def plain_name(name):
+    return name.removeprefix("base_model.model.").replace(".modules_to_save", "").replace(".default", "")
+
+
+def assert_same(our_run, their_run):
+    (our_losses, our_gradients), (their_losses, their_gradients) = our_run, their_run
+    assert len(our_losses) == STEPS
+    assert our_losses == pytest.approx(their_losses, rel=2e-4)
+    assert abs(our_losses[-1] - our_losses[0]) > 0.01 * our_losses[0]
+    for mine, other in zip(our_gradients, their_gradients, strict=True):
+        assert mine.keys() == other.keys()
+        for name in mine:
+            assert (mine[name] - other[name]).norm() <= 1e-3 * other[name].norm() + 1e-7, name
+
+
+@pytest.mark.parametrize("full", [False, True])
+def test_sft(ours, base, sft, tmp_path, full):
+    rows = [{"prompt": pair["prompt"], "completion": pair["chosen"]} for pair in PAIRS]
+    start = base if full else sft.path
+    model = (
+        AutoModelForCausalLM.from_pretrained(start)
+        if full
+        else AutoPeftModelForCausalLM.from_pretrained(start, is_trainable=True)
+    )
+    assert_same(ours("sft", start, rows, full=full), theirs("SFT", model, start, rows, tmp_path))
+
+
+def test_reward_model(ours, reward, tmp_path):
+    pad = AutoTokenizer.from_pretrained(reward.path).pad_token_id
+    model = AutoPeftModelForSequenceClassification.from_pretrained(
+        reward.path, is_trainable=True, num_labels=1, pad_token_id=pad
+    )
+    assert_same(ours("reward", reward, PAIRS), theirs("Reward", model, reward.path, PAIRS, tmp_path))
+
+
+def test_a_ranking_of_three_weighs_as_its_three_pairs(ours, reward, tmp_path):
+    groups = [{"prompt": pair["prompt"], "responses": ANSWERS[:3], "ranks": [2, 1, 3]} for pair in PAIRS]
+    pairs = [
+        {"prompt": pair["prompt"], "chosen": [assistant(ANSWERS[won])], "rejected": [assistant(ANSWERS[lost])]}
+        for pair in PAIRS
+        for won, lost in [(1, 0), (1, 2), (0, 2)]
+    ]
+    pad = AutoTokenizer.from_pretrained(reward.path).pad_token_id
+    model = AutoPeftModelForSequenceClassification.from_pretrained(
+        reward.path, is_trainable=True, num_labels=1, pad_token_id=pad
+    )
+    assert_same(ours("reward", reward, groups), theirs("Reward", model, reward.path, pairs, tmp_path))
+
+
+def test_dpo(ours, sft, tmp_path):
+    model = AutoPeftModelForCausalLM.from_pretrained(sft.path, is_trainable=True)
+    with torch.no_grad():
+        reference = AutoPeftModelForCausalLM.from_pretrained(sft.path).merge_and_unload()
+    assert_same(ours("dpo", sft, PAIRS), theirs("DPO", model, sft.path, PAIRS, tmp_path, ref_model=reference))

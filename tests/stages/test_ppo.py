@@ -1,0 +1,152 @@
+"""PPO with each kind of reward, and with rewards that misbehave."""
+
+import math
+
+import pytest
+import torch
+from transformers import AutoModelForSequenceClassification, AutoTokenizer
+
+import pipeline
+from pipeline import UserError
+from pipeline.training.learner import Learner
+from tests import tiny
+from tests.vocabularies import base_tokenizer
+
+
+@pytest.fixture
+def ppo(stage, sft):
+    def run(reward, model=sft, **changes):
+        return stage("ppo", model, reward=reward, **{"max_steps": 2, "batch_size": 4, "eval_limit": 2} | changes)
+
+    return run
+
+
+@pytest.fixture
+def classifier(tmp_path):
+    """Another architecture, with another vocabulary and no chat template."""
+    tokenizer = base_tokenizer("pieces")
+    labels = {"id2label": {0: "POSITIVE", 1: "NEGATIVE"}, "pad_token_id": tokenizer.pad_token_id}
+    return tiny.save_model(tmp_path / "classifier", "bert", tokenizer, AutoModelForSequenceClassification, **labels)
+
+
+def test_a_classifier_gets_text_and_gives_its_positive_probability(ppo, classifier, files):
+    model, tokenizer = (
+        AutoModelForSequenceClassification.from_pretrained(classifier),
+        AutoTokenizer.from_pretrained(classifier),
+    )
+
+    def by_hand(prompts, completions):
+        texts = [f"{prompt}\n\n{completion}" for prompt, completion in zip(prompts, completions, strict=True)]
+        return [model(**tokenizer(text, return_tensors="pt")).logits.softmax(-1)[0, 0].item() for text in texts]
+
+    ours, expected = (pipeline.score(reward=each, data=files / "new.jsonl") for each in (classifier, by_hand))
+    assert [row["scores"] for row in ours] == [pytest.approx(row["scores"], abs=1e-5) for row in expected]
+    assert ppo(classifier).metrics[0]["reward"] == pytest.approx(ppo(by_hand).metrics[0]["reward"], abs=1e-5)
+
+
+def test_a_reward_model_with_another_tokenizer_gets_text(ppo, stage, tmp_path, capsys):
+    other = tiny.save_model(tmp_path / "other", "gpt2", base_tokenizer("pieces"))
+    reward = stage("reward", other, max_steps=3)
+
+    def by_hand(prompts, completions):
+        rows = [{"prompt": prompt, "responses": [text]} for prompt, text in zip(prompts, completions, strict=True)]
+        return [
+            row["scores"][0] for row in pipeline.score(reward=reward, data=tiny.write_rows(tmp_path / "x.jsonl", rows))
+        ]
+
+    assert ppo(reward).metrics[0]["reward"] == pytest.approx(ppo(by_hand, max_steps=1).metrics[0]["reward"], abs=1e-5)
+    assert capsys.readouterr().err.count("The critic starts from the policy") == 2
+
+
+def test_a_function_in_a_file_gets_the_other_columns(ppo, tmp_path):
+    (tmp_path / "rule.py").write_text("def worth(completions, price, **kwargs):\n    return price\n")
+    data = tiny.write_rows(tmp_path / "priced.jsonl", [{"prompt": f"Item {n}", "price": n} for n in (1, 2, 3, 6)])
+    assert ppo(f"{tmp_path}/rule.py:worth", data=data, held_out=0).metrics[0]["reward"] == 3
+
+
+def test_the_temperature_applies_to_sampler_policy_and_reference_alike(ppo, tmp_path):
+    model = tiny.save_model(tmp_path / "base", "gpt2")  # with dropout in its configuration
+    first = ppo(tiny.says_yes, model, temperature=0.6).metrics[0]
+    assert first["kl"] == pytest.approx(0, abs=1e-4)
+    assert first["sampler_gap"] < 1e-5
+
+
+def test_only_the_policy_and_the_critic_change(ppo, reward, monkeypatch):
+    learners, start = [], Learner.__init__
+
+    def noted(self, *arguments):
+        start(self, *arguments)
+        learners.append(
+            (self, self.weights(), {n: w.clone() for n, w in self.network.backbone.model.state_dict().items()})
+        )
+
+    monkeypatch.setattr(Learner, "__init__", noted)
+    ppo(reward, activation_checkpointing=True)
+    (policy, _, base), (critic, first, _) = learners
+    assert policy.network.backbone is critic.network.backbone
+    assert all(
+        torch.equal(each, first[name.removeprefix("base_model.model.")]) for name, each in tiny.weights(reward).items()
+    )
+    for learner, before, _ in learners:
+        assert all((each != before[name]).any() for name, each in learner.weights().items())
+    assert all(torch.equal(each, base[name]) for name, each in policy.network.backbone.model.state_dict().items())
+
+
+def test_the_stop_penalty_alone_teaches_stopping(ppo, stage, base, tmp_path):
+    rows = [
+        {"prompt": text, "response": "no" if i % 2 else "yes yes yes yes"} for i, text in enumerate(tiny.questions(48))
+    ]
+    rambling = stage("sft", base, data=tiny.write_rows(tmp_path / "d.jsonl", rows), max_steps=40, learning_rate=1e-2)
+    rows = ppo(
+        lambda completions: [1.0] * len(completions),
+        rambling,
+        max_steps=8,
+        batch_size=8,
+        max_new_tokens=4,
+        learning_rate=1e-3,
+    ).metrics
+    assert rows[0]["stop_rate"] < 0.7
+    assert rows[-1]["stop_rate"] > 0.9
+
+
+def test_unscored_and_empty_responses_do_not_poison_a_step(ppo, base):
+    seen = []
+
+    def patchy(completions):
+        seen.extend(completions)
+        return [[math.nan, None, math.inf, len(text)][i % 4] for i, text in enumerate(completions)]
+
+    output = ppo(patchy, base, max_new_tokens=1, temperature=5, batch_size=16, responses=8)
+    assert "" in seen
+    assert [row["unscored"] for row in output.metrics] == [96, 96]
+    assert all(math.isfinite(row["loss"]) for row in output.metrics)
+    assert all(each.isfinite().all() for each in tiny.weights(output).values())
+
+
+def test_a_reward_that_scores_nothing_stops_the_run(ppo, tmp_path):
+    with pytest.raises(UserError, match="the reward scored no response"):
+        ppo(lambda completions: [math.nan] * len(completions), max_steps=5, out=tmp_path / "out")
+    assert not (tmp_path / "out").exists()
+
+
+def test_a_loss_that_is_not_finite_never_reaches_the_weights(ppo, monkeypatch):
+    from pipeline.training import losses
+
+    real, calls = losses.policy_loss, iter(range(100))
+    monkeypatch.setattr(losses, "policy_loss", lambda *given: real(*given) * (math.nan if next(calls) == 1 else 1))
+    output = ppo(tiny.says_yes)
+    assert [row["loss"] is None for row in output.metrics] == [True, False]
+    assert all(each.isfinite().all() for each in tiny.weights(output).values())
+
+
+def test_runaway_kl_keeps_the_last_good_model(ppo, sft):
+    output = ppo(tiny.says_yes, max_steps=6, learning_rate=0.5, max_kl=2)
+    assert [row["kl"] > 2 for row in output.metrics] == [False, True]
+    assert output.results["stopped"]
+    assert "kept as it was after step 0" in str(output)
+    assert all(torch.equal(each, tiny.weights(sft)[name]) for name, each in tiny.weights(output).items())
+
+
+def test_the_kl_coefficient_adapts_only_when_given_a_target(ppo):
+    fixed, adaptive = (ppo(tiny.says_yes, **target).metrics[1]["kl_coefficient"] for target in ({}, {"kl_target": 6}))
+    assert (fixed, adaptive) == pytest.approx((0.05, 0.049))

@@ -1,0 +1,99 @@
+"""The command line: help without torch, and one clear message for each mistake, before any training."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+
+from pipeline.cli import main
+from pipeline.commands import COMMANDS
+
+
+def test_every_help_answers_without_torch():
+    code = f"""
+import contextlib, sys
+from pipeline.cli import main
+for words in ["", *{list(COMMANDS)}]:
+    with contextlib.suppress(SystemExit):
+        main([*words.split(), "--help"])
+assert "torch" not in sys.modules
+"""
+    printed = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
+    assert all(f"usage: align {words} " in printed for words in COMMANDS)
+
+
+MISTAKES = {
+    "sft --model {base} --data nowhere.jsonl": "nowhere.jsonl",
+    "sft --model no/such-model --data {demonstrations}": "neither a folder nor readable on the Hub",
+    "sft --model {base} --data {demonstrations} --lerning-rate 1": "Did you mean '--learning-rate'?",
+    "sft --model {base} --data {demonstrations} --config {config}": "Did you mean 'epochs'?",
+    "sft --model {base} --data {demonstrations} --batch-size 0": "batch_size: input should be greater than 0",
+    "sft --model {base} --data {demonstrations} --max-length 9999": "reads at most 512 tokens",
+    "sft --model {base} --data {prompts}": "no response",
+    "sft --data {demonstrations}": "'model' is required",
+    "sft --model {reward} --data {demonstrations}": "needs a model that writes text",
+    "dpo --model {sft} --data {demonstrations}": "no ranking",
+    "dpo --model {sft} --data {rankings} --lora-rank 4": "whose lora_rank is 16",
+    "dpo --model {sft} --data {rankings} --template plain": "trained with another chat template",
+    "reward --model {sft} --data {rankings} --eval-data {rankings} --model {base}": "Every prompt is held out",
+    "ppo --model {sft} --data {prompts} --reward {sft}": "is not a reward model",
+    "ppo --model {sft} --data {prompts} --reward nowhere.py:f": "nowhere.py does not exist",
+    "ppo --model {sft} --data {prompts} --reward {broken}:f": "ZeroDivisionError",
+    "ppo --model {sft} --data {prompts} --reward json:lodas": "Did you mean 'loads'?",
+}
+
+
+@pytest.fixture
+def places(base, sft, reward, files, tmp_path):
+    written = {"config": "epoch: 2\n", "prompts.txt": "One?\nTwo?\n", "broken.py": "1 / 0\n"}
+    for name, text in written.items():
+        (tmp_path / name).write_text(text)
+    found = {path.stem: path for path in (*files.iterdir(), *(tmp_path / name for name in written))}
+    return found | {"base": base, "sft": sft.path, "reward": reward.path}
+
+
+def contents(folder):
+    return {path.name: path.read_bytes() for path in folder.iterdir()}
+
+
+@pytest.mark.parametrize(("command", "cause"), MISTAKES.items())
+def test_a_mistake_is_one_message_and_harms_no_earlier_output(command, cause, places, dpo, capsys):
+    before = contents(dpo.path)
+    capsys.readouterr()
+    assert main([*command.format(**places).split(), "--out", str(dpo.path), "--overwrite"]) == 1
+    printed = capsys.readouterr()
+    assert cause in printed.err.partition("align: ")[2]
+    assert "Loaded" not in printed.err
+    assert not printed.out
+    assert contents(dpo.path) == before
+
+
+def test_a_finished_output_is_kept_until_overwriting_is_asked_for(places, tmp_path, capsys):
+    def run(*more):
+        command = "sft --model {base} --data {demonstrations} --samples 0 --json".format(**places)
+        return main([*command.split(), "--out", str(tmp_path / "out"), *more]), capsys.readouterr()
+
+    assert json.loads(run("--max-steps", "1")[1].out)["steps"] == 1
+    first = contents(tmp_path / "out")
+    assert "finished already" in run("--max-steps", "1", "--token-budget", "64")[1].err
+    status, printed = run("--max-steps", "2")
+    assert status == 1
+    assert "max_steps was 1, is now 2" in printed.err
+    assert contents(tmp_path / "out") == first
+    assert json.loads(run("--max-steps", "2", "--overwrite")[1].out)["steps"] == 2
+    assert contents(tmp_path / "out").keys() == first.keys()
+
+
+def test_someone_elses_files_are_never_replaced(places, tmp_path, capsys):
+    (tmp_path / "README.md").write_text("mine")
+    assert main(f"sft --model {places['base']} --data {places['demonstrations']} --out {tmp_path} --overwrite".split())
+    assert "which align did not write" in capsys.readouterr().err
+    assert (tmp_path / "README.md").read_text() == "mine"
+
+
+def test_score_prints_one_line_for_each_group(places, capsys):
+    capsys.readouterr()
+    assert main("score --reward tests.tiny:says_yes --data {rankings}".format(**places).split()) == 0
+    rows = [json.loads(line) for line in capsys.readouterr().out.splitlines()]
+    assert [row["scores"] for row in rows] == [[1, 0], [0, 1, 0], [0, 1]] * 16
