@@ -42,19 +42,33 @@ def columns(names: list[str]) -> Iterator[Show]:
 
 @contextmanager
 def lines(names: list[str]) -> Iterator[Show]:
-    printed: dict[int, str] = {}
+    texts: list[str] = []
+    printed = 0
+
+    def write(text: str) -> None:
+        nonlocal printed
+        print(visible(text[printed:]), end="", flush=True)
+        printed = max(printed, len(text))
+
+    def end() -> None:
+        nonlocal printed
+        if texts:
+            write(texts[-1])
+            print(flush=True)
+        printed = 0
 
     def show(index: int, text: str) -> None:
-        if index not in printed and len(names) > 1:
-            print("\n" * bool(printed) + f"{names[index]}: ", end="")
-        whole = text.rstrip("\ufffd")  # the next token may complete a character
-        print(visible(whole[len(printed.get(index, "")) :]), end="", flush=True)
-        printed[index] = max(whole, printed.get(index, ""), key=len)
+        if index == len(texts):
+            end()
+            texts.append("")
+            print(f"{visible(names[index])}: " * (len(names) > 1), end="")
+        texts[index] = text
+        write(text.rstrip("\ufffd"))  # the next token may complete a character
 
     try:
         yield show
     finally:
-        print()
+        end()
 
 
 def questions() -> Iterator[str]:

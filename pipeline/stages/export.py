@@ -12,11 +12,11 @@ from torch import Tensor
 from pipeline.data.group import assistant, user
 from pipeline.errors import UserError
 from pipeline.models.adapter import SCORE, read_adapter
-from pipeline.models.backbone import load_model
 from pipeline.models.chat import Chat
 from pipeline.models.layouts import Row
 from pipeline.models.loading import Loader, save_text_side
 from pipeline.models.origin import Origin, locate
+from pipeline.models.weights import load_model
 from pipeline.models.world import DTYPES, World
 from pipeline.outputs.card import model_card
 from pipeline.outputs.output import Output, write_prompts
@@ -26,8 +26,8 @@ from pipeline.settings.using import ExportSettings
 from pipeline.stages.inputs import claimed, identity
 
 PROBE = [user("Where are my keys?"), assistant("I can't know that, but try your coat.")]
-# The error allowed, as a share of the logits' spread. An 8-bit base also rounds activations, which no weights repeat.
-TOLERANCE = {"fp32": 1e-3, "fp16": 0.05, "bf16": 0.15, "8bit": 0.15}
+# The error allowed, as a share of the logits' spread.
+TOLERANCE = {"fp32": 1e-3, "fp16": 0.05, "bf16": 0.15}
 
 
 @torch.no_grad()
@@ -83,7 +83,7 @@ def run(settings: ExportSettings) -> Output:
         save_text_side(chat, draft, generates=not origin.is_classifier)
         difference = exported_logits(origin, draft, tokens) - expected
         error = float(difference.square().mean().sqrt() / expected.std().clamp(min=1e-6))
-        if not error <= max(TOLERANCE[settings.dtype], TOLERANCE.get(quantize, 0)):
+        if not error <= TOLERANCE[settings.dtype]:
             remedy = "Use --dtype fp32." if settings.dtype != "fp32" else "Use the adapter as its model card shows."
             raise UserError(
                 f"The merged model's logits are off by {error:.1%} of their spread, so it is not kept. {remedy}"

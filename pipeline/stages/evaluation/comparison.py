@@ -103,12 +103,14 @@ def judge_pairs(judge: Judge, pairs: Sequence[Group], names: Sequence[str], scor
     return [0.5 if same(pair) and share is not None else share for pair, share in zip(pairs, shares, strict=True)]
 
 
-def counted(judge: Judge, pairs: Sequence[Group], shares: Shares) -> Shares:
+def counted(judge: Judge, name: str, pairs: Sequence[Group], shares: Shares) -> Shares:
     """Equal answers need no judge. All of them beside a few judgments would pull the rate towards a draw."""
     contested = [share for pair, share in zip(pairs, shares, strict=True) if not same(pair)]
-    if all(share is None for share in contested or shares):
+    if all(share is None for share in (contested if contested and not judge.scores else shares)):
         if judge.kind == "people":
-            raise Waiting(f"{len(contested):,} blind pairs wait in {judge.name}. {how_to_vote(judge)}")
+            raise Waiting(
+                f"{len(contested):,} blind pairs with answers of {name} wait in {judge.name}. {how_to_vote(judge)}"
+            )
         raise UserError(f"The judge {judge.name} gave no usable answer for any pair. Check it on one by hand.")
     if judge.scores or not contested:
         return shares
@@ -169,7 +171,7 @@ def compare(settings: EvalSettings, world: World) -> Output:
             judge_pairs(judge, pairs, [name, names[0]], [own, scores[0]])
             for pairs, name, own in zip(paired, names[1:], scores[1:], strict=True)
         ]
-        judged = [counted(judge, pairs, shares) for pairs, shares in zip(paired, judged, strict=True)]
+        judged = [counted(judge, *own) for own in zip(names[1:], paired, judged, strict=True)]
         labels = short_names([measure.name for measure in measures])
         scorers = {label: journalled(each, loader, journal) for label, each in zip(labels, measures, strict=True)}
         rows: list[dict[str, Any]] = [

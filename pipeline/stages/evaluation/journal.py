@@ -12,6 +12,7 @@ from pipeline.console import progress
 from pipeline.hashing import digest
 from pipeline.models.world import World
 from pipeline.outputs.workspace import versions, write_json
+from pipeline.training.signals import uninterrupted
 
 T = TypeVar("T")
 
@@ -30,9 +31,10 @@ class Journal:
                 path = folder / f"{digest(setting, repr(part))}.json"
                 known = self.world.once(partial(read, path))
                 if known is None:
-                    known = work(part)
-                    if any(result is not None for result in known):  # a judge that only fails may yet be mended
-                        self.world.once(partial(write, path, known))
+                    with uninterrupted(self.world):
+                        known = work(part)
+                        if any(result is not None for result in known):  # a judge that only fails may yet be mended
+                            self.world.once(partial(write, path, known))
                 results += known
                 advance(len(part))
         return results

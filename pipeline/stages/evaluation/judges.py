@@ -15,7 +15,7 @@ from pipeline.models.loading import Loader
 from pipeline.models.origin import Origin, locate
 from pipeline.models.reward_functions import names_function
 from pipeline.models.rewards import Reward, Scorer, find_reward
-from pipeline.preferences.records import Item, Judgment
+from pipeline.preferences.records import Item
 from pipeline.preferences.store import Store
 from pipeline.settings.using import EvalSettings
 from pipeline.stages.evaluation import chat_judge
@@ -98,7 +98,7 @@ def by_people(address: str, collection: str, loader: Loader) -> Judge:
     def votes() -> dict[str, float]:
         with Store(address, "create") as store:
             cast = {
-                record.item.id: [share for vote in record.votes("human") for share in shares_of(vote)]
+                record.item.id: [each.share for vote in record.votes("human") for each in vote.comparisons]
                 for record in store.records(collection)
             }
         return {id: fmean(shares) for id, shares in cast.items() if shares}
@@ -119,11 +119,6 @@ def by_people(address: str, collection: str, loader: Loader) -> Judge:
         return [0.5 if same(pair) else known.get(id) for pair, id in zip(pairs, ids, strict=True)]
 
     return Judge("people", without_password(address), sorted(known.items()), compare=compare)
-
-
-def shares_of(vote: Judgment) -> list[float]:
-    """Two answers that are both bad, and not ranked, are a tie."""
-    return [each.share for each in vote.comparisons] or [0.5] * vote.all_bad
 
 
 def order_hash(pair: Group) -> str:

@@ -68,13 +68,16 @@ def run_tasks(speaker: Speaker, settings: EvalSettings, manager: Any, loader: Lo
     from lm_eval.models.huggingface import HFLM
 
     world, origin, chat = loader.world, speaker.origin, speaker.chat
+    bos = None if chat.continues_text else False  # a template that wants a first token writes it itself
 
     def evaluate(task: str) -> dict[str, Any]:
         with loader.frozen(origin).active() as backbone, redirect_stdout(sys.stderr):
             backbone.model.generation_config.eos_token_id = chat.stop_tokens
             try:
                 found = simple_evaluate(
-                    HFLM(backbone.model, backend="causal", tokenizer=chat.tokenizer, batch_size=BATCH),
+                    HFLM(
+                        backbone.model, backend="causal", tokenizer=chat.tokenizer, batch_size=BATCH, add_bos_token=bos
+                    ),
                     tasks=[task],
                     task_manager=manager,
                     num_fewshot=settings.fewshot,
