@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import matplotlib
 import numpy as np
 from matplotlib.axes import Axes
+from matplotlib.colors import LinearSegmentedColormap
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
@@ -49,6 +50,11 @@ def colour(index: int) -> str:
     return COLOURS[index % len(COLOURS)]
 
 
+def brief(name: str) -> str:
+    """A long name would leave no room for the plot."""
+    return name if len(name) <= 26 else f"...{name[-23:]}"
+
+
 def curve(rows: list[Json], name: str, axes: Axes) -> None:
     steps, values = np.array([(row["step"], row[name]) for row in rows if row.get(name) is not None]).T
     reach = len(values) // 16
@@ -56,7 +62,7 @@ def curve(rows: list[Json], name: str, axes: Axes) -> None:
     axes.plot(steps, values, color=COLOURS[0], alpha=0.25, linewidth=1)
     axes.plot(steps, smooth, color=COLOURS[0], marker="o" if len(values) < 3 else "")
     axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
-    axes.set(xlabel="step", ylabel=LABELS.get(name, name))
+    axes.set(xlabel="step")
 
 
 def training_curves(report: Json) -> Iterator[Plot]:
@@ -66,20 +72,25 @@ def training_curves(report: Json) -> Iterator[Plot]:
                 yield plot(f"{step['name']}: {LABELS.get(name, name)}", partial(curve, step["curves"], name))
 
 
-def frontier(everyone: list[Json], axes: Axes) -> None:
+def scores(model: Json) -> dict[str, float]:
+    """The judge's mean score, then the other measures."""
+    named = {"judge's mean score": model["reward"]} | {f"mean {name}": mean for name, mean in model["measures"].items()}
+    return {name: mean for name, mean in named.items() if mean is not None}
+
+
+def frontier(everyone: list[Json], name: str, axes: Axes) -> None:
     for index, model in enumerate(everyone):
-        if model["kl"] is not None and model["reward"] is not None:
-            axes.plot(model["kl"], model["reward"], "o", color=colour(index - 1) if index else INK, label=model["name"])
-    axes.margins(0.15)
-    axes.legend()
-    axes.set(xlabel="KL from the baseline (nats)", ylabel="judge's mean score")
+        if model["kl"] is not None and name in scores(model):
+            point, own = (model["kl"], scores(model)[name]), colour(index - 1) if index else INK
+            axes.plot(*point, "o", color=own)
+            axes.annotate(brief(model["name"]), point, (0, 6), textcoords="offset points", ha="center", color=own)
+    axes.margins(0.18)
+    axes.set(xlabel="KL from the baseline (nats)", ylabel=brief(name))
 
 
 def path(rows: list[Json], axes: Axes) -> None:
-    steps, kl, reward = np.array(
-        [(row["step"], row["kl"], row["reward"]) for row in rows if row["reward"] is not None]
-    ).T
-    points = axes.scatter(kl, reward, c=steps, s=14, cmap="plasma")
+    steps, kl, reward = np.array([(row["step"], row["kl"], row["reward"]) for row in rows]).T
+    points = axes.scatter(kl, reward, c=steps, s=14, cmap=LinearSegmentedColormap.from_list("steps", COLOURS[:2]))
     axes.figure.colorbar(points, label="step", ticks=MaxNLocator(5, integer=True))
     axes.set(xlabel="KL from the reference (nats)", ylabel="training reward")
 
@@ -94,7 +105,7 @@ def lengths(everyone: list[Json], axes: Axes) -> None:
             histtype="step",
             color=colour(index - 1) if index else INK,
             linewidth=1.5,
-            label=model["name"],
+            label=brief(model["name"]),
         )
     axes.yaxis.set_major_locator(MaxNLocator(5, integer=True))
     axes.legend()
@@ -107,22 +118,23 @@ def calibration(models: list[Json], axes: Axes) -> None:
         said, right, counts = np.array(
             [(row["confidence"], row["accuracy"], row["count"]) for row in model["calibration"]]
         ).T
-        axes.plot(said, right, color=colour(index), label=model["name"])
+        axes.plot(said, right, color=colour(index), label=brief(model["name"]))
         axes.scatter(said, right, 10 + 200 * counts / counts.sum(), color=colour(index))
     for axis in (axes.xaxis, axes.yaxis):
         axis.set_major_formatter(PercentFormatter(1, 0))
     axes.legend()
-    axes.set(xlabel="confidence", ylabel="accuracy")
+    axes.set(xlabel="confidence", ylabel="accuracy", ylim=(-0.05, 1.08))
 
 
 def behaviour(report: Json) -> Iterator[Plot]:
     if report["kind"] == "reward":
-        yield plot("Calibration: a larger dot holds more comparisons", partial(calibration, report["models"]))
+        yield plot("A larger dot holds more votes", partial(calibration, report["models"]))
         return
     everyone = [report["baseline"], *report["models"]]
-    if any(model["kl"] is not None and model["reward"] is not None for model in report["models"]):
-        yield plot("Reward against KL, on held-out prompts", partial(frontier, everyone))
+    if name := next((name for model in report["models"] if model["kl"] is not None for name in scores(model)), None):
+        yield plot("Reward against KL, on held-out prompts", partial(frontier, everyone, name))
     for step in report["lineage"]:
-        if step["stage"] == "ppo" and any(row["reward"] is not None for row in step["curves"]):
-            yield plot(f"Reward against KL, while {step['name']} trained", partial(path, step["curves"]))
+        rows = [row for row in step["curves"] if row.get("reward") is not None and row.get("kl") is not None]
+        if step["stage"] == "ppo" and rows:
+            yield plot(f"Reward against KL, while {step['name']} trained", partial(path, rows))
     yield plot("Lengths", partial(lengths, everyone))

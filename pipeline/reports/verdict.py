@@ -1,11 +1,12 @@
 """A report's figures, in words."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from pipeline.reports.statistics import Estimate
 
 Json = dict[str, Any]
+UNDECIDED = "not distinguishable"
 FIGURES = {
     "reward": ("Judge's mean score", ".3f"),
     "kl": ("KL from the baseline (nats)", ".2f"),
@@ -19,64 +20,65 @@ FIGURES = {
 def outcome(estimate: Json | None, draw: float = 0.5) -> str:
     if estimate and estimate["low"] > draw:
         return "better"
-    return "worse" if estimate and estimate["high"] < draw else "not distinguishable"
-
-
-def length_note(model: Json, result: str) -> str:
-    if not (controlled := model["length_controlled"]):
-        sides = f"its answer is the longer on {prompts(model['longer'])} and the shorter on {model['shorter']:,}"
-        return f"Too few answers are alike in length to control for it: {sides}."
-    other = outcome(controlled)
-    turned = f"{other}, at " if other not in (result, "not distinguishable") else ""
-    return f"Controlled for length it is {turned}{Estimate(**controlled)}."
+    return "worse" if estimate and estimate["high"] < draw else UNDECIDED
 
 
 def prompts(count: int) -> str:
     return f"{count:,} prompt{'s' * (count != 1)}"
 
 
-def verdict(model: Json, baseline: Json, judge: str) -> Json:
-    result, rate = outcome(model["win_rate"]), Estimate(**model["win_rate"])
-    name, other = model["name"], baseline["name"]
-    if result == "not distinguishable":
-        headline = f"{name} is not distinguishable from {other} at this sample size."
-    else:
-        by = " by the reward that it was trained against" * model["trained_against_judge"]
-        doubt = ", but length may explain it" * (outcome(model["length_controlled"]) != result)
-        headline = f"{name} is {result} than {other}{by}{doubt}."
-    notes = [f"Its win rate on {prompts(rate.count)} is {rate}.", length_note(model, result)]
-    if model["trained_against_judge"]:
-        notes.append(
-            "The judge is the reward that it was trained against, so a win shows only that it pleases that reward."
+def cautions(model: Json, judge: str) -> Iterator[str]:
+    """What a reader should know before they believe a verdict."""
+    if not model["length_controlled"]:
+        yield (
+            "Too few answers are alike in length to control for it: "
+            f"its answer is the longer on {prompts(model['longer'])} and the shorter on {model['shorter']:,}."
         )
-    different, tied = rate.count - model["identical"], model["ties"] - model["identical"]
+    elif (result := outcome(model["length_controlled"])) not in (outcome(model["win_rate"]), UNDECIDED):
+        yield f"Once length is controlled, it is {result}."
+    if model["trained_against_judge"]:
+        yield "The judge is the reward that it was trained against, so a win shows only that it pleases that reward."
+    different, tied = model["win_rate"]["count"] - model["identical"], model["ties"] - model["identical"]
     if judge == "chat model" and tied > different / 2:
-        notes.append(
+        yield (
             f"The judge chose no side, or changed sides with the order, on {tied:,} of {different:,} pairs of "
             "different answers, so it may be too weak to tell them apart."
         )
     if model["unjudged"]:
-        notes.append(f"Not counted, for want of a judgment: {prompts(model['unjudged'])}.")
-    return {"verdict": result, "headline": headline, "notes": notes}
+        yield f"Not counted, for want of a judgment: {prompts(model['unjudged'])}."
+
+
+def verdict(model: Json, baseline: Json, judge: str) -> Json:
+    result, rate, controlled = outcome(model["win_rate"]), Estimate(**model["win_rate"]), model["length_controlled"]
+    name, other = model["name"], baseline["name"]
+    if result == UNDECIDED:
+        headline = f"{name} is not distinguishable from {other} at this sample size."
+    else:
+        by = " by the reward that it was trained against" * model["trained_against_judge"]
+        doubt = ", but length may explain it" * (outcome(controlled) != result)
+        headline = f"{name} is {result} than {other}{by}{doubt}."
+    notes = [f"Its win rate on {prompts(rate.count)} is {rate}."]
+    notes += [f"Controlled for length it is {Estimate(**controlled)}."] if controlled else []
+    return {"verdict": result, "headline": headline, "notes": notes, "cautions": list(cautions(model, judge))}
 
 
 def reward_verdict(model: Json) -> Json:
     result, lead = outcome(model["over_length"], draw=0), model["over_length"]
-    relation = (
-        "is not distinguishable at this sample size from" if result == "not distinguishable" else f"is {result} than"
-    )
+    name, rule = model["name"], '"the longer reply wins"'
+    headline = f"{name} is {result} than {rule}."
+    if result == UNDECIDED:
+        headline = f"{name} is not distinguishable from {rule} at this sample size."
     notes = [
         f"Its accuracy on {prompts(lead['count'])} is {Estimate(**model['accuracy'])}.",
         f"Length alone gets {model['longer_wins']['value']:.1%}. The paired difference is {100 * lead['value']:+.1f} "
         f"points (95% interval {100 * lead['low']:+.1f} to {100 * lead['high']:+.1f}).",
     ]
-    if model["shorter_won"]:
-        notes.append(f"Where the shorter reply won, it gets {Estimate(**model['shorter_won'])}.")
+    warnings = []
+    if outcome(model["shorter_won"]) == "worse":
+        warnings.append("Where the shorter reply won, it does worse than chance, so it rewards length.")
     if model["unscored"]:
-        notes.append(
-            f"Rows with a response that it gave no score, such as one too long to read: {model['unscored']:,}."
-        )
-    return {"verdict": result, "headline": f'{model["name"]} {relation} "the longer reply wins".', "notes": notes}
+        warnings.append(f"Rows with a response that it gave no score, such as one too long: {model['unscored']:,}.")
+    return {"verdict": result, "headline": headline, "notes": notes, "cautions": warnings}
 
 
 def figure_table(report: Json) -> list[list[str]]:
@@ -102,7 +104,8 @@ def figure_table(report: Json) -> list[list[str]]:
         }
         rows = [[label, *(spread(model[key]) for model in models)] for key, label in names.items()]
         rows.append(["Calibration error", *(cell(model["calibration_error"], ".1%") for model in models)])
-        rows.append(["Two annotators agree", *[spread(report["annotator_agreement"])] * len(models)])
+        if agreement := report["annotator_agreement"]:
+            rows.append([f"Two annotators agree ({prompts(agreement['count'])})", *[spread(agreement)] * len(models)])
         return [["", *(model["name"] for model in models)], *rows]
     everyone = [report["baseline"], *models]
     rows = [["Wins / ties / losses", "-", *(f"{each['wins']} / {each['ties']} / {each['losses']}" for each in models)]]
@@ -126,7 +129,9 @@ def aligned(rows: Sequence[Sequence[str]]) -> list[str]:
 
 def summary(report: Json) -> list[str]:
     """The report for a terminal: the verdicts, the figures, and a clear win of the last model."""
-    lines = [line for each in report["models"] for line in (each["headline"], *(f"  {note}" for note in each["notes"]))]
+    lines = []
+    for each in report["models"]:
+        lines += [each["headline"], *(f"  {note}" for note in (*each["notes"], *each["cautions"]))]
     lines += ["", *aligned(figure_table(report)), ""]
     last = report["models"][-1]
     for pair in last.get("best", [])[:2]:

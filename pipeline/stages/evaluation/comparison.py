@@ -193,7 +193,8 @@ def compare(settings: EvalSettings, world: World) -> Output:
             "unlisted": [name for name, origin in zip(names, origins, strict=True) if not origin.output],
             "data": data.described(),
             "text": text.described(),
-            "sampling": {key: getattr(speakers[0].decoding, key) for key in ("temperature", "top_p", "max_new_tokens")},
+            "sampling": {key: getattr(speakers[0].decoding, key) for key in ("temperature", "top_p", "max_new_tokens")}
+            | {"seed": settings.seed},
             "baseline": rows[0],
             "models": rows[1:],
             "lineage": lineage(origins),

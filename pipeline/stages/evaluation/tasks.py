@@ -1,6 +1,7 @@
 """Standard benchmarks, through lm-eval."""
 
 import gc
+import logging
 import math
 import sys
 from collections.abc import Sequence
@@ -100,10 +101,16 @@ def run_tasks(speaker: Speaker, settings: EvalSettings, manager: Any, loader: Lo
     return {label: figure for part in parts for label, figure in part.items()}
 
 
+def is_news(record: logging.LogRecord) -> bool:
+    """lm-eval warns of being handed a loaded model, which is no choice of the user's."""
+    return "`pretrained`" not in record.getMessage()
+
+
 def run_all(speakers: Sequence[Speaker], settings: EvalSettings, manager: Any, world: World) -> list[dict[str, Any]]:
     """lm-eval calls the model itself, so it gets one in the plain layout, which is freed before others are loaded."""
     if not settings.tasks:
         return [{} for _ in speakers]
+    logging.getLogger("lm_eval.models.huggingface").addFilter(is_news)
     loader = Loader(settings.model_copy(update={"layout": "plain"}), world)
     results = [run_tasks(speaker, settings, manager, loader) for speaker in speakers]
     del loader

@@ -107,7 +107,7 @@ def test_the_verdict_knows_the_reward_that_was_trained_against(evaluate, stage, 
     exported = pipeline.export(model=reward, out=tmp_path / "exported")
     for judge, flags in ((says_yes, [False, False]), (exported, [False, True]), (reward, [False, True])):
         report = evaluate(model=[dpo, ppo], judge=judge, max_prompts=8)
-        assert ["trained against" in " ".join(row["notes"]) for row in report["models"]] == flags
+        assert ["trained against" in " ".join(row["cautions"]) for row in report["models"]] == flags
     assert [(step["stage"], len(step["curves"])) for step in report["lineage"]] == [
         ("sft", 60),
         ("dpo", 15),

@@ -83,7 +83,7 @@ def test_a_liking_for_one_place_wins_nothing(evaluate, server):
     server.answer = lambda _: "A"
     (model,) = evaluate(**server.settings)["models"]
     assert (model["ties"], model["verdict"]) == (40, "not distinguishable")
-    assert "changed sides with the order" in model["notes"][-1]
+    assert "changed sides with the order" in model["cautions"][-1]
 
 
 def test_how_a_judge_may_word_its_answer(server):
