@@ -117,8 +117,9 @@ def renew(connection: Connection, name: str, plan: Plan, now: float) -> None:
     connection.execute(live.values(held_until=now + 60 * plan.lease_minutes))
 
 
-def progress(connection: Connection, plan: Plan, among: ColumnElement[bool] | None = None) -> Progress:
+def progress(connection: Connection, plan: Plan, *among: ColumnElement[bool]) -> Progress:
+    """Counted from the queue, or from a part of it."""
     useful = case((queue.c.votes > plan.people_per_item, plan.people_per_item), else_=queue.c.votes)
     query = select(func.count(), func.sum(useful)).select_from(queue)
-    items, collected = connection.execute(query if among is None else query.where(among)).one()
+    items, collected = connection.execute(query.where(*among)).one()
     return Progress(items * plan.people_per_item, int(collected or 0))

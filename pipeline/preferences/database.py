@@ -17,6 +17,7 @@ from pipeline.preferences import schema
 Mode = Literal["read", "write", "create"]
 
 WAIT_SECONDS = 30  # for another writer
+PRAGMAS = ("foreign_keys = ON", "synchronous = FULL", "journal_size_limit = 262144")
 MIGRATION_LOCK = 0x616C69676E
 HOW_TO_FILL = "Check the address, or make a store with `align sample` or `align prefs import`."
 
@@ -54,7 +55,7 @@ def file_engine(path: Path, mode: Mode) -> Engine:
         # Readers open with rw too: after a writer was killed, the next connection has to roll its journal back.
         uri = f"{path.as_uri()}?mode={'rwc' if mode == 'create' else 'rw'}"
         connection = sqlite3.connect(uri, WAIT_SECONDS, uri=True, isolation_level=None, check_same_thread=False)
-        for pragma in ("foreign_keys = ON", "synchronous = FULL", f"query_only = {mode == 'read'}"):
+        for pragma in (*PRAGMAS, f"query_only = {mode == 'read'}"):
             connection.execute(f"PRAGMA {pragma}")
         return connection
 
@@ -105,9 +106,9 @@ class Database:
         """Writers take turns, so numbers are committed in order and two people never get the last seat on an item."""
         with self.connect() as connection:
             if self.is_file:
-                # WAL needs shared memory, which a network file system cannot give. Emptying the rollback journal
-                # is as safe as deleting it, and three times as quick.
-                connection.exec_driver_sql("PRAGMA journal_mode = TRUNCATE")
+                # WAL needs shared memory, which a network file system cannot give. A rollback journal that is
+                # overwritten in place is as safe as a new one each time, and waits less for the disk.
+                connection.exec_driver_sql("PRAGMA journal_mode = PERSIST")
                 connection.exec_driver_sql("BEGIN IMMEDIATE")
             else:
                 connection.exec_driver_sql(f"SET LOCAL lock_timeout = '{WAIT_SECONDS}s'")

@@ -71,7 +71,8 @@ def other_columns(group: Group) -> dict[str, Any]:
         return name in SYNONYMS["response"] or not read
 
     kept = {name: value for name, value in group.columns.items() if spare(plain_name(name))}
-    return dict(json.loads(json.dumps(kept, default=str), parse_constant=lambda _: None))
+    written = json.dumps(kept, default=str, ensure_ascii=False).encode(errors="replace")
+    return dict(json.loads(written, parse_constant=lambda _: None))
 
 
 @dataclass(frozen=True, slots=True)

@@ -15,6 +15,9 @@ state = Table(
     Column("id", Integer, primary_key=True, autoincrement=False),
     Column("latest", Number, nullable=False),
     Column("plan", Text, nullable=False),
+    # The queue's progress, kept up to date since every page shows it and counting takes longer with every item.
+    Column("needed", Number, nullable=False),
+    Column("collected", Number, nullable=False),
 )
 
 # JSON is kept as text, because PostgreSQL's own JSON types reorder keys or refuse a NUL.

@@ -5,7 +5,7 @@ import os
 import time
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import replace
+from dataclasses import asdict, replace
 from itertools import islice
 from typing import Any, NamedTuple, Self, TypeVar
 
@@ -133,9 +133,11 @@ class Store:
             write_plan(connection, read_plan(connection) | changes)
 
     def progress(self, collection: str | None = None) -> assignment.Progress:
-        among = queue.c.item.in_(select(items.c.number).where(items.c.collection == collection))
         with self.database.connect() as connection:
-            return assignment.progress(connection, Plan(**read_plan(connection)), None if collection is None else among)
+            if collection is None:
+                return assignment.Progress(*connection.execute(select(state.c.needed, state.c.collected)).one())
+            among = queue.c.item.in_(select(items.c.number).where(items.c.collection == collection))
+            return assignment.progress(connection, Plan(**read_plan(connection)), among)
 
     def lease(self, annotator: str, now: float | None = None, answered: Record | None = None) -> Item | None:
         """The item that this person should rank now. It stays theirs until they answer or the lease runs out.
@@ -178,13 +180,14 @@ def read_plan(connection: Connection) -> dict[str, Any]:
 
 
 def write_plan(connection: Connection, chosen: dict[str, Any]) -> None:
-    Plan(**chosen)  # an unknown name must fail here, and not at every later reading
-    connection.execute(update(state).values(plan=json.dumps(chosen, sort_keys=True)))
+    progress = assignment.progress(connection, Plan(**chosen))
+    connection.execute(update(state).values(plan=json.dumps(chosen, sort_keys=True), **asdict(progress)))
     assignment.reopen(connection)
 
 
 def merge_page(connection: Connection, records: Sequence[Record]) -> Added:
-    start = latest = connection.execute(select(state.c.latest)).scalar_one()
+    start = connection.execute(select(state)).one()
+    latest = start.latest
     stored = select(items).where(items.c.id.in_({record.item.id for record in records}))
     known = {row.id: to_item(row) for row in connection.execute(stored)}
     offered = [judgment.key for record in records for judgment in record.judgments]
@@ -208,14 +211,21 @@ def merge_page(connection: Connection, records: Sequence[Record]) -> Added:
                 keys.add(judgment.key)
                 latest += 1
                 new_judgments.append((item.number, replace(judgment.renumbered(index), number=latest)))
+    if latest == start.latest:
+        return Added(0, 0)
+    plan, touched = Plan(**json.loads(start.plan)), queue.c.item.in_([item.number for item in known.values()])
+    before = assignment.progress(connection, plan, touched)
     if new_items:
         connection.execute(insert(items), [item_row(item) for item in new_items])
         assignment.enqueue(connection, new_items)
     if new_judgments:
         assignment.count(connection, new_judgments)
         connection.execute(insert(judgments), [judgment_row(item, judgment) for item, judgment in new_judgments])
-    if latest > start:
-        connection.execute(update(state).values(latest=latest))
+    after = assignment.progress(connection, plan, touched)
+    needed, collected = after.needed - before.needed, after.collected - before.collected
+    connection.execute(
+        update(state).values(latest=latest, needed=start.needed + needed, collected=start.collected + collected)
+    )
     return Added(len(new_items), len(new_judgments))
 
 

@@ -1,5 +1,6 @@
 """`align prefs import` and `export`. An exported row is a group, with what only a store knows in extra columns."""
 
+import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, field, replace
@@ -16,13 +17,16 @@ from pipeline.data.sources import Source
 from pipeline.errors import UserError
 from pipeline.hashing import digest
 from pipeline.preferences.address import is_store
-from pipeline.preferences.records import ID_COLUMNS, RANKABLE, Item, Judgment, Kind, Record, spellings
+from pipeline.preferences.records import ID_COLUMNS, RANKABLE, Item, Judgment, Kind, Record, fingerprint, spellings
 from pipeline.preferences.rows import judged, to_row
 from pipeline.preferences.store import IdTaken, Store
 from pipeline.settings.parsing import explain
 from pipeline.settings.preferences import ExportSettings, ImportSettings, PlanSettings
 
 DETAILS = ("key", "kind", "at", "seconds", "shown", "skipped", "written", "comment")
+OTHER_IDS = (
+    "If another data set has these ids, import it apart with --id-prefix. If they name prompts, add --no-own-ids"
+)
 
 
 class Details(BaseModel):
@@ -105,6 +109,7 @@ class Intake:
     plan: dict[str, Any] = field(default_factory=dict)
     unreadable: Counter[str] = field(default_factory=Counter)
     first_unreadable: dict[str, str] = field(default_factory=dict)
+    first_use: dict[str, tuple[str, str]] = field(default_factory=dict)  # an id's content and place
 
     def take(self, source: Source) -> None:
         if is_store(source.path):
@@ -114,7 +119,7 @@ class Intake:
             try:
                 if isinstance(entry.content, Unusable):
                     raise entry.content
-                self.records.append(self.convert(entry.content, repeats))
+                self.keep(self.convert(entry.content, repeats), f"{entry.file}, line {entry.line}")
             except Unusable as reason:
                 self.unreadable[str(reason)] += 1
                 self.first_unreadable.setdefault(str(reason), f"{entry.file}, line {entry.line}")
@@ -122,6 +127,14 @@ class Intake:
                 raise malformed(entry.file, entry.line, f"in 'align', {explain(error.errors()[0])}") from None
             except (Malformed, UserError) as error:
                 raise malformed(entry.file, entry.line, error) from None
+
+    def keep(self, record: Record, place: str) -> None:
+        content = fingerprint(record.item.group)
+        earlier, first = self.first_use.setdefault(record.item.id, (content, place))
+        if earlier != content:
+            remedy = "Correct one of them" if self.kind == "gold" else f"Correct one of them. {OTHER_IDS}"
+            raise UserError(f"the id {values.show(record.item.id)} has other texts at {first}. {remedy}")
+        self.records.append(record)
 
     def take_store(self, source: Source) -> None:
         if source != Source(path=source.path):
@@ -136,7 +149,7 @@ class Intake:
     def convert(self, group: Group, repeats: defaultdict[str, int]) -> Record:
         columns = {plain_name(name): value for name, value in group.columns.items()}
         ids = (columns[name] for name in ID_COLUMNS if self.own_ids and not values.blank(columns.get(name)))
-        own = values.text(next(ids, "")).strip()
+        own = re.sub(r"^(\d+)\.0$", r"\1", values.text(next(ids, "")).strip())  # as pandas writes whole numbers
         extras = Extras.model_validate(columns["align"] if isinstance(columns.get("align"), dict) else {})
         item = Item.of(group, own and self.id_prefix + own, extras.origins, extras.collection)
         flags = [(index, flag) for index, response in enumerate(group.responses) for flag in response.flags]
@@ -207,8 +220,7 @@ def import_data(settings: ImportSettings) -> Imported:
         try:
             added = store.merge(intake.records, intake.plan)
         except IdTaken as error:
-            remedy = "If another data set has these ids, add --id-prefix; if they name prompts, --no-own-ids."
-            raise UserError(f"{error} {remedy} Nothing was added.") from None
+            raise UserError(f"{error} {OTHER_IDS}. Nothing was added.") from None
     odd = {record.item.id for record in intake.records if len(record.item.group.responses) not in RANKABLE}
     rows = len(intake.records) + intake.unreadable.total()
     unranked = sum(not record.judgments and record.item.id not in odd for record in intake.records)

@@ -103,3 +103,7 @@ def test_random_work_follows_a_plain_model_of_the_queue(store):
             if target == expected:
                 del held[name]
     assert store.progress().collected == sum(min(2, sum(given.values())) for given in answers.values())
+    store.submit(item("q0"), vote("", 1, 2, kind="gold"))
+    assert store.progress() == store.progress("") and store.progress().needed == 26
+    store.configure(people_per_item=1)
+    assert store.progress() == store.progress("") and store.progress().needed == 13

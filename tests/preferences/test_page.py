@@ -289,6 +289,21 @@ def test_every_address_needs_the_token_and_none_gives_the_store(site):
     assert parts.query.removeprefix("token=") not in (site.folder / "log").read_text()
 
 
+@pytest.mark.slow
+def test_a_postgresql_store_is_served_without_its_password(browser, postgres_address, tmp_path):
+    with Store(postgres_address, "create") as store:
+        store.add([item("pair")])
+        with running(["pipeline", "annotate", "--store", postgres_address, "--port", "0"], tmp_path) as process:
+            visitor = Visitor(browser, process.stdout.readline().decode().strip())
+            visitor.sign_in("one")
+            visitor.press(visitor.key("b"), "Enter")
+            visitor.is_done()
+            shown = visitor.page.content()
+            visitor.context.close()
+        assert [shares(each) for each in next(store.records()).judgments] == [[0]]
+    assert urlsplit(postgres_address).password not in shown + (tmp_path / "log").read_text()
+
+
 def test_mistakes_are_named_before_anything_is_served(site, tmp_path, monkeypatch):
     with pytest.raises(UserError, match="There is no store"):
         annotate(store=tmp_path / "typo.db")
@@ -299,6 +314,7 @@ def test_mistakes_are_named_before_anything_is_served(site, tmp_path, monkeypatc
         annotate(store=site.store.name)
 
 
+@pytest.mark.slow
 def test_the_notebook_works_in_jupyterlab(browser, file_store, tmp_path):
     file_store.add([item("pair"), item("three", "xyz")])
     shutil.copy(notebook(), tmp_path)

@@ -157,9 +157,10 @@ def test_rows_without_a_ranking_are_pointed_out(tmp_path):
 
 
 def test_ids_that_name_prompts_can_be_ignored(tmp_path):
-    path = write_rows(tmp_path / "rows.jsonl", [PAIR | {"id": 1}, PAIR | {"id": 1, "rejected": "c"}])
-    with pytest.raises(UserError, match="--no-own-ids"):
+    path = write_rows(tmp_path / "rows.jsonl", [PAIR | {"id": 1}, PAIR | {"id": 1.0, "rejected": "c"}])
+    with pytest.raises(UserError, match=r"line 2: the id '1' has other texts at .*line 1.*--no-own-ids"):
         import_preferences(path, store=tmp_path / "s.db")
+    assert not (tmp_path / "s.db").exists()
     assert import_preferences(path, store=tmp_path / "s.db", own_ids=False).new_items == 2
 
 

@@ -56,9 +56,11 @@ CREATE TABLE state (
 	id INTEGER NOT NULL,
 	latest INTEGER NOT NULL,
 	"plan" TEXT NOT NULL,
+	needed INTEGER NOT NULL,
+	collected INTEGER NOT NULL,
 	PRIMARY KEY (id)
 );
-INSERT INTO "state" VALUES(1,4,'{"people_per_item": 2}');
+INSERT INTO "state" VALUES(1,4,'{"people_per_item": 2}',4,1);
 CREATE INDEX judgments_by_item ON judgments (item);
 CREATE INDEX judgments_by_voter ON judgments (kind, annotator, item);
 CREATE TRIGGER judgments_no_update BEFORE update ON judgments FOR EACH ROW BEGIN SELECT RAISE(ABORT, 'judgments are append-only'); END;

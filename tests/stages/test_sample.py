@@ -1,6 +1,10 @@
 """`align sample` and `align prefs label`, on tiny models."""
 
+import json
 import shutil
+import socket
+import subprocess
+import sys
 from itertools import combinations
 
 import pytest
@@ -138,6 +142,26 @@ def test_a_function_gets_the_columns_of_the_sampled_prompts(draw, store):
     assert shares == [[1, 1, 0.5], [0, 0.5, 1], [0.5, 0, 0], [1, 1, 0.5], [0, 0.5, 1], []]
     scored = score(reward=lambda wanted: wanted, data=store)
     assert [row["scores"] for row in scored] == [[n] * 3 for n in range(6)]
+
+
+@pytest.mark.slow
+def test_two_processes_sample_and_label_as_one_does(draw, base, reward, store, tmp_path):
+    draw(responses=3)
+    label_preferences(reward=reward, store=store, device="cpu")
+    shared = tmp_path / "shared.db"
+    launch = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        launch += [f"--master-port={free.getsockname()[1]}", "-m", "--", "pipeline"]
+    sizes = ["--responses=3", "--max-new-tokens=4", "--checkpoint-every=5"]
+    for words, count in (
+        (["sample", "--model", base, "--data", tmp_path / "prompts.jsonl", *sizes], "added"),
+        (["prefs", "label", "--reward", reward], "labelled"),
+    ):
+        printed = subprocess.check_output([*launch, *words, "--store", shared, "--device=cpu", "--json"], text=True)
+        assert json.loads(printed[printed.index("{") :])[count] == 6
+    for ours, theirs in zip(records(shared), records(store), strict=True):
+        assert ours.item == theirs.item
+        assert [each.comparisons for each in ours.judgments] == [theirs.judgments[0].comparisons]
 
 
 def test_labelling_a_mistyped_store_makes_none(store, capsys):

@@ -15,8 +15,10 @@ def upgrade() -> None:
         Column("id", Integer, primary_key=True, autoincrement=False),
         Column("latest", Number, nullable=False),
         Column("plan", Text, nullable=False),
+        Column("needed", Number, nullable=False),
+        Column("collected", Number, nullable=False),
     )
-    op.execute("INSERT INTO state VALUES (1, 0, '{}')")
+    op.execute("INSERT INTO state VALUES (1, 0, '{}', 0, 0)")
     op.create_table(
         "items",
         Column("number", Number, primary_key=True, autoincrement=False),
