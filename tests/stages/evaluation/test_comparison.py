@@ -5,14 +5,17 @@ import math
 import shutil
 from statistics import fmean
 
+import numpy as np
 import pytest
 import torch
 from peft import AutoPeftModelForCausalLM
-from transformers import AutoTokenizer
+from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 import pipeline
 from pipeline import UserError
 from pipeline.cli import main
+from pipeline.data.group import Group, Response, assistant, user
+from pipeline.stages.evaluation.comparison import contest
 from tests import tiny
 from tests.tiny import says_yes
 
@@ -156,6 +159,38 @@ def test_unscored_prompts_are_not_counted(evaluate):
     assert (model["win_rate"]["count"], model["unjudged"]) == (10, 30)
     with pytest.raises(UserError, match="no usable answer"):
         evaluate(judge=lambda completions: [None] * len(completions))
+
+
+def test_padded_answers_please_a_judge_of_length_and_win_nothing_once_it_is_controlled():
+    random = np.random.default_rng(0)
+    words = random.integers(10, 60, (400, 2))
+    filler = random.integers(0, 40, 400)
+    pairs = [
+        Group(
+            [user("Well?")],
+            [Response(assistant("word " * ours + "blah " * more)), Response(assistant("word " * theirs))],
+        )
+        for (ours, theirs), more in zip(words, filler, strict=True)
+    ]
+    margins = [
+        len(ours.text) - len(theirs.text) + random.normal(0, 50) for ours, theirs in (p.responses for p in pairs)
+    ]
+    figures = contest(pairs, [float(margin > 0) for margin in margins], margins)
+    assert figures["win_rate"]["low"] > 0.65
+    assert 0.4 < figures["length_controlled"]["low"] < 0.5 < figures["length_controlled"]["high"] < 0.6
+    assert figures["longer"] == (words[:, 0] + filler > words[:, 1]).sum()
+
+
+def test_plain_text_is_continued_and_judged_by_a_classifier(evaluate, tmp_path):
+    tokenizer = tiny.tiny_tokenizer(template=None)
+    old, new = (tiny.save_model(tmp_path / name, "gpt2", tokenizer, seed=len(name)) for name in ("older", "new"))
+    judge = tiny.save_model(tmp_path / "judge", "gpt2", tokenizer, AutoModelForSequenceClassification)
+    report = evaluate(model=new, baseline=old, judge=judge, template="none", max_prompts=4)
+    classifier = AutoModelForSequenceClassification.from_pretrained(judge).requires_grad_(False)
+    for prompt, text, row in zip(asked(report), answers(report, "new"), report["samples"], strict=True):
+        logits = classifier(**tokenizer(prompt + text, split_special_tokens=True, return_tensors="pt")).logits
+        assert row["scores"]["new"] == pytest.approx(float(logits.softmax(-1)[0, 1]), abs=1e-5)
+    assert report["models"][0]["stop_rate"] == 1
 
 
 def test_answers_depend_on_the_seed_and_not_on_the_chunks(evaluate):
