@@ -1,0 +1,208 @@
+"""The real launchers, with the configurations that we ship."""
+
+import json
+import os
+import signal
+import time
+from contextlib import contextmanager
+
+import psutil
+import pytest
+import yaml
+
+import pipeline
+from pipeline import UserError
+from pipeline.models.world import World
+from pipeline.recipe.running import launcher
+from pipeline.settings.parts import Hardware
+from tests.scaling.processes import PATIENCE, ROOT, command, free_port
+from tests.scaling.runs import assert_close, outcome
+
+CONFIGS = ROOT / "configs" / "accelerate"
+ACCELERATE = "accelerate.commands.launch"
+
+
+def plain(settings):
+    return json.loads(json.dumps(settings, default=os.fspath))
+
+
+def stage_words(run, out):
+    config = out.with_suffix(".yaml")
+    config.write_text(yaml.safe_dump(plain(run.settings)))
+    return "-m", "pipeline", run.stage, "--config", config, "--out", out
+
+
+def torchrun():
+    return "torch.distributed.run", "--nproc-per-node", 2, "--master-addr", "127.0.0.1", "--master-port", free_port()
+
+
+def printed(process, log):
+    text = process.communicate(timeout=PATIENCE)[0]
+    assert process.returncode == 0, log.read_text()
+    return text
+
+
+def write_recipe(folder, launch, *runs):
+    stages = [{"name": run.stage, **plain(run.settings)} for run in runs]
+    path = folder / "recipe.yaml"
+    path.write_text(yaml.safe_dump({"out": str(folder), "launch": plain(launch), "stages": stages}))
+    return path
+
+
+def test_a_recipe_launches_its_stage_through_accelerate_with_fsdp2(runs, alone, tmp_path, capfd):
+    result = pipeline.run(write_recipe(tmp_path, {"config_file": CONFIGS / "fsdp2.yaml"}, runs["sft"]))
+    assert "on 2 sharded cpu processes" in capfd.readouterr().err
+    assert result.to_json()["sft"]["steps"] == 5
+    assert_close(tmp_path / "sft", alone("sft"))
+
+
+@pytest.mark.slow
+def test_a_launched_recipe_hands_results_from_stage_to_stage(runs, alone, tmp_path, capfd):
+    result = pipeline.run(write_recipe(tmp_path, {"num_processes": 2}, runs["sft"], runs["sample"].but(model="sft")))
+    assert capfd.readouterr().err.count("on 2 cpu processes") == 2
+    assert "7 items added" in str(result)
+    (tmp_path / "sample.db").rename(tmp_path / "store.db")
+    assert [row[1:] for row in outcome(tmp_path)["items"]] == [row[1:] for row in outcome(alone("sample"))["items"]]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["accelerate", "torchrun"])
+def test_a_launcher_gives_the_result_of_one_process_and_prints_it_once(runs, alone, tmp_path, kind):
+    out, log = tmp_path / "out", tmp_path / "log"
+    accelerate = ACCELERATE, "--config_file", CONFIGS / "ddp.yaml", "--main_process_port", 0
+    with command(
+        *(torchrun() if kind == "torchrun" else accelerate), *stage_words(runs["ppo"], out), "--json", log=log
+    ) as process:
+        assert json.loads(printed(process, log))["steps"] == 5
+    assert "on 2 cpu processes" in log.read_text()
+    assert_close(out, alone("ppo"))
+
+
+@contextmanager
+def node(rank, port, words, folder):
+    """One machine of two, with a cache of its own."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("ALIGN_CACHE", str(folder / f"cache-{rank}"))
+        place = "--machine_rank", rank, "--main_process_ip", "127.0.0.1", "--main_process_port", port
+        config = "--config_file", CONFIGS / "multi-node.yaml", "--num_processes", 2
+        with command(ACCELERATE, *config, *place, *words, log=folder / f"log-{rank}") as process:
+            yield process
+
+
+def wait_for_steps(out, process, count=2):
+    metrics, deadline = out / "metrics.jsonl", time.monotonic() + PATIENCE
+    while not metrics.exists() or len(metrics.read_bytes().splitlines()) < count:
+        assert process.poll() is None and time.monotonic() < deadline
+        time.sleep(0.1)
+
+
+def workers(process):
+    """By rank."""
+    found = [each for each in psutil.Process(process.pid).children(recursive=True) if "RANK" in each.environ()]
+    return sorted(found, key=lambda each: each.environ()["RANK"])
+
+
+def assert_gone(processes):
+    def alive(process):
+        try:
+            return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return False
+
+    deadline = time.monotonic() + PATIENCE
+    while any(map(alive, processes)) and time.monotonic() < deadline:
+        time.sleep(0.1)
+    left = [each for each in processes if alive(each)]
+    for each in left:
+        each.kill()
+    assert processes and not left
+
+
+@pytest.mark.slow
+def test_two_launchers_act_as_two_nodes(runs, alone, tmp_path):
+    port, words = free_port(), stage_words(runs["dpo"].but(shard=True), tmp_path / "out")
+    with node(0, port, words, tmp_path) as first, node(1, port, words, tmp_path) as second:
+        assert "Saved in" in printed(first, tmp_path / "log-0")
+        assert printed(second, tmp_path / "log-1") == ""
+    assert_close(tmp_path / "out", alone("dpo"))
+
+
+@pytest.mark.slow
+def test_a_death_on_one_node_ends_both(runs, tmp_path):
+    port, words = free_port(), stage_words(runs["reward"].but(max_steps=10**6), tmp_path / "out")
+    with node(0, port, words, tmp_path) as first, node(1, port, words, tmp_path) as second:
+        wait_for_steps(tmp_path / "out", first)
+        ranks = workers(first) + workers(second)
+        ranks[1].kill()
+        assert first.wait(PATIENCE) and second.wait(PATIENCE)
+    assert "Another process of this job has ended" in (tmp_path / "log-0").read_text()
+    assert "SIGKILL" in (tmp_path / "log-1").read_text()
+    assert_gone(ranks)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("victim", ["rank", "launcher"])
+def test_a_kill_leaves_no_process_behind(runs, tmp_path, victim):
+    out, log = tmp_path / "out", tmp_path / "log"
+    with command(*torchrun(), *stage_words(runs["reward"].but(max_steps=10**6), out), log=log) as process:
+        wait_for_steps(out, process)
+        ranks = workers(process)
+        (process if victim == "launcher" else ranks[0]).kill()
+        assert process.wait(PATIENCE)
+        assert_gone(ranks)
+    assert victim == "launcher" or "SIGKILL" in log.read_text()
+
+
+@pytest.mark.slow
+def test_sigterm_reaches_a_launched_stage_which_saves_first(runs, tmp_path):
+    recipe = write_recipe(tmp_path, {"num_processes": 2}, runs["reward"].but(max_steps=10**6, checkpoint_every=10**6))
+    with command("pipeline", "run", recipe, log=tmp_path / "log") as process:
+        wait_for_steps(tmp_path / "reward", process)
+        ranks = workers(process)
+        process.terminate()
+        assert process.wait(PATIENCE) == 128 + signal.SIGTERM
+    steps = len((tmp_path / "reward" / "metrics.jsonl").read_bytes().splitlines())
+    assert os.listdir(tmp_path / "reward" / "checkpoints") == [f"step-{steps:09d}.pt"]
+    assert "Traceback" not in (tmp_path / "log").read_text()
+    assert_gone(ranks)
+
+
+@pytest.mark.parametrize(
+    ("environment", "cause"),
+    [
+        ({"ACCELERATE_USE_DEEPSPEED": "true"}, "under DeepSpeed"),
+        ({"ACCELERATE_USE_MEGATRON_LM": "true"}, "under Megatron-LM"),
+        ({"ACCELERATE_USE_PARALLELISM_CONFIG": "true"}, "tensor or context parallelism"),
+        ({"ACCELERATE_USE_FSDP": "true", "FSDP_VERSION": "1"}, "FSDP2 only"),
+        ({"ACCELERATE_USE_FSDP": "true", "FSDP_VERSION": "2", "FSDP_OFFLOAD_PARAMS": "true"}, "does not offload"),
+        ({"SLURM_STEP_NUM_TASKS": "4"}, "Slurm started several tasks"),
+        ({"OMPI_COMM_WORLD_SIZE": "4"}, "MPI started several tasks"),
+        ({"WORLD_SIZE": "2"}, "RANK is not"),
+        ({"LOCAL_WORLD_SIZE": "3"}, "more processes than the 2 GPUs"),
+        ({"ACCELERATE_MIXED_PRECISION": "fp8"}, "does not compute in fp8"),
+    ],
+    ids=str,
+)
+def test_a_launch_that_would_go_wrong_is_refused(monkeypatch, environment, cause):
+    cards = {"is_available": True, "device_count": 2, "current_device": 0, "is_bf16_supported": True}
+    for name, answer in cards.items():
+        monkeypatch.setattr(f"torch.cuda.{name}", lambda answer=answer, **_: answer)
+    for name, value in environment.items():
+        monkeypatch.setenv(name, value)
+    with pytest.raises(UserError, match=cause):
+        World(Hardware())
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"num_proceses": 2}, "Did you mean 'num_processes'"),
+        ({"num_processes": 2, "cpu": True}, "one process only"),
+        ({"config_file": "missing.yaml"}, "does not exist"),
+        ({"config_file": str(CONFIGS / "multi-node.yaml")}, "runs on one machine"),
+    ],
+    ids=["misspelt", "cpu", "missing", "nodes"],
+)
+def test_a_recipes_launch_is_checked(options, cause):
+    with pytest.raises(UserError, match=cause):
+        launcher(options)

@@ -1,0 +1,242 @@
+"""Two real processes over gloo give the result of one, with whole and with sharded weights."""
+
+import signal
+
+import psutil
+import pytest
+import torch
+from torch.distributed.tensor import DTensor
+
+from pipeline import UserError
+from pipeline.models.loading import Loader
+from pipeline.models.origin import locate
+from pipeline.models.world import World
+from pipeline.settings.parts import Hardware
+from pipeline.training import checkpoints
+from tests import tiny
+from tests.scaling.processes import forked, succeeded
+from tests.scaling.runs import STAGES, assert_close, assert_identical, outcome, run_until
+
+UPDATE = "pipeline.training.learner:Learner.update"
+SLOW = pytest.mark.slow
+# A budget of one token makes a pass of each prompt, so that the ranks make unequal numbers of passes.
+SHARDED = {"shard": True, "token_budget": 1}
+
+
+def pair(run, out):
+    succeeded(run, out, count=2)
+    return out
+
+
+@pytest.mark.parametrize("stage", STAGES)
+def test_two_processes_give_the_result_of_one(runs, alone, tmp_path, stage):
+    assert_close(pair(runs[stage], tmp_path / "out"), alone(stage))
+
+
+@pytest.mark.parametrize(
+    "stage", [each if each in ("ppo", "eval") else pytest.param(each, marks=SLOW) for each in STAGES]
+)
+def test_adapters_take_turns_on_sharded_weights(runs, alone, tmp_path, stage):
+    assert_close(pair(runs[stage].but(**SHARDED), tmp_path / "out"), alone(stage))
+
+
+@pytest.mark.parametrize("stage", ["dpo", *(pytest.param(each, marks=SLOW) for each in ("sft", "reward", "ppo"))])
+@pytest.mark.parametrize("changes", [SHARDED, pytest.param({}, marks=SLOW)], ids=["sharded", "whole"])
+def test_two_processes_train_every_weight(runs, alone, tmp_path, stage, changes):
+    rate = {"full": True, "learning_rate": 3e-4}
+    assert_close(pair(runs[stage].but(**rate, **changes), tmp_path / "out"), alone(stage, **rate))
+
+
+@SLOW
+@pytest.mark.parametrize("full", [False, True])
+@pytest.mark.parametrize("changes", [{"layout": "plain"}, {"activation_checkpointing": True}], ids=str)
+def test_sharding_works_with_plain_rows_and_with_recomputation(runs, alone, tmp_path, changes, full):
+    assert_close(pair(runs["sft"].but(full=full, **SHARDED, **changes), tmp_path / "out"), alone("sft", full=full))
+
+
+@SLOW
+@pytest.mark.parametrize("model_type", ["gemma2", "qwen3_moe", "opt"])
+def test_other_models_are_sharded_from_bf16_files(runs, tmp_path, model_type):
+    """Tied embeddings and a computed buffer; experts; a head that calls the layers without their parent."""
+    small = {"qwen3_moe": {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}}
+    small["opt"] = {"ffn_dim": 64, "word_embed_proj_dim": 32, "enable_bias": False}
+    model = tiny.save_model(tmp_path / "model", model_type, **small.get(model_type, {}))
+    load = tiny.transformers.AutoModelForCausalLM.from_pretrained
+    load(model, dtype=torch.bfloat16).save_pretrained(model)
+    run = runs["sft"].but(model=model, full=True, learning_rate=3e-4)
+    run(tmp_path / "one")
+    assert_close(pair(run.but(**SHARDED), tmp_path / "two"), tmp_path / "one")
+
+
+@SLOW
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+@pytest.mark.parametrize("full", [False, True])
+def test_sharded_training_in_half_precision_follows_fp32(runs, alone, tmp_path, precision, full):
+    ours = outcome(pair(runs["sft"].but(full=full, precision=precision, **SHARDED), tmp_path / "out"))
+    theirs = outcome(alone("sft", full=full))
+    assert {each.dtype for each in ours["weights"].values()} == {torch.float32}
+    for own, exact in zip(ours["metrics"], theirs["metrics"], strict=True):
+        assert own["loss"] == pytest.approx(exact["loss"], rel=0.03)
+        assert own["grad_norm"] == pytest.approx(exact["grad_norm"], rel=0.1)
+
+
+@SLOW
+def test_a_runaway_sharded_policy_is_put_back(runs, alone, tmp_path):
+    changes = {"full": True, "learning_rate": 3e-4, "max_kl": 1e-3}
+    assert outcome(alone("ppo", **changes))["results"]["stopped"]
+    assert_close(pair(runs["ppo"].but(**changes, shard=True), tmp_path / "out"), alone("ppo", **changes))
+
+
+@SLOW
+def test_two_processes_train_on_a_quantised_base(runs, alone, tmp_path):
+    for bits in ("4bit", "8bit"):
+        assert_close(pair(runs["sft"].but(quantize=bits), tmp_path / bits), alone("sft", quantize=bits))
+
+
+def learners_of(run, out):
+    """What this rank's policy and critic have become."""
+    from pipeline.training import loop
+
+    train, found = loop.train, []
+
+    def watched(method, *others):
+        steps = train(method, *others)
+        found.extend({name: each.detach() for name, each in own.parameters.items()} for own in method.learners)
+        return steps
+
+    loop.train = watched
+    run(out)
+    return found
+
+
+def test_the_critic_stays_the_same_on_every_rank(runs, tmp_path):
+    run = runs["ppo"].but(max_steps=3)
+    first, second = succeeded(learners_of, run, tmp_path / "two", count=2)
+    torch.testing.assert_close(first, second, rtol=0, atol=0)
+    assert_close(first, succeeded(learners_of, run, tmp_path / "one")[0])
+    start = {
+        name.removeprefix("base_model.model."): each for name, each in tiny.weights(run.settings["reward"]).items()
+    }
+    assert all((first[1][name] - each).abs().max() > 5e-4 for name, each in start.items())
+
+
+def shares(costs):
+    return World(Hardware(device="cpu")).share(costs)
+
+
+def test_work_is_balanced_by_tokens_not_by_count():
+    assert succeeded(shares, [10, 90, 20, 30, 25], count=2) == [[1], [3, 4, 2, 0]]
+
+
+def loading(model):
+    """The sizes of the layers' weights, and the private memory in use each time that one is about to be sharded."""
+    from torch.distributed import fsdp
+
+    def private():
+        memory = psutil.Process().memory_info()
+        return memory.rss - memory.shared
+
+    fully_shard, used = fsdp.fully_shard, []
+    fsdp.fully_shard = lambda *module, **options: (used.append(private()), fully_shard(*module, **options))
+    hardware, origin = Hardware(device="cpu", shard=True), locate(model)
+    world, before = World(hardware), private()
+    weights = [each for layer in Loader(hardware, world).whole(origin).backbone.layers for each in layer.parameters()]
+    assert all(isinstance(each, DTensor) for each in weights)
+    return sum(each.to_local().nbytes for each in weights), max(used) - before
+
+
+@pytest.mark.skipif(not psutil.LINUX, reason="reads Linux's memory counters")
+def test_no_process_ever_holds_the_whole_of_a_sharded_model(tmp_path):
+    model = tiny.save_model(tmp_path, hidden_size=256, intermediate_size=2048, num_hidden_layers=24, dtype="bfloat16")
+    whole = sum(4 * each.numel() for name, each in tiny.weights(model).items() if ".layers." in name)
+    assert {each.dtype for each in tiny.weights(model).values()} == {torch.bfloat16}
+    for held, peak in succeeded(loading, str(model), count=2):
+        assert held == whole / 2
+        assert peak < 0.85 * whole
+
+
+@pytest.mark.parametrize(
+    ("stage", "changes"),
+    [
+        ("sft", {"full": True, "shard": True}),
+        pytest.param("ppo", {"full": True, "shard": True, "learning_rate": 3e-4}, marks=SLOW),
+        pytest.param("ppo", {"shard": True}, marks=SLOW),
+        pytest.param("dpo", {}, marks=SLOW),
+    ],
+    ids=str,
+)
+def test_a_dead_rank_ends_the_job_which_then_resumes_exactly(runs, tmp_path, stage, changes):
+    run, out = runs[stage].but(**changes), tmp_path / "out"
+    call = 11 if stage == "ppo" else 4
+    main, dead = forked(run_until, run, out, UPDATE, call, signal.SIGKILL, 1, count=2)
+    assert (main.status, dead.status) == (1, -signal.SIGKILL)
+    assert "Another process of this job has ended" in main.output and "Traceback" not in main.output
+    assert "Resuming after step 2.\n" in forked(run, out, count=2)[0].output
+    assert_identical(out, pair(run, tmp_path / "unbroken"))
+
+
+def test_a_signal_to_one_rank_saves_all_and_one_process_continues(runs, alone, tmp_path, capsys):
+    out = tmp_path / "out"
+    for ended in forked(run_until, runs["ppo"], out, UPDATE, 2, signal.SIGTERM, 1, count=2):
+        assert ended.status == 128 + signal.SIGTERM and "saved after step 1 of 5" in ended.output
+    assert checkpoints.load(checkpoints.newest(out / "checkpoints"))["step"] == 1
+    runs["ppo"](out)
+    assert "processes 2 to 1" in capsys.readouterr().err
+    assert_close(out, alone("ppo"))
+
+
+@SLOW
+@pytest.mark.parametrize("full", [False, True])
+def test_three_sharded_processes_continue_the_run_of_one(runs, alone, tmp_path, full):
+    """Three also cut the weights unevenly."""
+    run = runs["sft"].but(full=full)
+    forked(run_until, run, tmp_path / "out", UPDATE, 3, signal.SIGKILL)
+    assert "processes 1 to 3" in forked(run.but(shard=True), tmp_path / "out", count=3)[0].output
+    assert_close(tmp_path / "out", alone("sft", full=full))
+
+
+def failing_reward(completions):
+    raise ValueError("the checker is down")
+
+
+def refusals(runs, folder):
+    rank, sft = World(Hardware(device="cpu")).rank, runs["sft"]
+    cases = [
+        (sft.but(shard=True, quantize="4bit"), folder / "a"),
+        (sft.but(shard=True, full=True, optimizer="adamw8bit"), folder / "b"),
+        (sft.but(seed=rank), folder / "c"),
+        (runs["ppo"].but(reward=failing_reward), folder / "e"),
+    ]
+    messages = []
+    for run, out in cases:
+        try:
+            run(out)
+        except UserError as error:
+            messages.append(str(error))
+    return messages
+
+
+def test_what_cannot_run_correctly_is_refused_on_every_rank(runs, tmp_path):
+    causes = ["cannot be sharded", "8-bit optimiser", "seed was 0, is now 1", "the checker is down"]
+    for messages in succeeded(refusals, runs, tmp_path, count=2):
+        assert len(messages) == len(causes)
+        for message, cause in zip(messages, causes, strict=True):
+            assert cause in message
+
+
+def exhausted_on_the_second_rank(run, out):
+    from pipeline.models.network import Network
+
+    def fail(*_):
+        raise torch.OutOfMemoryError("CUDA out of memory")
+
+    if World(Hardware(device="cpu")).rank:
+        Network.logprobs = fail
+    run(out)
+
+
+def test_a_rank_that_runs_out_of_memory_says_what_to_change(runs, tmp_path):
+    run = runs["sft"].but(eval_data=[], held_out=0, token_budget=512)
+    main, other = forked(exhausted_on_the_second_rank, run, tmp_path / "out", count=2)
+    assert main.status == other.status == 1
+    assert "--token-budget 256 --activation-checkpointing" in other.output

@@ -1,0 +1,78 @@
+"""Trackers are off unless asked for, and then get every step once."""
+
+import os
+import signal
+import socket
+import sys
+from importlib.machinery import ModuleSpec
+from unittest import mock
+
+import pytest
+
+from pipeline import UserError
+from pipeline.errors import Interrupted
+from pipeline.training import checkpoints
+from pipeline.training.learner import Learner
+
+
+def test_tensorboard_shows_each_step_once_after_a_resume(runs, tmp_path, monkeypatch):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    run, out = runs["reward"].but(trackers="tensorboard"), tmp_path / "out"
+    update = Learner.update
+
+    def stopping(learner, *given):
+        if learner.updates == 3:
+            signal.raise_signal(signal.SIGINT)
+        return update(learner, *given)
+
+    with monkeypatch.context() as patch, pytest.raises(Interrupted):
+        patch.setattr(Learner, "update", stopping)
+        run.but(checkpoint_every=3)(out)
+    checkpoints.newest(out / "checkpoints").unlink()  # so step 4 has been logged, and is lost
+    (earlier,) = (out / "tensorboard").iterdir()
+    earlier.rename(earlier.with_name("events.out.tfevents.0"))  # they are read by name, which has whole seconds
+    metrics = run(out).metrics
+    events = EventAccumulator(str(out / "tensorboard")).Reload()
+    for name in ("loss", "tokens_per_second", "peak_memory_gb"):
+        assert [point.step for point in events.Scalars(name)] == [1, 2, 3, 4, 5]
+        assert [point.value for point in events.Scalars(name)] == pytest.approx([row[name] for row in metrics])
+        assert all(row[name] > 0 for row in metrics)
+
+
+def test_by_default_nothing_is_tracked_and_no_connection_is_made(runs, tmp_path, monkeypatch):
+    attempts = mock.Mock(side_effect=OSError)
+    monkeypatch.setattr(socket.socket, "connect", attempts)
+    monkeypatch.setattr(socket, "getaddrinfo", attempts)
+    monkeypatch.delenv("HF_HUB_DISABLE_TELEMETRY")
+    runs["reward"](tmp_path / "out")
+    assert not attempts.called and os.environ["HF_HUB_DISABLE_TELEMETRY"] == "1"
+    assert not [path for path in (tmp_path / "out").iterdir() if path.is_dir()]
+
+
+@pytest.fixture
+def stand_ins(monkeypatch):
+    wandb, mlflow = (mock.MagicMock(__spec__=ModuleSpec(name, None)) for name in ("wandb", "mlflow"))
+    mlflow.utils.validation.MAX_PARAM_VAL_LENGTH, mlflow.utils.validation.MAX_PARAMS_TAGS_PER_BATCH = 6000, 100
+    monkeypatch.setitem(sys.modules, "wandb", wandb)
+    monkeypatch.setitem(sys.modules, "mlflow", mlflow)
+    return wandb, mlflow
+
+
+def test_wandb_and_mlflow_are_given_the_settings_and_the_metrics(runs, tmp_path, stand_ins):
+    wandb, mlflow = stand_ins
+    metrics = runs["reward"].but(trackers=["wandb", "mlflow"])(tmp_path / "out").metrics
+    calls = [mock.call(row, step=row["step"]) for row in metrics]
+    assert wandb.init.return_value.log.call_args_list == mlflow.log_metrics.call_args_list == calls
+    assert wandb.config.update.call_args.args[0]["batch_size"] == "3"
+    assert wandb.init.return_value.finish.called and mlflow.end_run.called
+    assert os.environ["MLFLOW_DISABLE_TELEMETRY"] == "true" and os.environ["WANDB_ERROR_REPORTING"] == "false"
+
+
+def test_a_tracker_that_cannot_start_says_why(runs, tmp_path, stand_ins, monkeypatch):
+    stand_ins[0].init.side_effect = RuntimeError("No API key configured")
+    with pytest.raises(UserError, match="wandb did not start: No API key"):
+        runs["reward"].but(trackers="wandb")(tmp_path / "out")
+    monkeypatch.setitem(sys.modules, "mlflow", None)
+    with pytest.raises(UserError, match="pip install mlflow"):
+        runs["reward"].but(trackers="mlflow")(tmp_path / "out")
