@@ -90,7 +90,7 @@ def test_a_quantised_run(stage, tmp_path, bits):
     how = {"bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True, "llm_int8_threshold": 0.0}
     config = BitsAndBytesConfig(**{f"load_in_{bits}": True}, **how)
     rounded = AutoModelForCausalLM.from_pretrained(base, quantization_config=config, device_map="cpu")
-    # 8-bit layers also round their inputs, which no weights repeat.
+    # bitsandbytes' own 8-bit layers would round their inputs too, which training does not.
     trained = PeftModel.from_pretrained(rounded.dequantize() if bits == "8bit" else rounded, sft.path)
     card = assert_same_model(exported, sft, trained, tolerance=1e-3)
     unrounded = AutoPeftModelForCausalLM.from_pretrained(sft.path)
