@@ -4,7 +4,7 @@ BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt
 PYTEST := $(BIN)/pytest --quiet --numprocesses auto --maxprocesses 8 --dist loadfile
 
-.PHONY: quickstart test test-all lint
+.PHONY: quickstart test test-all lint bench
 
 quickstart: .venv/.installed
 	$(BIN)/align run configs/quickstart.yaml
@@ -20,6 +20,12 @@ lint: .venv/.installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
+
+# DATA is a folder of the public sets that docs/results.md names.
+bench: .venv/.installed
+	$(if $(DATA),,$(error Name the data folder, as in: make bench DATA=sets))
+	$(BIN)/pip install --quiet --disable-pip-version-check --no-deps --upgrade --target .venv/ppo-peer trl==1.12.0
+	$(BIN)/python -m benchmarks.speed.compare "$(DATA)" --ppo-peer .venv/ppo-peer
 
 .venv/.installed: pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("align needs Python 3.11 or later. Name one, as in: make PYTHON=python3.12")'

@@ -1,6 +1,7 @@
 """The `align` command: parse, call, print."""
 
 import argparse
+import io
 import json
 import os
 import sys
@@ -91,6 +92,8 @@ def execute(arguments: list[str]) -> None:
 
 def show(result: Any, as_json: bool) -> None:
     """A result is rows of JSON, or an object with a text and a JSON form."""
+    if isinstance(sys.stdout, io.TextIOWrapper):  # JSON Lines are UTF-8 in any locale
+        sys.stdout.reconfigure(encoding="utf-8" if isinstance(result, Iterator) else None, errors="backslashreplace")
     if isinstance(result, Iterator):
         for row in result:
             if is_main_process():

@@ -81,6 +81,12 @@ def split(
     return train, held_out
 
 
+def as_typed(store: dict[str, Any]) -> str:
+    """A store's snapshot as --data would name it."""
+    options = (f"{name}={store[name]}" for name in ("limit", "labels", "without", "until") if name in store)
+    return ",".join([store["path"], *options])
+
+
 def run_job(settings: TrainingSettings, build: Callable[[Job], Method]) -> Output:
     world, origin = World(settings), locate(settings.model, settings.trust_remote_code)
     check_model(settings, origin)
@@ -99,7 +105,7 @@ def run_job(settings: TrainingSettings, build: Callable[[Job], Method]) -> Outpu
         hashes["reward"] = reward.identity
         parents += [reward.origin] if reward.origin else []
     everything = identity(settings.stage, settings, **hashes, learning_rate=settings.peak_rate)
-    stores = [f"{source['path']},until={source['until']}" for source in data.described() if "until" in source]
+    stores = [as_typed(source) for source in data.described() if "until" in source]
     workspace = Workspace(
         settings.out, everything, settings.overwrite, f"It read {' '.join(stores)}." if stores else ""
     )

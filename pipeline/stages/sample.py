@@ -20,6 +20,7 @@ from pipeline.preferences.store import Store
 from pipeline.settings.using import SampleSettings
 from pipeline.stages.inputs import Data
 from pipeline.stages.prompts import Speaker, prompt_corpus
+from pipeline.training.signals import uninterrupted
 
 ROUNDS = 6  # draws for each response, before a prompt is left with fewer
 NOTES = {
@@ -78,15 +79,17 @@ def run(settings: SampleSettings) -> Result:
             wanted = {digest(group.identity, asked, settings.responses)[:20]: group for group in chunk}
             known = world.once(partial(store.existing, wanted))
             new = [id for id in wanted if id not in known and all(each.prompt(wanted[id]) for each in speakers)]
-            items = [
-                Item.of(
-                    replace(wanted[id], responses=[*drawn.values()]), id, [origins[k % len(origins)] for k in drawn]
-                )
-                for id, drawn in zip(new, draw([wanted[id] for id in new], speakers, loader, settings), strict=True)
-                if len(drawn) > 1
-            ]
-            fresh = [item for item in items if fingerprint(item.group) not in contents]
-            added = world.once(partial(store.add, fresh))
+            with uninterrupted(world):
+                drawn = draw([wanted[id] for id in new], speakers, loader, settings)
+                items = [
+                    Item.of(
+                        replace(wanted[id], responses=[*own.values()]), id, [origins[k % len(origins)] for k in own]
+                    )
+                    for id, own in zip(new, drawn, strict=True)
+                    if len(own) > 1
+                ]
+                fresh = [item for item in items if fingerprint(item.group) not in contents]
+                added = world.once(partial(store.add, fresh))
             counts.update(
                 added=added,
                 known=len(known) + len(items) - added,

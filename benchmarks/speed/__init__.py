@@ -1,0 +1,1 @@
+"""Our stages beside TRL's. docs/performance.md has the method and the figures."""

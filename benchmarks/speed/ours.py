@@ -1,0 +1,75 @@
+"""Our side, with default settings. The clock covers the training loop, as it covers the peer's `train()`."""
+
+import json
+import time
+from pathlib import Path
+from typing import Any
+from unittest.mock import patch
+
+import torch
+
+import pipeline
+from benchmarks.speed.workloads import MODEL, NEW_TOKENS, RATE, SAMPLES, Json, Workload
+from pipeline.data.group import user
+from pipeline.models.loading import Loader
+from pipeline.models.origin import locate
+from pipeline.models.sampling import Decoding, Request, sample
+from pipeline.models.world import World
+from pipeline.settings.parts import Hardware
+from pipeline.training import loop
+
+
+def written(rows: list[Json], path: Path) -> Path:
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path
+
+
+def ranked(work: Workload) -> list[Json]:
+    return [group | {"ranks": list(range(1, len(group["responses"]) + 1))} for group in work.groups]
+
+
+def prepare_reward(work: Workload, folder: Path) -> None:
+    """The reward model and critic that both sides' PPO starts from."""
+    data = written(ranked(work)[:1], folder / "pair.jsonl")
+    pipeline.reward(model=MODEL, data=data, out=folder / "reward", held_out=0, max_steps=2, device="cpu")
+
+
+def sampling(work: Workload) -> Json:
+    hardware, origin = Hardware(device="cpu"), locate(MODEL)
+    network, chat = Loader(hardware, World(hardware)).frozen(origin), origin.chat()
+    requests = [
+        Request(chat.prompt([user(group["prompt"])]), range(index * SAMPLES, (index + 1) * SAMPLES))
+        for index, group in enumerate(work.groups)
+    ]
+    started = time.perf_counter()
+    groups = sample(network, requests, Decoding(NEW_TOKENS, chat.stop_tokens))
+    return {"seconds": time.perf_counter() - started, "tokens": sum(len(s.tokens) for own in groups for s in own)}
+
+
+def run(work: Workload, folder: Path, reward: Path) -> Json:
+    if work.stage == "sample":
+        return sampling(work)
+    result, train = {}, loop.train
+
+    def timed(*arguments: Any) -> int:
+        started = time.perf_counter()
+        steps = train(*arguments)
+        result["seconds"] = time.perf_counter() - started
+        return steps
+
+    data = written(work.demonstrations if work.stage == "sft" else ranked(work), folder / "data.jsonl")
+    settings = {"batch_size": work.batch, "learning_rate": RATE, "held_out": 0, "device": "cpu"}
+    settings |= {"reward": reward, "max_new_tokens": NEW_TOKENS} if work.stage == "ppo" else {}
+    with patch.object(loop, "train", timed):
+        output = getattr(pipeline, work.stage)(model=MODEL, data=data, out=folder / "out", **settings)
+    return result | {"tokens": sum(row["tokens"] for row in output.metrics)}
+
+
+def matrix_rate() -> float:
+    """GFLOP/s of the best of twenty fp32 products of two 2,048-square matrices."""
+    matrix, best = torch.rand(2048, 2048), float("inf")
+    for _ in range(20):
+        started = time.perf_counter()
+        matrix @ matrix
+        best = min(best, time.perf_counter() - started)
+    return 2 * 2048**3 / best / 1e9

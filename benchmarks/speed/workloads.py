@@ -1,0 +1,71 @@
+"""The work that both sides do."""
+
+import gzip
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import combinations, islice
+from pathlib import Path
+from typing import Any
+
+from pipeline.data.group import assistant, user
+
+Json = dict[str, Any]
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+RANK, ALPHA, RATE = 16, 32, 1e-4
+SAMPLES, NEW_TOKENS, PPO_EPOCHS, MINIBATCHES = 4, 64, 2, 2
+
+
+@dataclass(frozen=True)
+class Workload:
+    title: str
+    stage: str
+    groups: list[Json]  # a prompt, and responses from best to worst
+    batch: int  # prompts in a step
+    peer_batches: tuple[int, ...]  # the sizes of a pass that the peer chooses from
+
+    @property
+    def pairs(self) -> list[Json]:
+        return [
+            {"prompt": [user(group["prompt"])], "chosen": [assistant(better)], "rejected": [assistant(worse)]}
+            for group in self.groups
+            for better, worse in combinations(group["responses"], 2)
+        ]
+
+    @property
+    def demonstrations(self) -> list[Json]:
+        return [{"prompt": pair["prompt"], "completion": pair["chosen"]} for pair in self.pairs]
+
+
+def hh_pairs(data: Path) -> Iterator[Json]:
+    with gzip.open(data / "hh_helpful/train.jsonl.gz") as file:
+        for row in map(json.loads, file):
+            chosen, rejected = (row[side].split("\n\nAssistant: ") for side in ("chosen", "rejected"))
+            if len(chosen) == len(rejected) == 2 and chosen[1] != rejected[1]:
+                yield {"prompt": chosen[0].removeprefix("\n\nHuman: "), "responses": [chosen[1], rejected[1]]}
+
+
+def rankings(data: Path) -> Iterator[Json]:
+    """Only strict orders, since TRL has no ties."""
+    for row in json.loads(gzip.decompress((data / "qa_feedback/dev_feedback.json.gz").read_bytes())):
+        votes = zip(combinations(range(4), 2), row["preference"], strict=True)
+        winners = [pair[vote - 1] for pair, vote in votes if vote]
+        order = sorted(range(4), key=winners.count, reverse=True)
+        responses = [row[f"prediction {index + 1}"] for index in order]
+        if [winners.count(index) for index in order] == [3, 2, 1, 0] and len(set(responses)) == 4:
+            passages = "\n\n".join(" ".join(passage) for passage in row["passages"])
+            yield {"prompt": f"{passages}\n\n{row['question']}", "responses": responses}
+
+
+def workloads(data: Path) -> dict[str, Workload]:
+    pairs, ranked = list(islice(hh_pairs(data), 24)), list(islice(rankings(data), 1))
+    return {
+        "sft": Workload("SFT, 24 HH replies", "sft", pairs, 12, (12, 4)),
+        "reward": Workload("Reward model, 24 HH pairs", "reward", pairs, 12, (1, 2)),
+        "dpo": Workload("DPO, 24 HH pairs", "dpo", pairs, 12, (1, 2)),
+        "reward-rankings": Workload("Reward model, one qa_feedback ranking of 4", "reward", ranked, 1, (1,)),
+        "dpo-rankings": Workload("DPO, one qa_feedback ranking of 4", "dpo", ranked, 1, (1,)),
+        "ppo": Workload("PPO, 4 HH prompts, 4 samples each", "ppo", pairs[:4], 4, (4, 8)),
+        "sampling": Workload("Sampling, 16 HH prompts, 4 samples each", "sample", pairs[:16], 16, (16, 8)),
+    }
