@@ -12,6 +12,7 @@ import torch
 BUDGET = {"cpu": 1024, "cuda": 16384}
 DECODING_ROWS = {"cpu": 64, "cuda": 512}
 HEADROOM = 0.7  # of the free memory; the rest covers logits, fragmentation and what the estimate misses
+LOGITS = {"cpu": 150e6, "cuda": 2.5e9}  # bytes for one of the head's chunks, at 18 for each logit and its gradients
 SMALLER_WEIGHTS = "Use --quantize 4bit, or --shard over more GPUs; with --full, --optimizer adamw8bit or LoRA instead."
 EXHAUSTED = ("can't allocate memory", "CUDA error: out of memory", "CUBLAS_STATUS_ALLOC_FAILED")
 
@@ -56,7 +57,7 @@ def token_bytes(config: Any, itemsize: int) -> tuple[int, int, int]:
 def plan(config: Any, itemsize: int, device_type: str, free: int, longest: int, checkpointing: bool | None) -> Plan:
     """`longest` is the size of the largest group, which is never split."""
     kept, recomputed, cached = token_bytes(config, itemsize)
-    room = max(0, int(free * HEADROOM))
+    room = max(0, int(min(free * HEADROOM, free - LOGITS[device_type])))
     if checkpointing is None:
         checkpointing = room < kept * max(longest, BUDGET[device_type] // 8)
     fitting = max(256, room // (recomputed if checkpointing else kept))

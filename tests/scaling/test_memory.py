@@ -155,14 +155,32 @@ def test_activation_checkpointing_frees_what_is_inside_a_layer(base, bits):
 def test_the_plan_follows_the_free_memory():
     """The figures of docs/scaling.md."""
     assert memory.token_bytes(LLAMA_8B, 2) == (7_340_032, 983_040, 131_072)
-    plans = [memory.plan(LLAMA_8B, 2, "cuda", int(free * 1e9), 2048, None) for free in (3, 7, 63, 200)]
+    plans = [memory.plan(LLAMA_8B, 2, "cuda", int(free * 1e9), 2048, None) for free in (4, 7, 63, 200)]
     assert [(plan.token_budget, plan.checkpointing) for plan in plans] == [
-        (2048, True),
+        (1024, True),
         (4096, True),
         (4096, False),
         (16384, False),
     ]
     assert memory.plan(LLAMA_8B, 2, "cuda", int(63e9), 8192, None).checkpointing
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_the_estimate_covers_what_a_pass_really_keeps(tmp_path, precision):
+    """On a model in Llama's proportions."""
+    sizes = {"hidden_size": 256, "intermediate_size": 896, "num_attention_heads": 8, "head_dim": 32}
+    network, kept = trainable(tiny.save_model(tmp_path, **sizes), precision=precision), {}
+    backbone = network.backbone
+    weights = {each.data_ptr() for each in (*backbone.model.parameters(), *network.parameters().values())}
+
+    def keep(tensor):
+        kept[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor), network.active():
+        hidden = backbone.hidden([Row([5] * 256, range(256))])
+    measured = sum(size for address, size in kept.items() if address not in weights) / len(hidden)
+    assert 0.7 < measured / memory.token_bytes(backbone.config, backbone.world.dtype.itemsize)[0] <= 1
 
 
 def limit_passes(monkeypatch, fits):

@@ -1,5 +1,8 @@
 """Two real processes over gloo give the result of one, with whole and with sharded weights."""
 
+import ctypes
+import os
+import platform
 import signal
 
 import psutil
@@ -133,6 +136,7 @@ def loading(model):
     from torch.distributed import fsdp
 
     def private():
+        ctypes.CDLL(None).malloc_trim(0)  # what is freed already does not count
         memory = psutil.Process().memory_info()
         return memory.rss - memory.shared
 
@@ -145,7 +149,7 @@ def loading(model):
     return sum(each.to_local().nbytes for each in weights), max(used) - before
 
 
-@pytest.mark.skipif(not psutil.LINUX, reason="reads Linux's memory counters")
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="asks glibc what memory is in use")
 def test_no_process_ever_holds_the_whole_of_a_sharded_model(tmp_path):
     model = tiny.save_model(tmp_path, hidden_size=256, intermediate_size=2048, num_hidden_layers=24, dtype="bfloat16")
     whole = sum(4 * each.numel() for name, each in tiny.weights(model).items() if ".layers." in name)
@@ -201,7 +205,12 @@ def failing_reward(completions):
 
 def refusals(runs, folder):
     rank, sft = World(Hardware(device="cpu")).rank, runs["sft"]
+    (own := folder / f"node-{rank}").mkdir()
+    os.chdir(own)  # a relative path is now on a disk of this node's own
+    tiny.write_rows("data.jsonl", tiny.demonstrations(7 + rank))
     cases = [
+        (sft, "out"),
+        (sft.but(data="data.jsonl"), folder / "d"),
         (sft.but(shard=True, quantize="4bit"), folder / "a"),
         (sft.but(shard=True, full=True, optimizer="adamw8bit"), folder / "b"),
         (sft.but(seed=rank), folder / "c"),
@@ -217,7 +226,14 @@ def refusals(runs, folder):
 
 
 def test_what_cannot_run_correctly_is_refused_on_every_rank(runs, tmp_path):
-    causes = ["cannot be sharded", "8-bit optimiser", "seed was 0, is now 1", "the checker is down"]
+    causes = [
+        "file system that all nodes share",
+        "read different data",
+        "cannot be sharded",
+        "8-bit optimiser",
+        "seed was 0, is now 1",
+        "the checker is down",
+    ]
     for messages in succeeded(refusals, runs, tmp_path, count=2):
         assert len(messages) == len(causes)
         for message, cause in zip(messages, causes, strict=True):

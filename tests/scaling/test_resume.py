@@ -186,6 +186,16 @@ def test_a_full_disk_costs_no_checkpoint(runs, alone, unfinished):
     assert_identical(unfinished, alone("reward"))
 
 
+def test_a_full_disk_at_the_very_end_costs_no_step(runs, alone, tmp_path, capsys):
+    out, size = tmp_path / "out", (alone("reward") / "adapter_model.safetensors").stat().st_size
+    kill(runs["reward"], out, "pipeline.stages.job:save", 1)
+    (ended,) = forked(with_files_up_to, size // 2, runs["reward"], out)
+    assert ended.status == 1 and "Free some space" in ended.output and "Traceback" not in ended.output
+    runs["reward"](out)
+    assert "Resuming after step 5." in capsys.readouterr().err
+    assert_identical(out, alone("reward"))
+
+
 def test_changed_settings_or_data_are_not_resumed(runs, alone, unfinished, tmp_path):
     other = tiny.write_rows(tmp_path / "rankings.jsonl", tiny.rankings(7, start=1))
     for changes, cause in (({"seed": 3}, "seed was 0, is now 3"), ({"data": other}, "data has changed")):
