@@ -19,6 +19,7 @@ from transformers.pytorch_utils import Conv1D
 
 from pipeline.errors import UserError, first_line
 from pipeline.hashing import number
+from pipeline.models.kernels import to_device
 from pipeline.models.origin import ADAPTER_CONFIG, Files, Origin
 
 WEIGHTS = "adapter_model.safetensors"
@@ -52,7 +53,7 @@ class Adapter:
     def after_embedding(self, name: str, embedding: nn.Module, tokens: Tensor, output: Tensor) -> Tensor:
         if name + ROWS not in self.weights:
             return output
-        matches = tokens[..., None] == tokens.new_tensor(self.tokens)
+        matches = tokens[..., None] == to_device(self.tokens, tokens.device)
         rows = (matches.float() @ self.weights[name + ROWS]).to(output.dtype) * getattr(embedding, "embed_scale", 1)
         return torch.where(matches.any(-1, keepdim=True), rows.to(output.dtype), output)
 

@@ -1,12 +1,15 @@
 """Log-probabilities from hidden states, without ever holding tokens x vocabulary logits."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy, linear
 from torch.utils.checkpoint import checkpoint
+
+from pipeline.models import kernels
 
 CHUNK = {"cpu": 1 << 23, "cuda": 1 << 27}  # logits held at once
 
@@ -21,21 +24,23 @@ class Head:
         self.scale: float = (getattr(config, "logit_scale", None) or 1) / (getattr(config, "logits_scaling", None) or 1)
         self.softcap: float | None = getattr(config, "final_logit_softcapping", None)
         self.exact = True
+        self.picked = kernels.fused_logprobs if fusing_works(self.layer.weight) else picked
 
     def replace(self, logits: Tensor, row_logits: Tensor, tokens: Sequence[int]) -> Tensor:
         if tokens:
-            bias = 0 if self.layer.bias is None else self.layer.bias[list(tokens)]
-            logits[..., list(tokens)] = (row_logits + bias).to(logits.dtype)
+            columns = kernels.to_device(tokens, logits.device)
+            bias = 0 if self.layer.bias is None else self.layer.bias[columns]
+            logits[..., columns] = (row_logits + bias).to(logits.dtype)
         return logits
 
     def __call__(self, hidden: Tensor, row_logits: Tensor | None = None, tokens: Sequence[int] = ()) -> Tensor:
-        """[N, H] to fp32 logits [N, V], in which the columns of `tokens` come from `row_logits`."""
-        logits = linear(hidden, self.layer.weight, self.layer.bias).float()
+        """[N, H] to logits [N, V], in which the columns of `tokens` come from `row_logits`."""
+        logits = linear(hidden, self.layer.weight, self.layer.bias)
         if row_logits is not None:
             logits = self.replace(logits, row_logits, tokens)
         if self.scale != 1:
-            logits = logits * self.scale
-        return torch.tanh(logits / self.softcap) * self.softcap if self.softcap else logits
+            logits = logits.float() * self.scale
+        return torch.tanh(logits.float() / self.softcap) * self.softcap if self.softcap else logits
 
     def logprobs(
         self, hidden: Tensor, row_logits: Tensor, tokens: Sequence[int], targets: Tensor, temperature: float
@@ -43,7 +48,7 @@ class Head:
         """log p(targets [N] | hidden [N, H]), as fp32 [N]."""
 
         def direct(hidden: Tensor, row_logits: Tensor, targets: Tensor) -> Tensor:
-            return picked(self(hidden, row_logits, tokens), targets, temperature)
+            return self.picked(self(hidden, row_logits, tokens), targets, temperature)
 
         def linearised(hidden: Tensor, row_logits: Tensor, targets: Tensor) -> Tensor:
             # Each result depends on its own token's state alone, so its gradient can be taken while the logits
@@ -67,4 +72,13 @@ class Head:
 
 def picked(logits: Tensor, targets: Tensor, temperature: float) -> Tensor:
     """logits [N, V] and targets [N] to log-probabilities [N]."""
+    logits = logits.float()
     return -cross_entropy(logits if temperature == 1 else logits / temperature, targets, reduction="none")
+
+
+def fusing_works(weight: Tensor) -> bool:
+    if not kernels.fusable(weight.device):
+        return False
+    targets = kernels.to_device([0, len(weight) - 1], weight.device)
+    fused, portable = (partial(each, targets=targets, temperature=0.7) for each in (kernels.fused_logprobs, picked))
+    return kernels.passes_probe("log-probability kernel", fused, portable, [(2, len(weight))], weight)

@@ -7,6 +7,7 @@ computed once and nothing is padded. A token's position is its depth, and it att
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import cache, partial
 from itertools import pairwise
 from typing import Any, NamedTuple, TypeVar
 
@@ -15,6 +16,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
+
+from pipeline.models import kernels
+from pipeline.models.kernels import to_device
 
 T = TypeVar("T")
 Tokens = list[int]
@@ -86,6 +90,7 @@ class Tree:
     ends: np.ndarray  # [T], one past each node's last descendant
     paths: list[np.ndarray]  # the nodes of each sequence
     plans: dict[int | None, tuple[Tensor, list[Tensor]]] = field(default_factory=dict)
+    runs: tuple[Tensor, tuple[Tensor, Tensor, int, int]] | None = None
 
     @classmethod
     def of(cls, sequences: Sequence[Tokens]) -> "Tree":
@@ -103,7 +108,7 @@ class Tree:
         return cls(tokens[:count], depths[:count], ends[:count], paths)
 
     def inputs(self, device: torch.device) -> dict[str, Any]:
-        tokens, depths = (torch.as_tensor(values, device=device)[None] for values in (self.tokens, self.depths))
+        tokens, depths = (to_device(values, device)[None] for values in (self.tokens, self.depths))
         return {"input_ids": tokens, "position_ids": depths, "attend": self.attend}
 
     def plan(self, window: int | None, like: Tensor) -> tuple[Tensor, list[Tensor]]:
@@ -118,13 +123,33 @@ class Tree:
                 visible &= self.depths[queries] - self.depths[seen] < window
             needed = visible.any(0)
             keys.append(seen[needed])
-            biases.append(
-                as_bias(torch.as_tensor(np.ascontiguousarray(visible[:, needed]), device=like.device), like.dtype)
-            )
-        return torch.as_tensor(np.concatenate(keys), device=like.device), biases
+            biases.append(as_bias(to_device(np.ascontiguousarray(visible[:, needed]), like.device), like.dtype))
+        return to_device(np.concatenate(keys), like.device), biases
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, options: Options) -> Tensor:
         """[1, heads, T, D] in, [1, T, heads, D] out."""
+        shape = query.shape[1], key.shape[1], query.shape[3]
+        fused = not options.softcap and runs_work(value.device, value.dtype, *shape)
+        return (self.attend_in_runs if fused else self.attend_in_blocks)(query, key, value, options)
+
+    def attend_in_runs(self, query: Tensor, key: Tensor, value: Tensor, options: Options) -> Tensor:
+        """The nodes that a sequence adds to the tree are a run of queries, whose keys are that sequence's path."""
+        if self.runs is None:
+            paths, ends = [], [0]
+            for path in sorted(self.paths, key=lambda path: path[-1]):
+                if path[-1] >= ends[-1]:
+                    paths.append(path)
+                    ends.append(int(path[-1]) + 1)
+            lengths = [len(path) for path in paths]
+            starts = [to_device(own, query.device, torch.int32) for own in (ends, np.cumsum([0, *lengths]))]
+            bounds = starts[0], starts[1], int(np.diff(ends).max()), max(lengths)
+            self.runs = to_device(np.concatenate(paths), query.device), bounds
+        index, bounds = self.runs
+        keys, values = (each[0].transpose(0, 1).index_select(0, index) for each in (key, value))
+        queries = query[0].transpose(0, 1).contiguous()
+        return kernels.flash_attention(queries, keys, values, bounds, options.scale, options.window)[None]
+
+    def attend_in_blocks(self, query: Tensor, key: Tensor, value: Tensor, options: Options) -> Tensor:
         if options.window not in self.plans:
             self.plans[options.window] = self.plan(options.window, value)
         index, biases = self.plans[options.window]
@@ -139,6 +164,21 @@ class Tree:
         return torch.cat(blocks, 1)
 
 
+@cache
+def runs_work(device: torch.device, dtype: torch.dtype, heads: int, key_heads: int, size: int) -> bool:
+    """It is first asked by a backbone's own probe, and so never inside a pass that is recomputed."""
+    if not kernels.fusable(device) or dtype == torch.float32:
+        return False
+    tree = Tree.of([[*range(9)], [*range(6), 0, 0], [1, 2, 3]])
+    shapes = [(1, count, len(tree.tokens), size) for count in (heads, key_heads, key_heads)]
+
+    def both_windows(attend: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
+        return torch.cat([attend(*inputs, Options(0, 0.1, window, None)) for window in (None, 3)])
+
+    fused, portable = (partial(both_windows, each) for each in (tree.attend_in_runs, tree.attend_in_blocks))
+    return kernels.passes_probe("attention", fused, portable, shapes, torch.empty(0, dtype=dtype, device=device))
+
+
 def lay_out(rows: Sequence[Row], shared: bool, device: torch.device) -> tuple[dict[str, Any], Tensor]:
     """A model's inputs, and where the rows' wanted positions lie in its output once that is flattened."""
     sequences = [row.tokens[: row.at[-1] + 1] for row in rows]
@@ -147,12 +187,12 @@ def lay_out(rows: Sequence[Row], shared: bool, device: torch.device) -> tuple[di
         inputs, paths = tree.inputs(device), tree.paths
     else:
         width = max(map(len, sequences))
-        tokens = torch.tensor([sequence + [0] * (width - len(sequence)) for sequence in sequences], device=device)
+        tokens = to_device([sequence + [0] * (width - len(sequence)) for sequence in sequences], device)
         mask = torch.arange(width) < torch.tensor([len(sequence) for sequence in sequences])[:, None]
-        inputs = {"input_ids": tokens, "attention_mask": mask.long().to(device)}
+        inputs = {"input_ids": tokens, "attention_mask": to_device(mask.long(), device)}
         paths = list(np.arange(tokens.numel()).reshape(tokens.shape))
     wanted = np.concatenate([path[np.asarray(row.at)] for row, path in zip(rows, paths, strict=True)])
-    return inputs, torch.as_tensor(wanted, device=device)
+    return inputs, to_device(wanted, device)
 
 
 def cost(sequences: Sequence[Tokens], shared: bool) -> int:

@@ -12,6 +12,7 @@ from pipeline.models import layouts
 from pipeline.models.adapter import Adapter
 from pipeline.models.backbone import Backbone
 from pipeline.models.head import picked
+from pipeline.models.kernels import to_device
 from pipeline.models.layouts import Row, Tokens
 
 T = TypeVar("T")
@@ -49,7 +50,7 @@ class Network:
 
     def logprobs(self, rows: Sequence[Row], temperature: float = 1) -> Tensor:
         """The log-probability of the token at each wanted position, as fp32 [N], row after row."""
-        targets = torch.tensor([row.tokens[at] for row in rows for at in row.at], device=self.backbone.world.device)
+        targets = to_device([row.tokens[at] for row in rows for at in row.at], self.backbone.world.device)
         with self.active() as backbone:
             if not backbone.head or not backbone.head.exact:
                 return picked(backbone.own_logits(before(rows)), targets, temperature)
@@ -86,12 +87,10 @@ class Network:
             return [row.tokens for row in group]
 
         def work(mine: list[Sequence[Row]]) -> list[list[Tensor]]:
-            results = []
-            for batch in self.passes(mine, sequences):
-                rows = [row for group in batch for row in group]
-                parts = iter(measure(rows).cpu().split([len(row.at) for row in rows]))
-                results += [[next(parts).clone() for _ in group] for group in batch]
-            return results
+            passes = [measure([row for group in batch for row in group]) for batch in self.passes(mine, sequences)]
+            sizes = [len(row.at) for group in mine for row in group]
+            parts = iter(torch.cat(passes).cpu().split(sizes) if passes else ())
+            return [[next(parts).clone() for _ in group] for group in mine]
 
         costs = self.costs(groups, sequences)
         return self.backbone.world.spread(groups, costs, lambda mine: self.backbone.retrying(lambda: work(mine)))

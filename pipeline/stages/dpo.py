@@ -8,10 +8,12 @@ import torch
 
 from pipeline.data.group import standings
 from pipeline.models.encoding import Example
+from pipeline.models.kernels import to_device
 from pipeline.models.network import Network, response_rows
 from pipeline.outputs.output import Output
 from pipeline.settings.training import DpoSettings
 from pipeline.stages.job import Job, run_job
+from pipeline.stages.memo import remembered
 from pipeline.stages.preference import held_out_accuracy, preference_terms
 from pipeline.stages.preview import preview
 from pipeline.training.learner import Learner, Terms
@@ -28,6 +30,14 @@ def response_logprobs(network: Network, examples: Sequence[Example]) -> list[lis
     return [[float(response.sum()) for response in group] for group in groups]
 
 
+def reference_logprobs(reference: Network, job: Job, examples: Sequence[Example]) -> list[list[float]]:
+    """Kept on disk a whole step at a time, so that a run which finds them there is the same to the last bit."""
+    backbone, world = reference.backbone, reference.backbone.world
+    how = backbone.quantize, backbone.full, backbone.layout, backbone.plan.token_budget, torch.get_num_threads()
+    key = job.origin.identity, how, world.size, world.device.type, [(each.prompt, each.responses) for each in examples]
+    return remembered(world, "reference", key, lambda: response_logprobs(reference, examples)) if examples else []
+
+
 def method(settings: DpoSettings, job: Job) -> Method:
     policy = job.loader.trainable(job.origin, settings, job.chat)
     reference = job.loader.reference(job.origin, settings)
@@ -39,17 +49,18 @@ def method(settings: DpoSettings, job: Job) -> Method:
         examples = [example for example, _ in batch]
         rows = [row for example in examples for row in response_rows(example.prompt, example.responses)]
         logprobs = torch.stack([own.sum() for own in policy.logprobs(rows).split([len(row.at) for row in rows])])
-        theirs = logprobs.new_tensor([value for _, values in batch for value in values])
+        theirs = to_device([value for _, values in batch for value in values], logprobs.device)
         rewards = implicit_rewards(logprobs, theirs, settings.beta)
         shares = [share for each in examples for share in standings(len(each.responses), each.comparisons)]
-        won, lost = ([i for i, share in enumerate(shares) if sign * ((share or 0) - 0.5) > 0] for sign in (1, -1))
+        sides = ([i for i, share in enumerate(shares) if sign * ((share or 0) - 0.5) > 0] for sign in (1, -1))
+        won, lost = (to_device(side, logprobs.device, torch.long) for side in sides)
         watched = {"chosen_logprob": logprobs[won], "chosen_reward": rewards[won], "rejected_reward": rewards[lost]}
         return preference_terms(rewards, examples) | watched
 
     def step(step: Step) -> dict[str, float]:
         known = state["reference"] if revisits else {}
         new = {index: example for index, example in zip(step.indices, step.examples, strict=True) if index not in known}
-        known.update(zip(new, response_logprobs(reference, list(new.values())), strict=True))
+        known.update(zip(new, reference_logprobs(reference, job, list(new.values())), strict=True))
         items = [(example, known[index]) for index, example in zip(step.indices, step.examples, strict=True)]
         return learner.update(items, lambda item: item[0].sequences, terms)
 

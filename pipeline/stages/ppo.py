@@ -16,6 +16,7 @@ from accelerate.utils import set_seed
 from pipeline.console import say
 from pipeline.hashing import number
 from pipeline.models import layouts
+from pipeline.models.kernels import to_device
 from pipeline.models.network import Network, before
 from pipeline.models.origin import Origin
 from pipeline.outputs.output import Output
@@ -133,8 +134,8 @@ class Ppo:
 
     def policy_terms(self, batch: list[Experience]) -> Terms:
         logprobs = self.actor.policy.logprobs([row for each in batch for row in each.rows], self.settings.temperature)
-        old = torch.cat([each.logprobs for each in batch]).to(logprobs.device)
-        advantages = torch.cat([each.advantages for each in batch]).to(logprobs.device)
+        old = to_device(torch.cat([each.logprobs for each in batch]), logprobs.device)
+        advantages = to_device(torch.cat([each.advantages for each in batch]), logprobs.device)
         return {
             "loss": losses.policy_loss(logprobs, old, advantages, self.settings.clip),
             "drift": (logprobs - old).abs(),
@@ -143,8 +144,8 @@ class Ppo:
 
     def value_terms(self, batch: list[Experience]) -> Terms:
         values = self.critic.network.scores(before([row for each in batch for row in each.rows]))
-        old = torch.cat([each.values for each in batch]).to(values.device)
-        returns = torch.cat([each.returns for each in batch]).to(values.device)
+        old = to_device(torch.cat([each.values for each in batch]), values.device)
+        returns = to_device(torch.cat([each.returns for each in batch]), values.device)
         return {"loss": losses.value_loss(values, old, returns, self.settings.value_clip)}
 
     @torch.no_grad()

@@ -12,16 +12,13 @@ from pipeline.reports.statistics import proportion
 from pipeline.stages.preview import NOTHING_HELD_OUT
 from pipeline.training.learner import Terms
 from pipeline.training.loop import Findings
-from pipeline.training.losses import preference_loss
+from pipeline.training.losses import preference_accuracy, preference_loss
 
 
 def preference_terms(rewards: Tensor, examples: Sequence[Example]) -> Terms:
     """rewards [responses] holds example after example."""
-    sizes = [len(example.responses) for example in examples]
-    loss = preference_loss(rewards, [example.comparisons for example in examples], sizes)
-    own = rewards.detach().cpu().split(sizes)
-    hits = [agreement(scores.tolist(), example.comparisons) for scores, example in zip(own, examples, strict=True)]
-    return {"loss": loss, "accuracy": torch.tensor([hit for hit in hits if hit is not None])}
+    groups, sizes = [each.comparisons for each in examples], [len(each.responses) for each in examples]
+    return {"loss": preference_loss(rewards, groups, sizes), "accuracy": preference_accuracy(rewards, groups, sizes)}
 
 
 def held_out_accuracy(rewards: Sequence[float], examples: Sequence[Example]) -> Findings:

@@ -1,25 +1,47 @@
 """Losses, as pure functions of tensors. Each returns one value for each unit that the step averages over."""
 
 from collections.abc import Sequence
+from itertools import accumulate
 
 import torch
 from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits
 
 from pipeline.data.group import Comparison
+from pipeline.models.kernels import to_device
+
+Groups = Sequence[Sequence[Comparison]]
 
 
-def preference_loss(rewards: Tensor, comparisons: Sequence[Sequence[Comparison]], sizes: Sequence[int]) -> Tensor:
+def margins(rewards: Tensor, groups: Groups, sizes: Sequence[int]) -> tuple[Tensor, Tensor]:
+    """For every comparison, the first response's lead and its share of the vote. rewards holds group after group."""
+    starts = accumulate(sizes, initial=0)
+    pairs = [(start + i, start + j) for start, own in zip(starts, groups, strict=False) for i, j, _ in own]
+    first, second = to_device(pairs, rewards.device, torch.long).view(-1, 2).T
+    shares = to_device([share for own in groups for _, _, share in own], rewards.device, rewards.dtype)
+    return rewards.index_select(0, first) - rewards.index_select(0, second), shares
+
+
+def group_means(values: Tensor, groups: Groups) -> Tensor:
+    """[comparisons] to [groups that have any]."""
+    means = [own.mean() for own in values.split([len(own) for own in groups]) if len(own)]
+    return torch.stack(means) if means else values
+
+
+def preference_loss(rewards: Tensor, groups: Groups, sizes: Sequence[int]) -> Tensor:
     """Bradley-Terry with each comparison's share of the vote as its label, averaged within a group.
 
     rewards [sum(sizes)] holds group after group; the result is [groups]. The mean is InstructGPT's 1 / C(K, 2)
     (Ouyang et al. 2022, eq. 1). With `implicit_rewards` this is DPO (Rafailov et al. 2023, eq. 7).
     """
-    losses = []
-    for own, votes in zip(rewards.split(list(sizes)), comparisons, strict=True):
-        first, second, share = map(list, zip(*votes, strict=True))
-        losses.append(binary_cross_entropy_with_logits(own[first] - own[second], own.new_tensor(share)))
-    return torch.stack(losses)
+    return group_means(binary_cross_entropy_with_logits(*margins(rewards, groups, sizes), reduction="none"), groups)
+
+
+def preference_accuracy(rewards: Tensor, groups: Groups, sizes: Sequence[int]) -> Tensor:
+    """How often the higher reward went to the winner, for each group that has one. Equal rewards count half."""
+    decided = [[vote for vote in own if vote.share != 0.5] for own in groups]
+    leads, shares = margins(rewards.detach(), decided, sizes)
+    return group_means((1 + leads.sign() * (shares - 0.5).sign()) / 2, decided)
 
 
 def implicit_rewards(policy: Tensor, reference: Tensor, beta: float) -> Tensor:

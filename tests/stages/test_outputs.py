@@ -145,3 +145,16 @@ def test_a_bf16_checkpoint_is_trained_in_fp32_on_a_cpu(stage, base, tmp_path):
     network = Loader(hardware, World(hardware)).frozen(locate(str(tmp_path)))
     assert {each.dtype for each in network.parameters().values()} == {torch.float32}
     assert {each.dtype for each in tiny.weights(stage("sft", tmp_path, max_steps=1)).values()} == {torch.float32}
+
+
+def test_another_dpo_run_reuses_the_reference_and_is_the_same_to_the_bit(stage, sft, dpo, tmp_path, monkeypatch):
+    from pipeline.stages import dpo as method
+
+    monkeypatch.setenv("ALIGN_CACHE", str(tmp_path))
+    computed, compute = [], method.response_logprobs
+    monkeypatch.setattr(method, "response_logprobs", lambda *given: computed.extend(given[1]) or compute(*given))
+    first, second = (tiny.weights(stage("dpo", sft, max_steps=2, eval_limit=0)) for _ in range(2))
+    assert len(computed) == 16
+    assert all(torch.equal(first[name], second[name]) for name in first)
+    assert stage("dpo", dpo, max_steps=2, eval_limit=0).metrics[0]["loss"] == pytest.approx(math.log(2), abs=1e-6)
+    assert len(computed) == 32

@@ -85,3 +85,12 @@ def test_returns_and_advantages_of_a_finished_and_a_cut_response():
     assert found.returns.tolist() == pytest.approx([0.9, -1.7, -1.7])
     # Advantages of 0.5, -1.5 and -0.5 have a mean of -0.5 and a deviation of the root of 2/3.
     assert found.advantages.tolist() == pytest.approx([1.2247, -1.2247, 0], abs=1e-3)
+
+
+def test_accuracy_leaves_out_ties_and_counts_equal_rewards_half():
+    groups = [
+        [Comparison(0, 1, 0.5)],
+        [Comparison(0, 1, 1), Comparison(0, 2, 0.25), Comparison(1, 2, 0), Comparison(0, 2, 0.5)],
+    ]
+    assert losses.preference_accuracy(tensor([9.0, 0, 3, 1, 1]), groups, [2, 3]).tolist() == [0.5]
+    assert losses.preference_accuracy(tensor([9.0, 0]), groups[:1], [2]).tolist() == []
