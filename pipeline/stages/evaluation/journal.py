@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -21,6 +22,7 @@ T = TypeVar("T")
 class Journal:
     world: World
     chunk: int
+    patient: bool = True  # a signal waits until the chunk in hand is saved
 
     def map(self, label: str, key: object, items: Sequence[T], work: Callable[[Sequence[T]], list[Any]]) -> list[Any]:
         """One JSON value for each item. `key` and the items' own text must say all that decides them."""
@@ -31,7 +33,7 @@ class Journal:
                 path = folder / f"{digest(setting, repr(part))}.json"
                 known = self.world.once(partial(read, path))
                 if known is None:
-                    with uninterrupted(self.world):
+                    with uninterrupted(self.world) if self.patient else nullcontext():
                         known = work(part)
                         if any(result is not None for result in known):  # a judge that only fails may yet be mended
                             self.world.once(partial(write, path, known))

@@ -57,9 +57,9 @@ def figures(task: str, results: dict[str, dict[str, Any]]) -> dict[str, Any]:
             metric, _, kind = key.partition(",")
             if kind and not metric.endswith("_stderr") and isinstance(value, Real) and math.isfinite(value):
                 error = metrics.get(f"{metric}_stderr,{kind}")
-                known = isinstance(error, Real) and math.isfinite(error)
+                error = float(error) if isinstance(error, Real) and math.isfinite(error) else None
                 label = f"{name} {metric}" + f" ({kind})" * (kind != "none")
-                found[name][label] = {"value": float(value), "stderr": float(error) if known else None}
+                found[name][label] = {"value": float(value), "stderr": error}
     return found.get(task) or {label: figure for own in found.values() for label, figure in own.items()}
 
 
@@ -97,7 +97,8 @@ def run_tasks(speaker: Speaker, settings: EvalSettings, manager: Any, loader: Lo
 
     how = settings.fewshot, settings.task_limit, settings.system_prompt, task_files(settings), version("lm-eval")
     key = origin.identity, loader.key(origin), chat.fingerprint, how
-    parts = Journal(world, world.size).map(f"tasks of {origin.name}", key, settings.tasks, work)
+    # A task may take hours, and lm-eval ends its forked workers with the SIGTERM that patience would make them ignore.
+    parts = Journal(world, world.size, patient=False).map(f"tasks of {origin.name}", key, settings.tasks, work)
     return {label: figure for part in parts for label, figure in part.items()}
 
 

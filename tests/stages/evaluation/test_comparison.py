@@ -56,7 +56,7 @@ def test_trained_prompts_are_left_out_however_they_are_spelt(evaluate, stage, ba
 
 def test_every_figure(evaluate, sft, dpo, tmp_path):
     texts = ["hello there", "yes, and no"]
-    (tmp_path / "text.txt").write_text("\n".join(texts))
+    text = f"{tiny.write_rows(tmp_path / 'text.jsonl', [{'text': each} for each in texts])},prompt=text"
 
     def characters(completions):
         return [len(text) for text in completions]
@@ -67,7 +67,7 @@ def test_every_figure(evaluate, sft, dpo, tmp_path):
         drawn.append(completion_ids)
         return says_yes(completions)
 
-    report = evaluate(judge=judge, measure=characters, temperature=1.5, max_new_tokens=9, text=tmp_path / "text.txt")
+    report = evaluate(judge=judge, measure=characters, temperature=1.5, max_new_tokens=9, text=text)
     tokenizer = AutoTokenizer.from_pretrained(sft.path)
     reference, policy = (AutoPeftModelForCausalLM.from_pretrained(each.path) for each in (sft, dpo))
     prompts = [

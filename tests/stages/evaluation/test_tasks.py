@@ -1,5 +1,6 @@
 """`--tasks`: local lm-eval tasks, against the same questions put to PEFT's model."""
 
+import signal
 from statistics import fmean
 
 import pytest
@@ -80,6 +81,18 @@ def test_few_shots_and_a_system_prompt_reach_the_model(evaluate, folder, dpo):
     turns = {"system": "Be true.", "user": "What is 7?", "assistant": "yes"}
     expected = by_hand(dpo, [{"role": role, "content": text} for role, text in turns.items()], QUESTIONS[:3])
     assert model["tasks"]["likely perplexity"]["value"] == pytest.approx(expected["likely perplexity"], rel=1e-4)
+
+
+def test_workers_that_lm_eval_forks_can_be_terminated(evaluate, folder, monkeypatch):
+    handlers = []
+
+    def simple_evaluate(*_, **__):
+        handlers.append(signal.getsignal(signal.SIGTERM))
+        return {"results": {}}
+
+    monkeypatch.setattr("lm_eval.simple_evaluate", simple_evaluate)
+    evaluate(judge=tiny.says_yes, max_prompts=2, tasks="likely", task_folder=folder, task_limit=1)
+    assert handlers == [signal.getsignal(signal.SIGTERM)] * 2
 
 
 def test_a_task_that_fails_is_named(evaluate, folder):
