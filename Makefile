@@ -21,11 +21,10 @@ lint: .venv/.installed-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
 
-# DATA is a folder of the public sets that docs/results.md names.
+# DATA is a folder of the public sets that docs/results.md names. Without it, the benchmark needs a GPU.
 bench: .venv/.installed
-	$(if $(DATA),,$(error Name the data folder, as in: make bench DATA=sets))
 	$(BIN)/pip install --quiet --disable-pip-version-check --no-deps --upgrade --target .venv/ppo-peer trl==1.12.0
-	$(BIN)/python -m benchmarks.speed.compare "$(DATA)" --ppo-peer .venv/ppo-peer
+	$(BIN)/python -m benchmarks.speed.compare $(if $(DATA),--data "$(DATA)") --ppo-peer .venv/ppo-peer
 
 .venv/.installed: pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("align needs Python 3.11 or later. Name one, as in: make PYTHON=python3.12")'

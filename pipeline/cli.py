@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, Literal, NoReturn, get_args, get_origin
 
 from pipeline.commands import COMMANDS, Command
-from pipeline.console import is_main_process, visible
+from pipeline.console import is_main_process, tell_recipe, visible
 from pipeline.data.sources import without_password
 from pipeline.errors import UserError, suggest
 from pipeline.settings.parsing import parse
@@ -99,6 +99,7 @@ def show(result: Any, as_json: bool) -> None:
             if is_main_process():
                 print(json.dumps(row, ensure_ascii=sys.stdout.isatty()))
     elif result is not None and is_main_process():
+        tell_recipe(text=str(result), values=result.to_json())
         if as_json:
             print(json.dumps(result.to_json(), indent=2))
         elif sys.stdout.isatty() and hasattr(result, "__rich__"):
@@ -115,6 +116,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         execute(list(sys.argv[1:] if arguments is None else arguments))
     except UserError as error:
         print(f"align: {visible(without_password(str(error)))}", file=sys.stderr)
+        tell_recipe(status=error.status)
         return error.status
     except KeyboardInterrupt:
         return 130

@@ -1,5 +1,6 @@
 """What the user sees: notes and progress on standard error, and results."""
 
+import json
 import os
 import re
 import shlex
@@ -17,6 +18,7 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
 LOG_INTERVAL = 15  # seconds between progress lines where there is no terminal to redraw
+OUTCOME = "ALIGN_OUTCOME"  # names the file in which `align run` expects a launched stage's result
 CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
@@ -49,6 +51,12 @@ def visible(text: str) -> str:
 
 def is_main_process() -> bool:
     return os.environ.get("RANK", "0") == "0"
+
+
+def tell_recipe(**outcome: Any) -> None:
+    """A launcher passes on neither a result nor an exit status."""
+    if OUTCOME in os.environ and is_main_process():
+        Path(os.environ[OUTCOME]).write_text(json.dumps(outcome))
 
 
 def say(text: str) -> None:

@@ -1,13 +1,12 @@
 """Alternates our runs and the peer's, each in a process of its own, and prints a table.
 
-python -m benchmarks.speed.compare DATA_FOLDER --ppo-peer FOLDER_WITH_TRL_1_12
+With --data it runs SmolLM2 on a CPU. Without, it runs a random 1B Llama on a GPU.
 """
 
 import argparse
 import json
 import multiprocessing
 import os
-import resource
 import sys
 import tempfile
 from collections.abc import Callable
@@ -17,27 +16,33 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
-from benchmarks.speed.workloads import Json, Workload, workloads
+from benchmarks.speed import synthetic
+from benchmarks.speed.measuring import matrix_rate, peak_gigabytes
+from benchmarks.speed.workloads import Json, Workload, real
 
-IMPORTS = ["torch", "datasets", "peft", "transformers.models.llama.modeling_llama"]  # paid for once, by neither side
+IMPORTS = ["torch", "datasets", "transformers.models.llama.modeling_llama"]  # paid for once, and by neither side
+HEADER = (
+    "| Work | Peer (s) | Ours (s) | Ratio | Peer (GB) | Ours (GB) | Share of the matrix rate |\n" + "|---" * 7 + "|"
+)
 
 
 def alone(function: Callable[..., Any], *arguments: Any) -> Any:
+    multiprocessing.set_forkserver_preload(IMPORTS)
     with ProcessPoolExecutor(1, multiprocessing.get_context("forkserver")) as process:
         return process.submit(function, *arguments).result()
 
 
-def set_up(work: Workload | None, folder: Path) -> float:
+def prepare_reward(work: Workload, folder: Path) -> None:
     from benchmarks.speed import ours
 
-    if work:
-        ours.prepare_reward(work, folder)
-    return ours.matrix_rate()
+    ours.prepare_reward(work, folder)
 
 
-def measure(work: Workload, peer_batch: int | None, reward: Path, ppo_peer: Path) -> Json:
+def measure(work: Workload, peer_batch: int | None = None, reward: Path = Path(), ppo_peer: Path = Path()) -> Json:
     """One run: the peer's if it is given a batch size, else ours."""
     with tempfile.TemporaryDirectory() as folder, redirect_stdout(sys.stderr):
+        # An empty cache, so that no run finds another's reference log-probabilities.
+        os.environ.update(ALIGN_CACHE=folder, HF_HUB_DISABLE_TELEMETRY="1", TRL_EXPERIMENTAL_SILENCE="1")
         if peer_batch:
             sys.path[:0] = [str(ppo_peer)] * (work.stage == "ppo")
             from benchmarks.speed import peer
@@ -47,11 +52,11 @@ def measure(work: Workload, peer_batch: int | None, reward: Path, ppo_peer: Path
             from benchmarks.speed import ours
 
             result = ours.run(work, Path(folder), reward)
-    unit = 1 if sys.platform == "darwin" else 1024
-    return result | {"gigabytes": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 1e9}
+    return result | {"gigabytes": peak_gigabytes(work.device), "matrix_rate": matrix_rate(work.device)}
 
 
 def compare(work: Workload, repeats: int, *places: Path) -> dict[str, list[Json]]:
+    """The peer's first run is the fastest of its batch sizes, and the rest use that size."""
     trials = [alone(measure, work, size, *places) for size in work.peer_batches]
     theirs, ours = [min(trials, key=lambda run: run["seconds"])], [alone(measure, work, None, *places)]
     for _ in range(repeats - 1):
@@ -60,33 +65,60 @@ def compare(work: Workload, repeats: int, *places: Path) -> dict[str, list[Json]
     return {"peer": theirs, "ours": ours, "trials": trials}
 
 
+def seconds(runs: list[Json]) -> list[float]:
+    return [run["seconds"] for run in runs]
+
+
 def table_row(title: str, runs: dict[str, list[Json]]) -> str:
-    times = [[run["seconds"] for run in runs[side]] for side in ("peer", "ours")]
+    times = [seconds(runs[side]) for side in ("peer", "ours")]
     spans = [f"{median(own):.1f}" + f" ({min(own):.1f} to {max(own):.1f})" * (len(own) > 1) for own in times]
     memory = [f"{max(run['gigabytes'] for run in runs[side]):.1f}" for side in ("peer", "ours")]
-    return f"| {' | '.join([title, *spans, f'{median(times[0]) / median(times[1]):.2f}', *memory])} |"
+    shares = [run["flops"] / run["seconds"] / run["matrix_rate"] for run in runs["ours"] if "flops" in run]
+    ratio, share = median(times[0]) / median(times[1]), f"{median(shares):.0%}" if shares else ""
+    return f"| {' | '.join([title, *spans, f'{ratio:.2f}', *memory, share])} |"
+
+
+def chart(results: dict[str, dict[str, list[Json]]], path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure((8, 3.2), layout="constrained")
+    axes = figure.add_subplot()
+    ratios = [median(seconds(runs["peer"])) / median(seconds(runs["ours"])) for runs in results.values()]
+    axes.bar_label(axes.barh(list(results), ratios, 0.6, color="#3b82d6"), fmt="%.1f", padding=4)
+    axes.axvline(1, color="0.3", linestyle=":")
+    axes.invert_yaxis()
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.set(xlabel="the peer's time over ours (1 is equal)")
+    figure.savefig(path, dpi=110)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data", type=Path, help="holds hh_helpful/ and qa_feedback/")
+    parser.add_argument("--data", type=Path, help="holds hh_helpful/ and qa_feedback/")
     parser.add_argument("--ppo-peer", type=Path, required=True, help="where pip's --target put trl==1.12.0")
-    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--repeats", type=int, help="default: 3 on a CPU, 1 on a GPU")
     parser.add_argument("--only", nargs="+", help="names of workloads")
-    parser.add_argument("--out", type=Path, default=Path("runs/speed.json"))
+    parser.add_argument("--out", type=Path, default=Path("runs/speed"))
     given = parser.parse_args()
-    os.environ.update(HF_HUB_DISABLE_TELEMETRY="1", TRL_EXPERIMENTAL_SILENCE="1")
-    multiprocessing.set_forkserver_preload(IMPORTS)
-    chosen = {name: work for name, work in workloads(given.data).items() if name in (given.only or [name])}
-    given.out.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory() as folder:
-        results: Json = {"gflops": alone(set_up, chosen.get("ppo"), Path(folder))}
-        print(f"Matrix products: {results['gflops']:.0f} GFLOP/s\n")
-        print("| Work | Peer (s) | Ours (s) | Ratio | Peer (GB) | Ours (GB) |\n|---|---|---|---|---|---|")
-        for name, work in chosen.items():
-            results[name] = compare(work, given.repeats, Path(folder, "reward"), given.ppo_peer.resolve())
-            print(table_row(work.title, results[name]), flush=True)
-            given.out.write_text(json.dumps(results, indent=1))
+    given.out.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory() as scratch:
+        folder, results = Path(scratch), {}
+        if not given.data:
+            import torch
+
+            if not torch.cuda.device_count():
+                parser.error("there is no GPU, so give --data for the CPU's benchmark")
+            alone(synthetic.save_model, folder / "model", "cuda")
+        known = real(given.data) if given.data else synthetic.generated(folder / "model", "cuda")
+        print(HEADER)
+        for work in (known[name] for name in given.only or known):
+            if work.stage == "ppo":
+                alone(prepare_reward, work, folder)
+            repeats = given.repeats or (3 if given.data else 1)
+            results[work.title] = compare(work, repeats, folder / "reward", given.ppo_peer.resolve())
+            print(table_row(work.title, results[work.title]), flush=True)
+            (given.out / "speed.json").write_text(json.dumps(results, indent=1))
+    chart(results, given.out / "speed.png")
 
 
 if __name__ == "__main__":

@@ -1,7 +1,6 @@
 """Our side, with default settings. The clock covers the training loop, as it covers the peer's `train()`."""
 
 import json
-import time
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -9,14 +8,20 @@ from unittest.mock import patch
 import torch
 
 import pipeline
-from benchmarks.speed.workloads import MODEL, NEW_TOKENS, RATE, SAMPLES, Json, Workload
+from benchmarks.speed.measuring import clock, needed_flops
+from benchmarks.speed.workloads import NEW_TOKENS, RATE, SAMPLES, Json, Workload
 from pipeline.data.group import user
+from pipeline.models import layouts
 from pipeline.models.loading import Loader
 from pipeline.models.origin import locate
 from pipeline.models.sampling import Decoding, Request, sample
 from pipeline.models.world import World
 from pipeline.settings.parts import Hardware
 from pipeline.training import loop
+
+
+def where(work: Workload) -> Any:
+    return "cpu" if work.device == "cpu" else "auto"
 
 
 def written(rows: list[Json], path: Path) -> Path:
@@ -31,45 +36,42 @@ def ranked(work: Workload) -> list[Json]:
 def prepare_reward(work: Workload, folder: Path) -> None:
     """The reward model and critic that both sides' PPO starts from."""
     data = written(ranked(work)[:1], folder / "pair.jsonl")
-    pipeline.reward(model=MODEL, data=data, out=folder / "reward", held_out=0, max_steps=2, device="cpu")
+    pipeline.reward(model=work.model, data=data, out=folder / "reward", held_out=0, max_steps=2, device=where(work))
 
 
 def sampling(work: Workload) -> Json:
-    hardware, origin = Hardware(device="cpu"), locate(MODEL)
+    hardware, origin = Hardware(device=where(work)), locate(work.model)
     network, chat = Loader(hardware, World(hardware)).frozen(origin), origin.chat()
     requests = [
         Request(chat.prompt([user(group["prompt"])]), range(index * SAMPLES, (index + 1) * SAMPLES))
         for index, group in enumerate(work.groups)
     ]
-    started = time.perf_counter()
+    started = clock()
     groups = sample(network, requests, Decoding(NEW_TOKENS, chat.stop_tokens))
-    return {"seconds": time.perf_counter() - started, "tokens": sum(len(s.tokens) for own in groups for s in own)}
+    return {"seconds": clock() - started, "tokens": sum(len(s.tokens) for own in groups for s in own)}
 
 
 def run(work: Workload, folder: Path, reward: Path) -> Json:
     if work.stage == "sample":
         return sampling(work)
-    result, train = {}, loop.train
+    result, passes, train, lay_out = {}, [], loop.train, layouts.lay_out
+
+    def noted(rows: Any, *more: Any) -> Any:
+        passes.append((rows, torch.is_grad_enabled()))
+        return lay_out(rows, *more)
 
     def timed(*arguments: Any) -> int:
-        started = time.perf_counter()
-        steps = train(*arguments)
-        result["seconds"] = time.perf_counter() - started
+        started = clock()
+        with patch.object(layouts, "lay_out", noted):
+            steps = train(*arguments)
+        result["seconds"] = clock() - started
+        if work.stage != "ppo":
+            result["flops"] = needed_flops(arguments[0].learners[0].network, passes)
         return steps
 
     data = written(work.demonstrations if work.stage == "sft" else ranked(work), folder / "data.jsonl")
-    settings = {"batch_size": work.batch, "learning_rate": RATE, "held_out": 0, "device": "cpu"}
+    settings = {"batch_size": work.batch, "learning_rate": RATE, "held_out": 0, "device": where(work)}
     settings |= {"reward": reward, "max_new_tokens": NEW_TOKENS} if work.stage == "ppo" else {}
     with patch.object(loop, "train", timed):
-        output = getattr(pipeline, work.stage)(model=MODEL, data=data, out=folder / "out", **settings)
+        output = getattr(pipeline, work.stage)(model=work.model, data=data, out=folder / "out", **settings)
     return result | {"tokens": sum(row["tokens"] for row in output.metrics)}
-
-
-def matrix_rate() -> float:
-    """GFLOP/s of the best of twenty fp32 products of two 2,048-square matrices."""
-    matrix, best = torch.rand(2048, 2048), float("inf")
-    for _ in range(20):
-        started = time.perf_counter()
-        matrix @ matrix
-        best = min(best, time.perf_counter() - started)
-    return 2 * 2048**3 / best / 1e9

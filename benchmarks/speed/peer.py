@@ -1,6 +1,5 @@
-"""TRL's side, tuned for a CPU: fp32, no checkpointing, no padding to multiples, and padding-free SFT."""
+"""TRL's side, tuned: our precision, no checkpointing, no padding to multiples, and padding-free SFT."""
 
-import time
 from pathlib import Path
 from typing import Any
 
@@ -11,24 +10,26 @@ from peft import AutoPeftModelForSequenceClassification, LoraConfig
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
 
 from benchmarks.speed import workloads
-from benchmarks.speed.workloads import MODEL, NEW_TOKENS, SAMPLES, Json, Workload
+from benchmarks.speed.measuring import clock
+from benchmarks.speed.workloads import NEW_TOKENS, SAMPLES, Json, Workload
 from pipeline.data.group import user
 
-TUNED = {
-    **dict.fromkeys(["bf16", "gradient_checkpointing"], False),
-    **dict.fromkeys(["use_cpu", "disable_tqdm"], True),
-    "learning_rate": workloads.RATE,
-    "report_to": "none",
-    "save_strategy": "no",
-}
+
+def tuned(work: Workload) -> Json:
+    place = {"use_cpu": work.device == "cpu", "bf16": work.device != "cpu", "gradient_checkpointing": False}
+    return place | {"learning_rate": workloads.RATE, "report_to": "none", "save_strategy": "no", "disable_tqdm": True}
+
+
+def dtype(work: Workload) -> torch.dtype:
+    return torch.float32 if work.device == "cpu" else torch.bfloat16
 
 
 def lora(task: str) -> LoraConfig:
     return LoraConfig(task_type=task, r=workloads.RANK, lora_alpha=workloads.ALPHA, target_modules="all-linear")
 
 
-def policy() -> Any:
-    return AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
+def policy(work: Workload) -> Any:
+    return AutoModelForCausalLM.from_pretrained(work.model, dtype=dtype(work)).to(work.device)
 
 
 def supervised(work: Workload, size: int, folder: Path) -> Any:
@@ -40,18 +41,18 @@ def supervised(work: Workload, size: int, folder: Path) -> Any:
         gradient_accumulation_steps=work.batch * len(rows) // len(work.groups) // size,
         num_train_epochs=1,
         max_length=None,
-        pad_to_multiple_of=1,
-        **({"padding_free": True} if kind == "SFT" else {}),
-        **TUNED,
+        pad_to_multiple_of=1 if work.device == "cpu" else 8,
+        **({"padding_free": work.device == "cpu" or size <= 32} if kind == "SFT" else {}),  # its mask is dense
+        **tuned(work),
     )
     scores = kind == "Reward"
     return getattr(trl, f"{kind}Trainer")(
-        model=AutoModelForSequenceClassification.from_pretrained(MODEL, num_labels=1, dtype=torch.float32)
+        model=AutoModelForSequenceClassification.from_pretrained(work.model, num_labels=1, dtype=dtype(work))
         if scores
-        else policy(),
+        else policy(work),
         args=config,
         train_dataset=Dataset.from_list(rows),
-        processing_class=AutoTokenizer.from_pretrained(MODEL),
+        processing_class=AutoTokenizer.from_pretrained(work.model),
         peft_config=lora("SEQ_CLS" if scores else "CAUSAL_LM"),
     )
 
@@ -64,9 +65,9 @@ def prompt_tokens(work: Workload, tokenizer: Any) -> list[list[int]]:
 def ppo(work: Workload, size: int, folder: Path, reward: Path) -> Any:
     from trl.experimental.ppo import PPOConfig, PPOTrainer
 
-    tokenizer = AutoTokenizer.from_pretrained(MODEL, padding_side="left")
+    tokenizer = AutoTokenizer.from_pretrained(work.model, padding_side="left")
     tokenizer.pad_token = "<|endoftext|>"  # TRL's PPO masks by token id, so the stop token cannot pad
-    options = {"num_labels": 1, "dtype": torch.float32}
+    options = {"num_labels": 1, "dtype": dtype(work)}
     scorer = AutoPeftModelForSequenceClassification.from_pretrained(reward, **options).merge_and_unload()
     critic = AutoPeftModelForSequenceClassification.from_pretrained(reward, is_trainable=True, **options)
     episodes = len(work.groups) * SAMPLES
@@ -81,32 +82,32 @@ def ppo(work: Workload, size: int, folder: Path, reward: Path) -> Any:
         temperature=1,
         stop_token="eos",
         num_sample_generations=0,
-        **TUNED,
+        **tuned(work),
     )
     rows = Dataset.from_dict({"input_ids": prompt_tokens(work, tokenizer) * SAMPLES})
-    models = policy(), None, scorer, rows, critic.get_base_model()
+    models = policy(work), None, scorer, rows, critic.get_base_model()
     return PPOTrainer(config, tokenizer, *models, eval_dataset=rows, peft_config=lora("CAUSAL_LM"))
 
 
 def sampling(work: Workload, size: int) -> Json:
-    tokenizer, model = AutoTokenizer.from_pretrained(MODEL, padding_side="left"), policy()
+    tokenizer, model = AutoTokenizer.from_pretrained(work.model, padding_side="left"), policy(work)
     prompts, tokens = sorted(prompt_tokens(work, tokenizer), key=len), 0
     torch.manual_seed(0)
-    started = time.perf_counter()
+    started = clock()
     for start in range(0, len(prompts), size):
-        inputs = tokenizer.pad({"input_ids": prompts[start : start + size]}, return_tensors="pt")
+        inputs = tokenizer.pad({"input_ids": prompts[start : start + size]}, return_tensors="pt").to(work.device)
         drawn = model.generate(
             **inputs, do_sample=True, top_k=0, num_return_sequences=SAMPLES, max_new_tokens=NEW_TOKENS
         )
         lengths = (drawn[:, inputs["input_ids"].shape[1] :] != tokenizer.eos_token_id).sum(1) + 1
         tokens += int(lengths.clamp(max=NEW_TOKENS).sum())
-    return {"seconds": time.perf_counter() - started, "tokens": tokens}
+    return {"seconds": clock() - started, "tokens": tokens}
 
 
 def run(work: Workload, size: int, folder: Path, reward: Path) -> Json:
     if work.stage == "sample":
         return sampling(work, size)
     trainer = ppo(work, size, folder, reward) if work.stage == "ppo" else supervised(work, size, folder)
-    started = time.perf_counter()
+    started = clock()
     trainer.train()
-    return {"seconds": time.perf_counter() - started, "version": trl.__version__}
+    return {"seconds": clock() - started, "version": trl.__version__}

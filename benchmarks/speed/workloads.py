@@ -4,6 +4,7 @@ import gzip
 import json
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from itertools import combinations, islice
 from pathlib import Path
 from typing import Any
@@ -19,6 +20,8 @@ SAMPLES, NEW_TOKENS, PPO_EPOCHS, MINIBATCHES = 4, 64, 2, 2
 
 @dataclass(frozen=True)
 class Workload:
+    model: str
+    device: str
     title: str
     stage: str
     groups: list[Json]  # a prompt, and responses from best to worst
@@ -58,14 +61,16 @@ def rankings(data: Path) -> Iterator[Json]:
             yield {"prompt": f"{passages}\n\n{row['question']}", "responses": responses}
 
 
-def workloads(data: Path) -> dict[str, Workload]:
-    pairs, ranked = list(islice(hh_pairs(data), 24)), list(islice(rankings(data), 1))
+def real(data: Path) -> dict[str, Workload]:
+    """Sized for two CPU cores. The ranking is the one whose prompt has the median length."""
+    pairs, ranked = list(islice(hh_pairs(data), 24)), sorted(rankings(data), key=lambda group: len(group["prompt"]))
+    median, work = [ranked[len(ranked) // 2]], partial(Workload, MODEL, "cpu")
     return {
-        "sft": Workload("SFT, 24 HH replies", "sft", pairs, 12, (12, 4)),
-        "reward": Workload("Reward model, 24 HH pairs", "reward", pairs, 12, (1, 2)),
-        "dpo": Workload("DPO, 24 HH pairs", "dpo", pairs, 12, (1, 2)),
-        "reward-rankings": Workload("Reward model, one qa_feedback ranking of 4", "reward", ranked, 1, (1,)),
-        "dpo-rankings": Workload("DPO, one qa_feedback ranking of 4", "dpo", ranked, 1, (1,)),
-        "ppo": Workload("PPO, 4 HH prompts, 4 samples each", "ppo", pairs[:4], 4, (4, 8)),
-        "sampling": Workload("Sampling, 16 HH prompts, 4 samples each", "sample", pairs[:16], 16, (16, 8)),
+        "sft": work("SFT, 24 HH replies", "sft", pairs, 12, (4, 12)),
+        "reward": work("Reward model, 24 HH pairs", "reward", pairs, 12, (1, 2)),
+        "dpo": work("DPO, 24 HH pairs", "dpo", pairs, 12, (1, 2)),
+        "reward-rankings": work("Reward model, a qa_feedback ranking of 4", "reward", median, 1, (1,)),
+        "dpo-rankings": work("DPO, a qa_feedback ranking of 4", "dpo", median, 1, (1,)),
+        "ppo": work("PPO, 4 HH prompts with 4 samples", "ppo", pairs[:4], 4, (4, 8)),
+        "sampling": work("Sampling, 16 HH prompts with 4 samples", "sample", pairs[:16], 16, (8, 16)),
     }

@@ -103,7 +103,7 @@ class Loader:
 
 def unsharded(tensor: Tensor, keep: bool = True) -> Tensor:
     """The whole of a tensor, on the CPU. Every process must ask for a sharded one together, but need not keep it."""
-    whole = tensor.detach().full_tensor() if isinstance(tensor, DTensor) else tensor.detach()
+    whole = (tensor.full_tensor() if isinstance(tensor, DTensor) else tensor).detach()
     return whole.cpu() if keep else torch.empty(0)
 
 

@@ -11,7 +11,7 @@ TITLES = {
     "reward": "A reward model",
     "dpo": "A model aligned with DPO",
     "ppo": "A model aligned with PPO",
-    "export": "A model with its adapter merged in",
+    "export": "An exported model",
 }
 
 GENERATE = """\

@@ -13,8 +13,8 @@ from typing import Any
 import torch
 import yaml
 
-from pipeline.console import Result, say
-from pipeline.errors import Interrupted, UserError, suggest
+from pipeline.console import OUTCOME, Result, say
+from pipeline.errors import Interrupted, UserError, Waiting, suggest
 from pipeline.outputs.output import read_output
 from pipeline.recipe.checking import check
 from pipeline.recipe.reading import Stage, about, read_recipe
@@ -59,9 +59,10 @@ def launch(stage: Stage, command: list[str]) -> Any:
     values = json.loads(json.dumps(stage.settings.model_dump(exclude_unset=True), default=os.fspath))
     with tempfile.TemporaryDirectory() as folder:
         (config := Path(folder, "stage.yaml")).write_text(yaml.safe_dump(values))
-        environment = {"TORCH_ELASTIC_SHUTDOWN_TIMEOUT": str(SAVING_TIME), **os.environ}
+        note_file = Path(folder, "outcome.json")
+        environment = {"TORCH_ELASTIC_SHUTDOWN_TIMEOUT": str(SAVING_TIME), **os.environ, OUTCOME: str(note_file)}
         arguments = [*command, stage.command.words, "--config", str(config)]
-        process = subprocess.Popen(arguments, stdout=subprocess.PIPE, text=True, env=environment)
+        process = subprocess.Popen(arguments, stdout=subprocess.DEVNULL, env=environment)
         received = []
 
         def note(kind: int, _: Any) -> None:
@@ -72,15 +73,18 @@ def launch(stage: Stage, command: list[str]) -> Any:
 
         previous = {kind: signal.signal(kind, note) for kind in (signal.SIGINT, signal.SIGTERM)}
         try:
-            printed = process.communicate()[0]
+            process.wait()
         finally:
             for kind, handler in previous.items():
                 signal.signal(kind, handler)
+        outcome = json.loads(note_file.read_bytes()) if note_file.exists() else {}
+    if outcome.get("status") == Waiting.status:
+        raise Waiting("it waits for people, as said above.")
     if received:
         raise Interrupted("stopped. The same command continues.", received[0])
     if process.returncode:
         raise UserError("the launch did not finish, for the reason above. The same command continues from there.")
-    return (read_output(Path(values["out"])) if "out" in values else None) or Result(printed.strip(), {})
+    return (read_output(Path(values["out"])) if "out" in values else None) or Result(**outcome)
 
 
 def run(settings: RunSettings) -> Result:

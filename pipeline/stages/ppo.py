@@ -84,7 +84,7 @@ class Ppo:
         # 1. Sample K responses for each prompt, and score them.
         seeds = [[number(settings.seed, step.number, i, k) for k in range(settings.responses)] for i in step.indices]
         groups = self.actor.roll_out(step.examples, seeds)
-        metrics = {"loss": None} | measure([rollout for group in groups for rollout in group])
+        metrics: dict[str, Any] = {"loss": None} | measure([rollout for group in groups for rollout in group])
         metrics |= {"kl_coefficient": state["kl_coefficient"], "sample": groups[0][0].text}
         metrics["tokens"] = sum(layouts.tree_size([rollout.row.tokens for rollout in group]) for group in groups)
 

@@ -116,7 +116,8 @@ class Learner:
     @torch.no_grad()
     def combine(self, divisor: float) -> float:
         """Sum the gradients over processes, divide, and clip. Returns the norm before clipping."""
-        whole, sharded = [], []
+        whole: list[Tensor] = []
+        sharded: list[Tensor] = []
         for parameter in self.parameters.values():
             if parameter.grad is None:
                 parameter.grad = torch.zeros_like(parameter)

@@ -15,8 +15,12 @@ from pipeline.models.world import World
 def deferred_signals(world: World) -> Iterator[Callable[[], int]]:
     """Yields a function, for all processes to call together, that gives the signal which any has received, or 0."""
     received: list[int] = []
+    owner = os.getpid()
 
     def note(kind: int, _: Any) -> None:
+        if os.getpid() != owner:  # a worker forked by a reward function, which its pool must be able to end
+            signal.signal(kind, signal.SIG_DFL)
+            return os.kill(os.getpid(), kind)
         by_hand = kind == signal.SIGINT and world.size == 1  # a launcher repeats signals, a person insists
         if received and by_hand:
             raise KeyboardInterrupt

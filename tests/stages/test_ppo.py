@@ -1,6 +1,9 @@
 """PPO with each kind of reward, and with rewards that misbehave."""
 
 import math
+import multiprocessing
+import signal
+import time
 
 import pytest
 import torch
@@ -62,6 +65,18 @@ def test_a_function_in_a_file_gets_the_other_columns(ppo, tmp_path):
     (tmp_path / "rule.py").write_text("def worth(completions, price, **kwargs):\n    return price\n")
     data = tiny.write_rows(tmp_path / "priced.jsonl", [{"prompt": f"Item {n}", "price": n} for n in (1, 2, 3, 6)])
     assert ppo(f"{tmp_path}/rule.py:worth", data=data, held_out=0).metrics[0]["reward"] == 3
+
+
+def test_a_function_may_use_a_pool_of_processes(ppo):
+    def pooled(completions):
+        worker = multiprocessing.get_context("fork").Process(target=time.sleep, args=[20])
+        worker.start()
+        while worker.is_alive():
+            worker.terminate()  # as a pool does when it closes
+            worker.join(0.05)
+        return [worker.exitcode] * len(completions)
+
+    assert ppo(pooled, max_steps=1, eval_limit=0).metrics[0]["reward"] == -signal.SIGTERM
 
 
 def test_the_temperature_applies_to_sampler_policy_and_reference_alike(ppo, tmp_path):

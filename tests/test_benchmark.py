@@ -1,0 +1,28 @@
+"""The speed benchmark's two sides do the same work, on a tiny version of its generated model."""
+
+from dataclasses import replace
+
+import pytest
+
+from benchmarks.speed import synthetic
+
+SIZE = {"vocab_size": 256, "hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
+SIZE |= {"num_attention_heads": 2, "num_key_value_heads": 1}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["sft", "reward", "dpo", "reward-rankings", "dpo-rankings", "sampling"])
+def test_both_sides_run(tmp_path, name):
+    from benchmarks.speed import ours, peer
+
+    synthetic.save_model(tmp_path / "model", "cpu", SIZE)
+    work = synthetic.generated(tmp_path / "model", "cpu")[name]
+    work = replace(work, groups=work.groups[:4], batch=2)
+    mine = ours.run(work, tmp_path, tmp_path)
+    if name == "sampling":
+        assert peer.run(work, 2, tmp_path, tmp_path)["tokens"] == pytest.approx(mine["tokens"], rel=0.3)
+        return
+    trainer = peer.supervised(work, 1, tmp_path)
+    assert trainer.train().global_step == len((tmp_path / "out/metrics.jsonl").read_text().splitlines()) == 2
+    assert len(trainer.train_dataset) == (24 if "rankings" in name else 4)
+    assert mine["flops"] > 4 * 1536 * mine["tokens"]  # the frozen layer's weights, forward and backward
