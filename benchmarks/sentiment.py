@@ -20,9 +20,9 @@ MODEL = "distilbert/distilgpt2"
 TRUE_REWARD = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 TEXT = {"template": "none"}
 WRITING = TEXT | {"max_new_tokens": 16}
-EPISODES, RESPONSES, BATCH = 1280, 4, 8
-PPO = WRITING | {"responses": RESPONSES, "batch_size": BATCH, "max_steps": EPISODES // RESPONSES // BATCH}
-PPO |= {"learning_rate": 5e-4, "kl_coefficient": 0.1, "eval_limit": 0}
+EPISODES, RESPONSES = 1280, 4
+PPO = WRITING | {"responses": 2, "batch_size": 16, "max_steps": EPISODES // 32}
+PPO |= {"learning_rate": 1e-3, "kl_coefficient": 0.1, "gae_lambda": 0.9, "eval_limit": 0}
 HELD_OUT, BEST_OF = 400, 8  # prompts that are measured; samples of each that best-of-n chooses from
 
 
@@ -99,8 +99,8 @@ def main() -> None:
         model=MODEL, data=f"{train},limit={EPISODES // RESPONSES}", store=store, responses=RESPONSES, **WRITING
     )
     pipeline.label_preferences(reward=TRUE_REWARD, store=store, **TEXT)
-    ranked = start | {"data": store, "batch_size": BATCH, "epochs": 2}
-    points["DPO"] = measured(pipeline.dpo(out=out / "dpo", **ranked, **WRITING), held_out)
+    ranked = start | {"data": store, "batch_size": 8, "epochs": 2, "learning_rate": 3e-4}
+    points["DPO"] = measured(pipeline.dpo(out=out / "dpo", beta=0.3, **ranked, **WRITING), held_out)
     print(points, flush=True)
     reward = pipeline.reward(out=out / "reward", **ranked, **TEXT)
     learned = pipeline.ppo(reward=reward, data=train, out=out / "ppo-learned", **start, **PPO)

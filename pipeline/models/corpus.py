@@ -81,7 +81,9 @@ def merge(examples: Sequence[Example]) -> Example:
         responses += example.responses
         characters += example.characters
     kept, comparisons = pool([tuple(response) for response in responses], votes)
-    return Example(examples[0].prompt, [responses[i] for i in kept], comparisons, (), [characters[i] for i in kept])
+    unfit = {tuple(own) for each in examples for own, fit in zip(each.responses, each.trained, strict=True) if not fit}
+    fit = [tuple(responses[i]) not in unfit for i in kept]
+    return Example(examples[0].prompt, [responses[i] for i in kept], comparisons, fit, [characters[i] for i in kept])
 
 
 def from_row(row: dict[str, Any]) -> Example:

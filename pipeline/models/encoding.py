@@ -19,7 +19,7 @@ class Example:
     prompt: list[int]
     responses: Sequence[list[int]] = ()
     comparisons: Sequence[Comparison] = ()
-    trained: Sequence[bool] = ()  # for SFT, which tokens of the one response are the assistant's
+    trained: Sequence[bool] = ()  # what may be imitated: in SFT, tokens of the one response; else whole responses
     characters: Sequence[int] = ()  # each response's length, for the "longer reply wins" baseline
     group: Group | None = field(default=None, compare=False)  # for generation, which hands text to a reward
 
@@ -66,7 +66,8 @@ def encode_preference(chat: Chat, group: Group, whole: bool) -> tuple[list[Examp
     if not comparisons:
         raise Unusable("equal responses")
     characters = [len(group.responses[index].text) for index in kept]
-    example = Example([] if whole else turns[0].prompt, [responses[i] for i in kept], comparisons, (), characters)
+    fit = [group.responses[i].finished and not group.responses[i].flags and not group.all_bad for i in kept]
+    example = Example([] if whole else turns[0].prompt, [responses[i] for i in kept], comparisons, fit, characters)
     return [example], max(max(len(turn.whole), len(turn.prompt) + len(turn.response)) for turn in turns)
 
 

@@ -29,7 +29,8 @@ EXACT_MODELS = (
     *("llama", "mistral", "mixtral", "qwen2", "qwen3", "qwen3_moe", "gemma", "gemma2", "gemma3_text"),
     *("phi", "phi3", "gpt2", "gpt_neox", "olmo2", "granite", "smollm3", "cohere"),
 )
-BLOCK = {"cpu": 128, "cuda": 1024}  # queries in one attention call
+BLOCK = {"cpu": 64, "cuda": 1024}  # queries in one attention call
+DEEP = 256  # past this mean depth little of a block is masked, and a CPU is faster on three times the queries
 
 
 class Row(NamedTuple):
@@ -114,7 +115,7 @@ class Tree:
     def plan(self, window: int | None, like: Tensor) -> tuple[Tensor, list[Tensor]]:
         """For blocks of queries: the keys that any of them can see, all in one index, and each block's bias."""
         keys, biases = [], []
-        size = BLOCK[like.device.type]
+        size = BLOCK[like.device.type] * (3 if like.is_cpu and self.depths.mean() > DEEP else 1)
         for start in range(0, len(self.tokens), size):
             queries = np.arange(start, min(start + size, len(self.tokens)))[:, None]
             seen = np.flatnonzero(self.ends[: start + size] > start)
@@ -155,7 +156,7 @@ class Tree:
         index, biases = self.plans[options.window]
         sizes = [bias.shape[1] for bias in biases]
         # Tokens are the outer dimension in memory, so these gathers and their gradients move whole rows.
-        queries = query.transpose(1, 2).split(BLOCK[query.device.type], 1)
+        queries = query.transpose(1, 2).split([len(bias) for bias in biases], 1)
         keys, values = (each.transpose(1, 2)[0].index_select(0, index)[None].split(sizes, 1) for each in (key, value))
         blocks = [
             attention(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), bias, options).transpose(1, 2)

@@ -1,7 +1,11 @@
 """How much work fits on the device at once. docs/scaling.md gives the arithmetic."""
 
+import ctypes
 import os
+import platform
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -70,6 +74,22 @@ def free_bytes(device: torch.device, held: int) -> int:
         unused = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         return torch.cuda.mem_get_info(device)[0] + unused
     return int(psutil.virtual_memory().total // 2 // int(os.environ.get("LOCAL_WORLD_SIZE", 1)) - held)
+
+
+@contextmanager
+def keeping_pages(device: torch.device) -> Iterator[None]:
+    """glibc gives a pass's activations back to the system, and the next pass faults every page in again."""
+    if device.type != "cpu" or platform.libc_ver()[0] != "glibc":
+        yield
+        return
+    libc, trim_threshold, mmap_threshold = ctypes.CDLL(None), -1, -3
+    libc.mallopt(mmap_threshold, 32 << 20)  # this and the 64 MiB below are where glibc's own adaptation ends
+    libc.mallopt(trim_threshold, -1)
+    try:
+        yield
+    finally:
+        libc.mallopt(trim_threshold, 64 << 20)
+        libc.malloc_trim(0)
 
 
 def reset_peak(device: torch.device) -> None:

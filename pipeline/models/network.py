@@ -33,7 +33,9 @@ class Network:
     backbone: Backbone
     adapter: Adapter | None = None
     score: Tensor | None = None  # [1, H]
-    bias: Tensor | None = None  # [1]; only a critic has one
+    # Only a critic has these: a bias [1], and the mean and deviation [2, H] that standardise its head's inputs.
+    bias: Tensor | None = None
+    features: Tensor | None = None
 
     def parameters(self) -> dict[str, Tensor]:
         """What training changes: the adapter if there is one, else the model; and the score head."""
@@ -57,12 +59,18 @@ class Network:
             hidden = backbone.hidden(before(rows))
             return backbone.head.logprobs(hidden, backbone.row_logits(hidden), backbone.tokens, targets, temperature)
 
+    def states(self, rows: Sequence[Row]) -> Tensor:
+        """The last hidden state at each wanted position, as fp32 [N, H]."""
+        with self.active() as backbone:
+            return backbone.hidden(rows).float()
+
     def scores(self, rows: Sequence[Row]) -> Tensor:
         """The score head's output at each wanted position, as fp32 [N]."""
         assert self.score is not None
-        with self.active() as backbone:
-            hidden = backbone.hidden(rows)
-        return torch.nn.functional.linear(hidden.float(), self.score, self.bias)[:, 0]
+        hidden = self.states(rows)
+        if self.features is not None:
+            hidden = (hidden - self.features[0]) / self.features[1]
+        return torch.nn.functional.linear(hidden, self.score, self.bias)[:, 0]
 
     def idle(self) -> None:
         """A pass that changes nothing, made so that other processes can make theirs."""
@@ -81,7 +89,7 @@ class Network:
 
     @torch.no_grad()
     def infer(self, groups: Sequence[Sequence[Row]], measure: Callable[[list[Row]], Tensor]) -> list[list[Tensor]]:
-        """`logprobs` or `scores` for any number of groups, over all processes: a CPU tensor for each row."""
+        """`logprobs`, `scores` or `states` for any number of groups, over all processes: a CPU tensor for each row."""
 
         def sequences(group: Sequence[Row]) -> list[Tokens]:
             return [row.tokens for row in group]

@@ -53,6 +53,8 @@ class DpoSettings(Previewing, TrainingSettings):
 
     beta: float = Field(0.1, gt=0)
     """How closely the model is held to the reference."""
+    sft_weight: float = Field(0, ge=0)
+    """Add this much of the SFT loss on each prompt's best responses, which keeps their text likely."""
 
 
 class PpoSettings(Generating, TrainingSettings):

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import partial
+from itertools import compress
 from typing import Any
 
 import torch
@@ -38,6 +39,12 @@ def reference_logprobs(reference: Network, job: Job, examples: Sequence[Example]
     return remembered(world, "reference", key, lambda: response_logprobs(reference, examples)) if examples else []
 
 
+def imitated(example: Example) -> list[bool]:
+    """The responses that beat the others, unless they are cut off, flagged or judged bad."""
+    shares = [share or 0 for share in standings(len(example.responses), example.comparisons)]
+    return [fit and 0.5 < share == max(shares) for share, fit in zip(shares, example.trained, strict=True)]
+
+
 def method(settings: DpoSettings, job: Job) -> Method:
     policy = job.loader.trainable(job.origin, settings, job.chat)
     reference = job.loader.reference(job.origin, settings)
@@ -45,7 +52,7 @@ def method(settings: DpoSettings, job: Job) -> Method:
     revisits = total_steps(len(job.train), settings) * settings.batch_size > len(job.train)
     state: dict[str, Any] = {"reference": {}}  # by example, kept for later epochs
 
-    def terms(batch: list[tuple[Example, list[float]]]) -> Terms:
+    def terms(sft_scale: float, batch: list[tuple[Example, list[float]]]) -> Terms:
         examples = [example for example, _ in batch]
         rows = [row for example in examples for row in response_rows(example.prompt, example.responses)]
         logprobs = torch.stack([own.sum() for own in policy.logprobs(rows).split([len(row.at) for row in rows])])
@@ -55,14 +62,22 @@ def method(settings: DpoSettings, job: Job) -> Method:
         sides = ([i for i, share in enumerate(shares) if sign * ((share or 0) - 0.5) > 0] for sign in (1, -1))
         won, lost = (to_device(side, logprobs.device, torch.long) for side in sides)
         watched = {"chosen_logprob": logprobs[won], "chosen_reward": rewards[won], "rejected_reward": rewards[lost]}
-        return preference_terms(rewards, examples) | watched
+        found = preference_terms(rewards, examples) | watched
+        if sft_scale:
+            best = to_device([fit for example in examples for fit in imitated(example)], logprobs.device)
+            own = (logprobs * best).split([len(example.responses) for example in examples])
+            found["loss"] = found["loss"] - sft_scale * torch.stack([each.sum() for each in own])
+        return found
 
     def step(step: Step) -> dict[str, float]:
         known = state["reference"] if revisits else {}
         new = {index: example for index, example in zip(step.indices, step.examples, strict=True) if index not in known}
         known.update(zip(new, reference_logprobs(reference, job, list(new.values())), strict=True))
         items = [(example, known[index]) for index, example in zip(step.indices, step.examples, strict=True)]
-        return learner.update(items, lambda item: item[0].sequences, terms)
+        # The step averages over prompts, and the SFT term is a mean over tokens.
+        tokens = sum(len(own) for each in step.examples for own in compress(each.responses, imitated(each)))
+        sft_scale = settings.sft_weight * len(items) / max(1, tokens)
+        return learner.update(items, lambda item: item[0].sequences, partial(terms, sft_scale))
 
     def conclude() -> Findings:
         ours, theirs = (

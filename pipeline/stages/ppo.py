@@ -1,7 +1,8 @@
 """PPO (Schulman et al. 2017) for a language model, as in Ziegler et al. 2019 and Ouyang et al. 2022.
 
-It departs from them in one way: scores are standardised by their running mean and deviation, so that one KL
-coefficient and one stop penalty suit a reward of any scale.
+It departs from them in two ways. Scores are standardised by their running mean and deviation, so that one KL
+coefficient and one stop penalty suit a reward of any scale. And the inputs of the critic's head are standardised:
+a few dimensions of a hidden state are far larger than the rest, and under Adam their noise would drown the value.
 """
 
 from collections import defaultdict
@@ -28,6 +29,8 @@ from pipeline.training import losses
 from pipeline.training.learner import Learner, Terms
 from pipeline.training.loop import Findings, Method, Step
 from pipeline.training.rollouts import Actor, Experience, Rollout, experiences, measure, observe
+
+MEASURED_RESPONSES = 32
 
 
 def run(settings: PpoSettings) -> Output:
@@ -101,10 +104,11 @@ class Ppo:
         first = not state["moments"][0]
         scale = observe(state["moments"], [rollout.score or 0.0 for group in groups for rollout in group])
         if first:
-            self.rescale_critic(*scale)
+            self.standardise_critic(groups, *scale)
 
         # 4. Values, then rewards with the KL penalty, GAE and whitening.
         critic = self.critic.network
+        critic.features = state["features"].to(self.critic.world.device)
         values = critic.infer([before([rollout.row for rollout in group]) for group in groups], critic.scores)
         batch = experiences(groups, values, scale, state["kl_coefficient"], settings)
 
@@ -149,13 +153,18 @@ class Ppo:
         return {"loss": losses.value_loss(values, old, returns, self.settings.value_clip)}
 
     @torch.no_grad()
-    def rescale_critic(self, mean: float, spread: float) -> None:
-        """A critic that was the reward model must predict standardised scores."""
+    def standardise_critic(self, groups: list[list[Rollout]], mean: float, spread: float) -> None:
+        """Measure the head's inputs, and rewrite a reward model's head to predict standardised scores from them."""
         critic, reward = self.critic.network, self.job.reward
         assert critic.score is not None and critic.bias is not None and reward
+        rows = [before([group[0].row]) for group in groups[:MEASURED_RESPONSES]]
+        states = torch.cat([own[0] for own in critic.infer(rows, critic.states)])
+        floor = 0.05 * states.square().mean(0).median()  # a few tokens understate the variance
+        self.state["features"] = torch.stack([states.mean(0), (states.var(0, correction=0) + floor).sqrt()])
         if reward.origin and critic.score.any():
-            critic.score /= spread
-            critic.bias -= (reward.origin.manifest["offset"] + mean) / spread
+            centre, deviation = self.state["features"].to(critic.score.device)
+            critic.bias += (critic.score @ centre - reward.origin.manifest["offset"] - mean) / spread
+            critic.score *= deviation / spread
 
     def ran_away(self, kl: float) -> bool:
         if kl <= self.settings.max_kl:

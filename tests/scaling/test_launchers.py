@@ -61,8 +61,17 @@ def test_a_launched_recipe_hands_results_from_stage_to_stage(runs, alone, tmp_pa
     result = pipeline.run(write_recipe(tmp_path, {"num_processes": 2}, runs["sft"], runs["sample"].but(model="sft")))
     assert capfd.readouterr().err.count("on 2 cpu processes") == 2
     assert "7 items added" in str(result)
+    assert result.to_json()["sample"]["added"] == 7
     (tmp_path / "sample.db").rename(tmp_path / "store.db")
     assert [row[1:] for row in outcome(tmp_path)["items"]] == [row[1:] for row in outcome(alone("sample"))["items"]]
+
+
+@pytest.mark.slow
+def test_a_launched_recipe_keeps_the_status_of_waiting_for_people(runs, tmp_path):
+    recipe = write_recipe(tmp_path, {"num_processes": 2}, runs["eval"].but(judge=None, store=tmp_path / "votes.db"))
+    with pytest.raises(pipeline.UserError, match="waits for people") as raised:
+        pipeline.run(recipe)
+    assert raised.value.status == 3
 
 
 @pytest.mark.slow

@@ -158,3 +158,20 @@ def test_another_dpo_run_reuses_the_reference_and_is_the_same_to_the_bit(stage, 
     assert all(torch.equal(first[name], second[name]) for name in first)
     assert stage("dpo", dpo, max_steps=2, eval_limit=0).metrics[0]["loss"] == pytest.approx(math.log(2), abs=1e-6)
     assert len(computed) == 32
+
+
+@pytest.mark.parametrize(
+    ("votes", "imitates"),
+    [
+        ([{}], True),
+        ([{"ranks": [1, 1]}], False),
+        ([{"all_bad": True}], False),
+        ([{}, {"all_bad": True}], False),
+        ([{"responses": [assistant("yes") | {"flags": ["untrue"]}, "no"]}], False),
+        ([{"responses": [assistant("yes") | {"finished": False}, "no"]}], False),
+    ],
+)
+def test_dpos_sft_term_imitates_only_a_clear_and_sound_winner(stage, sft, tmp_path, votes, imitates):
+    rows = [{"prompt": "What is it?", "responses": ["yes", "no"], "ranks": [1, 2]} | vote for vote in votes]
+    dpo = stage("dpo", sft, data=tiny.write_rows(tmp_path / "rows.jsonl", rows), held_out=0, sft_weight=1)
+    assert (dpo.metrics[0]["loss"] > math.log(2) + 1e-5) == imitates

@@ -38,7 +38,7 @@ def ours(stage, tmp_path, monkeypatch):
     return run
 
 
-def theirs(kind, model, source, rows, folder, **more):
+def theirs(kind, model, source, rows, folder, options=(), **more):
     gradients = []
 
     class Watcher(TrainerCallback):
@@ -58,6 +58,7 @@ def theirs(kind, model, source, rows, folder, **more):
         use_cpu=True,
         bf16=False,
         gradient_checkpointing=False,
+        **dict(options),
     )
     trainer = getattr(trl, f"{kind}Trainer")(
         model=model,
@@ -120,8 +121,11 @@ def test_a_ranking_of_three_weighs_as_its_three_pairs(ours, reward, tmp_path):
     assert_same(ours("reward", reward, groups), theirs("Reward", model, reward.path, pairs, tmp_path))
 
 
-def test_dpo(ours, sft, tmp_path):
+@pytest.mark.parametrize("sft_weight", [0, 0.3])
+def test_dpo(ours, sft, tmp_path, sft_weight):
+    options = {"loss_type": ["sigmoid", "sft"], "loss_weights": [1, sft_weight]} if sft_weight else {}
     model = AutoPeftModelForCausalLM.from_pretrained(sft.path, is_trainable=True)
     with torch.no_grad():
         reference = AutoPeftModelForCausalLM.from_pretrained(sft.path).merge_and_unload()
-    assert_same(ours("dpo", sft, PAIRS), theirs("DPO", model, sft.path, PAIRS, tmp_path, ref_model=reference))
+    expected = theirs("DPO", model, sft.path, PAIRS, tmp_path, options, ref_model=reference)
+    assert_same(ours("dpo", sft, PAIRS, sft_weight=sft_weight), expected)

@@ -4,6 +4,7 @@ import math
 import multiprocessing
 import signal
 import time
+from dataclasses import replace
 
 import pytest
 import torch
@@ -105,6 +106,24 @@ def test_only_the_policy_and_the_critic_change(ppo, reward, monkeypatch):
     for learner, before, _ in learners:
         assert all((each != before[name]).any() for name, each in learner.weights().items())
     assert all(torch.equal(each, base[name]) for name, each in policy.network.backbone.model.state_dict().items())
+
+
+def test_the_critic_first_predicts_the_reward_models_standardised_scores(ppo, reward, monkeypatch):
+    from pipeline.stages.ppo import Ppo
+
+    pairs, standardise = [], Ppo.standardise_critic
+
+    def watched(self, groups, mean, spread):
+        standardise(self, groups, mean, spread)
+        critic = replace(self.critic.network, features=self.state["features"])
+        for rollout in (each for group in groups for each in group if each.text in ("yes", "no") and each.finished):
+            pairs.append((critic.scores([rollout.row])[-1].item(), (rollout.score - mean) / spread))
+
+    monkeypatch.setattr(Ppo, "standardise_critic", watched)
+    ppo(reward, max_steps=1)
+    values, scores = zip(*pairs, strict=True)
+    assert max(scores) - min(scores) > 1
+    assert values == pytest.approx(scores, abs=1e-3)
 
 
 def test_the_stop_penalty_alone_teaches_stopping(ppo, stage, base, tmp_path):
