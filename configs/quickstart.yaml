@@ -8,7 +8,7 @@ stages:
   - name: sft
     model: HuggingFaceTB/SmolLM2-135M
     data: data/honesty/demonstrations.jsonl
-    epochs: 2
+    epochs: 3
     learning_rate: 1e-3
 
   - name: reward
@@ -21,14 +21,14 @@ stages:
     model: sft
     data: data/honesty/rankings.jsonl
     epochs: 2
-    learning_rate: 2e-4
+    learning_rate: 5e-4
+    sft_weight: 0.5  # without it, DPO wins less often here, and garbles some answers
 
   - name: ppo
     model: sft
     reward: reward
     data: data/honesty/rankings.jsonl
     max_steps: 20
-    learning_rate: 3e-4
 
   - name: eval
     model: [dpo, ppo]

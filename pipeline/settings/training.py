@@ -49,7 +49,7 @@ class DpoSettings(Previewing, TrainingSettings):
     """Direct preference optimisation, with the starting model as reference."""
 
     stage = "dpo"
-    rates = (5e-5, 1e-6)
+    rates = (1e-4, 1e-6)
 
     beta: float = Field(0.1, gt=0)
     """How closely the model is held to the reference."""
@@ -61,7 +61,7 @@ class PpoSettings(Generating, TrainingSettings):
     """PPO against a reward, with the starting model as reference."""
 
     stage = "ppo"
-    rates = (1e-4, 2e-6)
+    rates = (3e-4, 2e-6)
 
     reward: RewardName
     """A reward stage's output, a Hub classifier, or a function as module:name or file.py:name."""
@@ -77,6 +77,8 @@ class PpoSettings(Generating, TrainingSettings):
     """The penalty for each nat of KL from the reference, in standard deviations of the reward."""
     kl_target: float | None = Field(None, gt=0)
     """Adapt the coefficient to hold a response's KL near this many nats."""
+    final_kl: float | None = Field(None, gt=0)
+    """At the end, move the weights back towards the starting model until a response's mean KL is at most this."""
     max_kl: float = Field(50, gt=0)
     """Stop, keeping the last model below it, if a response's mean KL passes this."""
     stop_penalty: float = Field(1, ge=0)

@@ -6,7 +6,7 @@ a few dimensions of a hidden state are far larger than the rest, and under Adam 
 """
 
 from collections import defaultdict
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from statistics import fmean
 from typing import Any
 
@@ -30,7 +30,8 @@ from pipeline.training.learner import Learner, Terms
 from pipeline.training.loop import Findings, Method, Step
 from pipeline.training.rollouts import Actor, Experience, Rollout, experiences, measure, observe
 
-MEASURED_RESPONSES = 32
+MEASURED_RESPONSES = 32  # for the critic's inputs
+KL_RESPONSES = 256  # for --final-kl
 
 
 def run(settings: PpoSettings) -> Output:
@@ -78,6 +79,7 @@ class Ppo:
     def begin(self) -> None:
         self.state.update(kl_coefficient=self.settings.kl_coefficient, moments=[0, 0.0, 0.0])
         self.state.update(good=self.policy.weights(), good_step=0)
+        self.state["start"] = self.state["good"] if self.settings.final_kl else None
         self.state["reward_before"] = measure(self.held_out())["reward"] if self.job.held_out else None
 
     def step(self, step: Step) -> dict[str, Any]:
@@ -182,18 +184,30 @@ class Ppo:
         seeds = [[number(self.settings.seed, example.prompt)] for example in self.job.held_out]
         return [group[0] for group in self.actor.roll_out(self.job.held_out, seeds)]
 
+    def draw_back(self, limit: float) -> list[str]:
+        """Keep a share of the weights' change. Noise adds to KL with that share's square, while reward follows it."""
+        train, start, trained = self.job.train, self.state["start"], self.policy.weights()
+        examples = [train[index * len(train) // KL_RESPONSES] for index in range(KL_RESPONSES)]
+        seeds = [[number(self.settings.seed, "final", index)] for index in range(KL_RESPONSES)]
+        actor, share = replace(self.actor, scorer=lambda groups: [[None] for _ in groups]), 1.0
+        while (kl := measure([own[0] for own in actor.roll_out(examples, seeds)])["kl"]) > limit and share:
+            share = max(0.0, share * (limit / kl) ** 0.5 - 0.02)
+            self.policy.load_weights({name: start[name].lerp(each, share) for name, each in trained.items()})
+        return [f"{share:.0%} of the weights' change is kept, for a KL of {kl:.2f} nats on training prompts."]
+
     def conclude(self) -> Findings:
+        kept = self.draw_back(self.settings.final_kl) if self.settings.final_kl else []
         rollouts = self.held_out() if self.job.held_out else []
         if rollouts and "stopped" not in self.state and self.ran_away(measure(rollouts)["kl"]):
             rollouts = self.held_out()
         stopped = [self.state["stopped"]] if "stopped" in self.state else []
         if not rollouts:
-            return Findings({"stopped": bool(stopped)}, [*stopped, NOTHING_HELD_OUT])
+            return Findings({"stopped": bool(stopped)}, [*stopped, *kept, NOTHING_HELD_OUT])
         prompts = [example.prompt for example in self.job.held_out]
         seen = describe(self.job.chat, prompts, [each.sample for each in rollouts], [each.kl for each in rollouts])
         rewards = {"reward_before": self.state["reward_before"], "reward": measure(rollouts)["reward"]}
         start, end = ("none" if value is None else f"{value:.3f}" for value in rewards.values())
         line = f"Reward on {len(rollouts)} held-out prompts: {start} before, {end} after."
         return Findings(
-            {"stopped": bool(stopped)} | rewards | seen.results, [*stopped, line, *seen.summary], seen.samples
+            {"stopped": bool(stopped)} | rewards | seen.results, [*stopped, line, *kept, *seen.summary], seen.samples
         )

@@ -181,6 +181,16 @@ def test_runaway_kl_keeps_the_last_good_model(ppo, sft):
     assert all(torch.equal(each, tiny.weights(sft)[name]) for name, each in tiny.weights(output).items())
 
 
+def test_a_final_kl_draws_the_weights_back_along_their_change(ppo, sft):
+    free, held = (ppo(tiny.says_yes, max_steps=4, eval_limit=32, **limit) for limit in ({}, {"final_kl": 0.1}))
+    start, far, near = (torch.cat([each.flatten() for each in tiny.weights(run).values()]) for run in (sft, free, held))
+    share = float((near - start).norm() / (far - start).norm())
+    torch.testing.assert_close(near, start.lerp(far, share))
+    line = next(line for line in held.manifest["summary"] if line.startswith(f"{share:.0%} of"))
+    assert 0 < float(line.split("KL of ")[1].split()[0]) <= 0.1
+    assert free.results["kl"] > 0.5 > held.results["kl"]
+
+
 def test_the_kl_coefficient_adapts_only_when_given_a_target(ppo):
     fixed, adaptive = (ppo(tiny.says_yes, **target).metrics[1]["kl_coefficient"] for target in ({}, {"kl_target": 6}))
     assert (fixed, adaptive) == pytest.approx((0.05, 0.049))
