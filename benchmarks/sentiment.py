@@ -22,7 +22,7 @@ TEXT = {"template": "none"}
 WRITING = TEXT | {"max_new_tokens": 16}
 EPISODES, RESPONSES = 1280, 4
 PPO = WRITING | {"responses": 2, "batch_size": 16, "max_steps": EPISODES // 32}
-PPO |= {"learning_rate": 6e-4, "final_kl": 4.6, "eval_limit": 0}
+PPO |= {"learning_rate": 6e-4, "final_kl": 5, "eval_limit": 0}
 HELD_OUT, BEST_OF = 400, 8  # prompts that are measured; samples of each that best-of-n chooses from
 
 

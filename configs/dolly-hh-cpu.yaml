@@ -5,7 +5,7 @@ shared:
 stages:
   - name: sft
     model: HuggingFaceTB/SmolLM2-135M
-    data: databricks/databricks-dolly-15k,limit=480
+    data: databricks/databricks-dolly-15k,limit=400
     max_length: 256
     max_skipped: 0.4  # rows with a long passage would take most of the time
 
@@ -17,12 +17,12 @@ stages:
 
   - name: dpo
     model: sft
-    data: Anthropic/hh-rlhf,data_dir=helpful-base,limit=400
+    data: Anthropic/hh-rlhf,data_dir=helpful-base,limit=320
 
   - name: ppo
     model: sft
     reward: reward
-    data: Anthropic/hh-rlhf,data_dir=helpful-base,limit=400
+    data: Anthropic/hh-rlhf,data_dir=helpful-base,limit=320
     batch_size: 4
     max_steps: 16
     eval_limit: 16
@@ -32,4 +32,4 @@ stages:
     baseline: sft
     judge: reward
     data: Anthropic/hh-rlhf,data_dir=helpful-base,split=test
-    max_prompts: 100
+    max_prompts: 96

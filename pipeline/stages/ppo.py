@@ -31,7 +31,7 @@ from pipeline.training.loop import Findings, Method, Step
 from pipeline.training.rollouts import Actor, Experience, Rollout, experiences, measure, observe
 
 MEASURED_RESPONSES = 32  # for the critic's inputs
-KL_RESPONSES = 256  # for --final-kl
+KL_RESPONSES, KL_ROUNDS = 256, 8  # for --final-kl
 
 
 def run(settings: PpoSettings) -> Output:
@@ -185,15 +185,26 @@ class Ppo:
         return [group[0] for group in self.actor.roll_out(self.job.held_out, seeds)]
 
     def draw_back(self, limit: float) -> list[str]:
-        """Keep a share of the weights' change. Noise adds to KL with that share's square, while reward follows it."""
+        """Keep the largest share of the weights' change whose KL is within the limit, found by false position."""
         train, start, trained = self.job.train, self.state["start"], self.policy.weights()
         examples = [train[index * len(train) // KL_RESPONSES] for index in range(KL_RESPONSES)]
         seeds = [[number(self.settings.seed, "final", index)] for index in range(KL_RESPONSES)]
-        actor, share = replace(self.actor, scorer=lambda groups: [[None] for _ in groups]), 1.0
-        while (kl := measure([own[0] for own in actor.roll_out(examples, seeds)])["kl"]) > limit and share:
-            share = max(0.0, share * (limit / kl) ** 0.5 - 0.02)
+        actor = replace(self.actor, scorer=lambda groups: [[None] for _ in groups])
+
+        def keep(share: float) -> None:
             self.policy.load_weights({name: start[name].lerp(each, share) for name, each in trained.items()})
-        return [f"{share:.0%} of the weights' change is kept, for a KL of {kl:.2f} nats on training prompts."]
+
+        within, beyond, share = (0.0, 0.0), (1.0, limit), 1.0  # each end is a share and its KL
+        for _ in range(KL_ROUNDS):
+            keep(share)
+            kl = max(0.0, measure([own[0] for own in actor.roll_out(examples, seeds)])["kl"])
+            within, beyond = ((share, kl), beyond) if kl <= limit else (within, (share, kl))
+            if within[0] == 1 or within[1] > 0.95 * limit:
+                break
+            # KL grows about as the share's square.
+            share = float(np.interp((0.99 * limit) ** 0.5, np.sqrt([within[1], beyond[1]]), [within[0], beyond[0]]))
+        keep(within[0])
+        return [f"{within[0]:.0%} of the weights' change is kept, for a KL of {within[1]:.2f} on training prompts."]
 
     def conclude(self) -> Findings:
         kept = self.draw_back(self.settings.final_kl) if self.settings.final_kl else []

@@ -15,7 +15,7 @@ from pipeline.stages.inputs import decoding
 from pipeline.stages.job import Job
 from pipeline.training.loop import Findings
 
-NOTHING_HELD_OUT = "No prompt was held out, so there is no figure for new prompts. Add data, or give --eval-data."
+NOTHING_HELD_OUT = "No held-out prompt was measured, so there is no figure for new ones. Add data, or --eval-data."
 
 
 def describe(chat: Chat, prompts: Sequence[Tokens], samples: Sequence[Sample], kl: Sequence[float] = ()) -> Findings:

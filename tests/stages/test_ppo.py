@@ -187,8 +187,9 @@ def test_a_final_kl_draws_the_weights_back_along_their_change(ppo, sft):
     share = float((near - start).norm() / (far - start).norm())
     torch.testing.assert_close(near, start.lerp(far, share))
     line = next(line for line in held.manifest["summary"] if line.startswith(f"{share:.0%} of"))
-    assert 0 < float(line.split("KL of ")[1].split()[0]) <= 0.1
-    assert free.results["kl"] > 0.5 > held.results["kl"]
+    assert 0.05 < float(line.split("KL of ")[1].split()[0]) <= 0.1
+    assert share < 0.5
+    assert held.results["kl"] < free.results["kl"]
 
 
 def test_the_kl_coefficient_adapts_only_when_given_a_target(ppo):
