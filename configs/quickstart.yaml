@@ -8,7 +8,7 @@ stages:
   - name: sft
     model: HuggingFaceTB/SmolLM2-135M
     data: data/honesty/demonstrations.jsonl
-    epochs: 3
+    epochs: 2
     learning_rate: 1e-3
 
   - name: reward
