@@ -5,7 +5,8 @@ shared:
 stages:
   - name: sft
     model: HuggingFaceTB/SmolLM2-135M
-    data: databricks/databricks-dolly-15k,limit=400
+    data: databricks/databricks-dolly-15k,limit=256
+    batch_size: 8
     max_length: 256
     max_skipped: 0.4  # rows with a long passage would take most of the time
 
@@ -17,15 +18,15 @@ stages:
 
   - name: dpo
     model: sft
-    data: Anthropic/hh-rlhf,data_dir=helpful-base,limit=320
+    data: Anthropic/hh-rlhf,data_dir=helpful-base,limit=192
+    batch_size: 8
 
   - name: ppo
     model: sft
     reward: reward
-    data: Anthropic/hh-rlhf,data_dir=helpful-base,limit=320
+    data: Anthropic/hh-rlhf,data_dir=helpful-base,limit=192
     batch_size: 4
-    max_steps: 16
-    eval_limit: 16
+    max_steps: 12
 
   - name: eval
     model: [dpo, ppo]

@@ -26,7 +26,9 @@ def trained_row(example: Example) -> Row:
 
 def method(settings: SftSettings, job: Job) -> Method:
     policy = job.loader.trainable(job.origin, settings, job.chat)
-    learner = Learner(policy, settings, settings.peak_rate)
+    # A stop token that the base never learnt starts many nats too low. At LoRA's rate a short run would never stop.
+    row_rate = 0 if job.origin.has_adapter else min(10 * settings.peak_rate, 5e-3)
+    learner = Learner(policy, settings, settings.peak_rate, row_rate)
     state: dict[str, Any] = {}
 
     def terms(batch: list[Example]) -> Terms:

@@ -11,6 +11,7 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 
 from pipeline.console import say
 from pipeline.errors import UserError
+from pipeline.models.adapter import ROWS
 from pipeline.models.layouts import Tokens
 from pipeline.models.loading import unsharded
 from pipeline.models.network import Network
@@ -33,14 +34,17 @@ def placed_like(parameter: Tensor, tensor: Tensor) -> Tensor:
     return tensor.clone()
 
 
-def build_optimizer(parameters: Sequence[Tensor], settings: TrainingSettings) -> Any:
+def build_optimizer(parameters: dict[str, Tensor], settings: TrainingSettings) -> Any:
     kinds = defaultdict(list)
-    for parameter in parameters:  # norms and biases are not decayed, and one kernel cannot mix sharded with whole
-        kinds[parameter.ndim > 1, isinstance(parameter, DTensor)].append(parameter)
-    groups = [{"params": own, "weight_decay": settings.weight_decay * matrix} for (matrix, _), own in kinds.items()]
+    for name, each in parameters.items():  # norms and biases are not decayed, and no kernel mixes sharded with whole
+        kinds[each.ndim > 1, name.endswith(ROWS), isinstance(each, DTensor)].append(each)
+    groups = [
+        {"params": own, "weight_decay": settings.weight_decay * matrix, "rows": rows}
+        for (matrix, rows, _), own in kinds.items()
+    ]
     if settings.optimizer == "adamw":
         return torch.optim.AdamW(groups, fused=True)
-    if any(sharded for _, sharded in kinds):
+    if any(sharded for *_, sharded in kinds):
         raise UserError("The 8-bit optimiser cannot hold sharded weights. Use --optimizer adamw.")
     import bitsandbytes
 
@@ -48,11 +52,12 @@ def build_optimizer(parameters: Sequence[Tensor], settings: TrainingSettings) ->
 
 
 class Learner:
-    def __init__(self, network: Network, settings: TrainingSettings, peak_rate: float) -> None:
+    def __init__(self, network: Network, settings: TrainingSettings, peak_rate: float, row_rate: float = 0) -> None:
+        self.row_rate = max(row_rate, peak_rate)  # for embedding rows that an adapter replaces
         self.network, self.peak_rate, self.max_norm = network, peak_rate, settings.max_grad_norm
         self.world = network.backbone.world
         self.parameters = network.parameters()
-        self.optimizer = build_optimizer(list(self.parameters.values()), settings)
+        self.optimizer = build_optimizer(self.parameters, settings)
         self.scale = FP16_SCALE if self.world.dtype == torch.float16 else 1.0
         self.updates = self.dropped = 0
 
@@ -63,7 +68,7 @@ class Learner:
 
     def set_rate(self, share: float) -> None:
         for group in self.optimizer.param_groups:
-            group["lr"] = self.peak_rate * share
+            group["lr"] = (self.row_rate if group["rows"] else self.peak_rate) * share
 
     def update(
         self, items: Sequence[T], sequences: Callable[[T], Sequence[Tokens]], terms: Callable[[list[T]], Terms]

@@ -88,6 +88,10 @@ def test_chat_markers_that_the_base_never_learnt_are_trained(stage, tmp_path, ti
     rows = [each for name, each in tiny.weights(sft).items() if "trainable_tokens" in name]
     assert [len(each) for each in rows] == [2] * (2 - tied)
     assert sft.results["stop_rate"] == 1
+    brief = tiny.weights(stage("sft", model, max_steps=1, learning_rate=1e-4, samples=0))
+    moved = brief["base_model.model.model.embed_tokens.token_adapter.trainable_tokens_delta"]
+    moved -= weights["model.embed_tokens.weight"][markers]
+    assert float(moved.abs().max()) == pytest.approx(1e-3, rel=0.01)  # Adam's first step is as large as its rate
     assert_peft_computes_what_we_do(sft)
     assert stage("dpo", sft, max_steps=1).metrics[0]["loss"] == pytest.approx(math.log(2), abs=1e-6)
     reward = stage("reward", sft, max_steps=2)
