@@ -1,4 +1,4 @@
-# A 135M base model, tuned on Dolly and aligned on Anthropic's helpfulness preferences, within an hour on two cores.
+# A 135M base model, tuned on Dolly and aligned on Anthropic's helpfulness preferences, in under an hour on two cores.
 shared:
   max_new_tokens: 64
 
