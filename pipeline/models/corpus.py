@@ -36,6 +36,7 @@ SCHEMA = pa.schema(
         "trained": pa.list_(pa.bool_()),
         "characters": pa.list_(pa.int32()),
         "group": pa.large_string(),
+        "sound": pa.list_(pa.bool_()),
     }
 )
 SKIPPED = "skipped.jsonl"
@@ -81,15 +82,17 @@ def merge(examples: Sequence[Example]) -> Example:
         responses += example.responses
         characters += example.characters
     kept, comparisons = pool([tuple(response) for response in responses], votes)
-    unfit = {tuple(own) for each in examples for own, fit in zip(each.responses, each.trained, strict=True) if not fit}
+    unfit = {tuple(own) for each in examples for own, fit in zip(each.responses, each.sound, strict=True) if not fit}
     fit = [tuple(responses[i]) not in unfit for i in kept]
-    return Example(examples[0].prompt, [responses[i] for i in kept], comparisons, fit, [characters[i] for i in kept])
+    return Example(
+        examples[0].prompt, [responses[i] for i in kept], comparisons, (), [characters[i] for i in kept], sound=fit
+    )
 
 
 def from_row(row: dict[str, Any]) -> Example:
     comparisons = [Comparison(int(first), int(second), share) for first, second, share in row["comparisons"]]
     group = Group(**json.loads(row["group"])) if row["group"] else None
-    return Example(row["prompt"], row["responses"], comparisons, row["trained"], row["characters"], group)
+    return Example(row["prompt"], row["responses"], comparisons, row["trained"], row["characters"], group, row["sound"])
 
 
 def to_row(key: int, identity: int, example: Example) -> dict[str, Any]:

@@ -19,9 +19,10 @@ class Example:
     prompt: list[int]
     responses: Sequence[list[int]] = ()
     comparisons: Sequence[Comparison] = ()
-    trained: Sequence[bool] = ()  # what may be imitated: in SFT, tokens of the one response; else whole responses
+    trained: Sequence[bool] = ()  # for SFT, which tokens of the one response are the assistant's
     characters: Sequence[int] = ()  # each response's length, for the "longer reply wins" baseline
     group: Group | None = field(default=None, compare=False)  # for generation, which hands text to a reward
+    sound: Sequence[bool] = ()  # which compared responses are fit to be imitated
 
     @property
     def sequences(self) -> list[list[int]]:
@@ -67,7 +68,9 @@ def encode_preference(chat: Chat, group: Group, whole: bool) -> tuple[list[Examp
         raise Unusable("equal responses")
     characters = [len(group.responses[index].text) for index in kept]
     fit = [group.responses[i].finished and not group.responses[i].flags and not group.all_bad for i in kept]
-    example = Example([] if whole else turns[0].prompt, [responses[i] for i in kept], comparisons, fit, characters)
+    example = Example(
+        [] if whole else turns[0].prompt, [responses[i] for i in kept], comparisons, (), characters, sound=fit
+    )
     return [example], max(max(len(turn.whole), len(turn.prompt) + len(turn.response)) for turn in turns)
 
 

@@ -42,7 +42,7 @@ def reference_logprobs(reference: Network, job: Job, examples: Sequence[Example]
 def imitated(example: Example) -> list[bool]:
     """The responses that beat the others, unless they are cut off, flagged or judged bad."""
     shares = [share or 0 for share in standings(len(example.responses), example.comparisons)]
-    return [fit and 0.5 < share == max(shares) for share, fit in zip(shares, example.trained, strict=True)]
+    return [fit and 0.5 < share == max(shares) for share, fit in zip(shares, example.sound, strict=True)]
 
 
 def method(settings: DpoSettings, job: Job) -> Method:
