@@ -12,6 +12,7 @@ import tempfile
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import redirect_stdout
+from dataclasses import replace
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -21,9 +22,8 @@ from benchmarks.speed.measuring import matrix_rate, peak_gigabytes
 from benchmarks.speed.workloads import Json, Workload, real
 
 IMPORTS = ["torch", "datasets", "transformers.models.llama.modeling_llama"]  # paid for once, and by neither side
-HEADER = (
-    "| Work | Peer (s) | Ours (s) | Ratio | Peer (GB) | Ours (GB) | Share of the matrix rate |\n" + "|---" * 7 + "|"
-)
+COLUMNS = ["Work", "Peer (s)", "Ours (s)", "Ratio", "Peer (GB)", "Ours (GB)", "Share", "After step 1"]
+HEADER = f"| {' | '.join(COLUMNS)} |\n{'|---' * len(COLUMNS)}|"
 
 
 def alone(function: Callable[..., Any], *arguments: Any) -> Any:
@@ -62,7 +62,13 @@ def compare(work: Workload, repeats: int, *places: Path) -> dict[str, list[Json]
     for _ in range(repeats - 1):
         theirs.append(alone(measure, work, theirs[0]["batch"], *places))
         ours.append(alone(measure, work, None, *places))
-    return {"peer": theirs, "ours": ours, "trials": trials}
+    equal = replace(work, token_budget=theirs[0].get("largest_pass"))
+    larger = equal.token_budget and gigabytes(ours) > gigabytes(theirs)
+    return {"peer": theirs, "ours": ours, "trials": trials, "equal": [alone(measure, equal)] if larger else []}
+
+
+def gigabytes(runs: list[Json]) -> float:
+    return max(run["gigabytes"] for run in runs)
 
 
 def seconds(runs: list[Json]) -> list[float]:
@@ -72,10 +78,12 @@ def seconds(runs: list[Json]) -> list[float]:
 def table_row(title: str, runs: dict[str, list[Json]]) -> str:
     times = [seconds(runs[side]) for side in ("peer", "ours")]
     spans = [f"{median(own):.1f}" + f" ({min(own):.1f} to {max(own):.1f})" * (len(own) > 1) for own in times]
-    memory = [f"{max(run['gigabytes'] for run in runs[side]):.1f}" for side in ("peer", "ours")]
-    shares = [run["flops"] / run["seconds"] / run["matrix_rate"] for run in runs["ours"] if "flops" in run]
-    ratio, share = median(times[0]) / median(times[1]), f"{median(shares):.0%}" if shares else ""
-    return f"| {' | '.join([title, *spans, f'{ratio:.2f}', *memory, share])} |"
+    memory = [f"{gigabytes(runs[side]):.1f}" for side in ("peer", "ours")]
+    memory[1] += f" ({gigabytes(runs['equal']):.1f} in the peer's passes)" if runs["equal"] else ""
+    whole = [run["flops"] / run["seconds"] / run["matrix_rate"] for run in runs["ours"] if "flops" in run]
+    later = [run["later_rate"] / run["matrix_rate"] for run in runs["ours"] if run.get("later_rate")]
+    shares = [f"{median(own):.0%}" if own else "" for own in (whole, later)]
+    return f"| {' | '.join([title, *spans, f'{median(times[0]) / median(times[1]):.2f}', *memory, *shares])} |"
 
 
 def chart(results: dict[str, dict[str, list[Json]]], path: Path) -> None:

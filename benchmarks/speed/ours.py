@@ -1,6 +1,7 @@
 """Our side, with default settings. The clock covers the training loop, as it covers the peer's `train()`."""
 
 import json
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -9,7 +10,7 @@ import torch
 
 import pipeline
 from benchmarks.speed.measuring import clock, needed_flops
-from benchmarks.speed.workloads import NEW_TOKENS, RATE, SAMPLES, Json, Workload
+from benchmarks.speed.workloads import RATE, SAMPLES, Json, Workload
 from pipeline.data.group import user
 from pipeline.models import layouts
 from pipeline.models.loading import Loader
@@ -47,7 +48,7 @@ def sampling(work: Workload) -> Json:
         for index, group in enumerate(work.groups)
     ]
     started = clock()
-    groups = sample(network, requests, Decoding(NEW_TOKENS, chat.stop_tokens))
+    groups = sample(network, requests, Decoding(work.new_tokens, chat.stop_tokens))
     return {"seconds": clock() - started, "tokens": sum(len(s.tokens) for own in groups for s in own)}
 
 
@@ -60,18 +61,28 @@ def run(work: Workload, folder: Path, reward: Path) -> Json:
         passes.append((rows, torch.is_grad_enabled()))
         return lay_out(rows, *more)
 
-    def timed(*arguments: Any) -> int:
+    def timed(method: loop.Method, *more: Any) -> int:
+        ends = []
+
+        def step(step: loop.Step) -> Json:
+            metrics = method.step(step)
+            ends.append((clock(), len(passes)))
+            return metrics
+
         started = clock()
         with patch.object(layouts, "lay_out", noted):
-            steps = train(*arguments)
+            steps = train(replace(method, step=step), *more)
         result["seconds"] = clock() - started
         if work.stage != "ppo":
-            result["flops"] = needed_flops(arguments[0].learners[0].network, passes)
+            network, (warm, first) = method.learners[0].network, ends[0]
+            result["flops"] = needed_flops(network, passes)
+            result["later_rate"] = needed_flops(network, passes[first:]) / (ends[-1][0] - warm) if steps > 1 else None
         return steps
 
     data = written(work.demonstrations if work.stage == "sft" else ranked(work), folder / "data.jsonl")
     settings = {"batch_size": work.batch, "learning_rate": RATE, "held_out": 0, "device": where(work)}
-    settings |= {"reward": reward, "max_new_tokens": NEW_TOKENS} if work.stage == "ppo" else {}
+    settings |= {"reward": reward, "max_new_tokens": work.new_tokens} if work.stage == "ppo" else {}
+    settings |= {"token_budget": work.token_budget}
     with patch.object(loop, "train", timed):
         output = getattr(pipeline, work.stage)(model=work.model, data=data, out=folder / "out", **settings)
     return result | {"tokens": sum(row["tokens"] for row in output.metrics)}

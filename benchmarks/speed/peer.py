@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 
 from benchmarks.speed import workloads
 from benchmarks.speed.measuring import clock
-from benchmarks.speed.workloads import NEW_TOKENS, SAMPLES, Json, Workload
+from benchmarks.speed.workloads import SAMPLES, Json, Workload
 from pipeline.data.group import user
 
 
@@ -78,7 +78,7 @@ def ppo(work: Workload, size: int, folder: Path, reward: Path) -> Any:
         gradient_accumulation_steps=episodes // size,
         num_mini_batches=workloads.MINIBATCHES,
         num_ppo_epochs=workloads.PPO_EPOCHS,
-        response_length=NEW_TOKENS,
+        response_length=work.new_tokens,
         temperature=1,
         stop_token="eos",
         num_sample_generations=0,
@@ -97,10 +97,10 @@ def sampling(work: Workload, size: int) -> Json:
     for start in range(0, len(prompts), size):
         inputs = tokenizer.pad({"input_ids": prompts[start : start + size]}, return_tensors="pt").to(work.device)
         drawn = model.generate(
-            **inputs, do_sample=True, top_k=0, num_return_sequences=SAMPLES, max_new_tokens=NEW_TOKENS
+            **inputs, do_sample=True, top_k=0, num_return_sequences=SAMPLES, max_new_tokens=work.new_tokens
         )
         lengths = (drawn[:, inputs["input_ids"].shape[1] :] != tokenizer.eos_token_id).sum(1) + 1
-        tokens += int(lengths.clamp(max=NEW_TOKENS).sum())
+        tokens += int(lengths.clamp(max=work.new_tokens).sum())
     return {"seconds": clock() - started, "tokens": tokens}
 
 
@@ -108,6 +108,9 @@ def run(work: Workload, size: int, folder: Path, reward: Path) -> Json:
     if work.stage == "sample":
         return sampling(work, size)
     trainer = ppo(work, size, folder, reward) if work.stage == "ppo" else supervised(work, size, folder)
+    sizes = [0]
+    if work.stage != "ppo":
+        trainer.model.get_input_embeddings().register_forward_pre_hook(lambda _, given: sizes.append(given[0].numel()))
     started = clock()
     trainer.train()
-    return {"seconds": clock() - started, "version": trl.__version__}
+    return {"seconds": clock() - started, "largest_pass": max(sizes), "version": trl.__version__}

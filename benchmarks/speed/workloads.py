@@ -15,7 +15,7 @@ Json = dict[str, Any]
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 RANK, ALPHA, RATE = 16, 32, 1e-4
-SAMPLES, NEW_TOKENS, PPO_EPOCHS, MINIBATCHES = 4, 64, 2, 2
+SAMPLES, PPO_EPOCHS, MINIBATCHES = 4, 2, 2
 
 
 @dataclass(frozen=True)
@@ -27,6 +27,8 @@ class Workload:
     groups: list[Json]  # a prompt, and responses from best to worst
     batch: int  # prompts in a step
     peer_batches: tuple[int, ...]  # the sizes of a pass that the peer chooses from
+    new_tokens: int = 64
+    token_budget: int | None = None  # ours, where it is not the default
 
     @property
     def pairs(self) -> list[Json]:
@@ -63,14 +65,15 @@ def rankings(data: Path) -> Iterator[Json]:
 
 def real(data: Path) -> dict[str, Workload]:
     """Sized for two CPU cores. The ranking is the one whose prompt has the median length."""
-    pairs, ranked = list(islice(hh_pairs(data), 24)), sorted(rankings(data), key=lambda group: len(group["prompt"]))
+    pairs, ranked = list(islice(hh_pairs(data), 64)), sorted(rankings(data), key=lambda group: len(group["prompt"]))
     median, work = [ranked[len(ranked) // 2]], partial(Workload, MODEL, "cpu")
     return {
-        "sft": work("SFT, 24 HH replies", "sft", pairs, 12, (4, 12)),
-        "reward": work("Reward model, 24 HH pairs", "reward", pairs, 12, (1, 2)),
-        "dpo": work("DPO, 24 HH pairs", "dpo", pairs, 12, (1, 2)),
+        "sft": work("SFT, 64 HH replies", "sft", pairs, 16, (4, 8)),
+        "reward": work("Reward model, 32 HH pairs", "reward", pairs[:32], 16, (1, 2)),
+        "dpo": work("DPO, 32 HH pairs", "dpo", pairs[:32], 16, (1, 2)),
         "reward-rankings": work("Reward model, a qa_feedback ranking of 4", "reward", median, 1, (1,)),
         "dpo-rankings": work("DPO, a qa_feedback ranking of 4", "dpo", median, 1, (1,)),
-        "ppo": work("PPO, 4 HH prompts with 4 samples", "ppo", pairs[:4], 4, (4, 8)),
-        "sampling": work("Sampling, 16 HH prompts with 4 samples", "sample", pairs[:16], 16, (8, 16)),
+        "ppo": work("PPO, 8 HH prompts, up to 64 tokens", "ppo", pairs[:8], 8, (4, 8)),
+        "sampling": work("Sampling, 16 HH prompts, up to 64 tokens", "sample", pairs[:16], 16, (8, 16)),
+        "sampling-long": work("Sampling, 8 HH prompts, up to 256 tokens", "sample", pairs[:8], 8, (8,), 256),
     }

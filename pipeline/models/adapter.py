@@ -43,12 +43,16 @@ class Adapter:
         weights = {name: each.detach().to(device, torch.float32, copy=True) for name, each in self.weights.items()}
         return replace(self, weights=weights)
 
+    def lora(self, name: str) -> tuple[Tensor | None, Tensor | None, float]:
+        """A layer's A and B, if it has any, and their scale."""
+        return self.weights.get(name + DOWN), self.weights.get(name + UP), self.alpha / self.rank
+
     def after_linear(self, name: str, inputs: Tensor, output: Tensor) -> Tensor:
-        if name + DOWN not in self.weights:
+        down, up, scale = self.lora(name)
+        if down is None or up is None:
             return output
-        low = nn.functional.linear(inputs.flatten(0, -2), self.weights[name + DOWN])
-        up = self.weights[name + UP].T
-        return torch.addmm(output.flatten(0, -2), low, up, alpha=self.alpha / self.rank).view(output.shape)
+        low = nn.functional.linear(inputs.flatten(0, -2), down)
+        return torch.addmm(output.flatten(0, -2), low, up.T, alpha=scale).view(output.shape)
 
     def after_embedding(self, name: str, embedding: nn.Module, tokens: Tensor, output: Tensor) -> Tensor:
         if name + ROWS not in self.weights:

@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 from pipeline.console import say
 from pipeline.errors import UserError, first_line
-from pipeline.models import layouts, memory
+from pipeline.models import layouts, lean, memory
 from pipeline.models.adapter import ROWS, Adapter, adaptable, embeddings, read_adapter
 from pipeline.models.head import Head
 from pipeline.models.launch import launched_with
@@ -62,8 +62,23 @@ class Backbone:
         self.fit_memory()
 
     def attach(self) -> None:
-        def after_linear(name: str, _: nn.Module, inputs: tuple[Tensor], output: Tensor) -> Tensor:
-            return self.active.after_linear(name, inputs[0], output) if self.active else output
+        def lora(name: str) -> tuple[Tensor | None, Tensor | None, float]:
+            return self.active.lora(name) if self.active else (None, None, 0)
+
+        def linear(name: str, module: nn.Module, stock: Callable[[Tensor], Tensor], inputs: Tensor) -> Tensor:
+            if self.lean:
+                return lean.project(module, lora(name), inputs).contiguous()
+            return self.active.after_linear(name, inputs, stock(inputs)) if self.active else stock(inputs)
+
+        def gated(name: str, module: Any, stock: Callable[[Tensor], Tensor], inputs: Tensor) -> Tensor:
+            if not self.lean:
+                return stock(inputs)
+            parts = ("up_proj", "gate_proj", "down_proj")
+            up, gate, down = (partial(lean.project, getattr(module, part), lora(f"{name}.{part}")) for part in parts)
+            return down(up(inputs), gate(inputs)).contiguous()
+
+        def norm(module: nn.Module, stock: Callable[[Tensor], Tensor], inputs: Tensor) -> Tensor:
+            return lean.normalise(module, inputs) if self.lean else stock(inputs)
 
         def after_embedding(name: str, module: nn.Module, inputs: tuple[Tensor], output: Tensor) -> Tensor:
             return self.active.after_embedding(name, module, inputs[0], output) if self.active else output
@@ -83,7 +98,12 @@ class Backbone:
             return checkpoint(again, *inputs, use_reentrant=False, preserve_rng_state=False)
 
         for name, module in adaptable(self.model).items():
-            module.register_forward_hook(partial(after_linear, name))
+            module.forward = partial(linear, name, module, module.forward)
+        for name, module in self.model.named_modules() if self.model.config.model_type in layouts.EXACT_MODELS else ():
+            if lean.is_gated(module):
+                module.forward = partial(gated, name, module, module.forward)
+            elif lean.is_rms_norm(module):
+                module.forward = partial(norm, module, module.forward)
         names = list(embeddings(self.model))
         self.head_rows = names[-1] + ROWS
         self.model.get_input_embeddings().register_forward_hook(partial(after_embedding, names[0]))
@@ -96,6 +116,11 @@ class Backbone:
     def precise(self) -> bool:
         """Whether two ways to compute one thing agree closely enough to stand in for each other."""
         return self.world.dtype == torch.float32 and not self.quantised
+
+    @property
+    def lean(self) -> bool:
+        """The plain layout keeps the model's own layers, so the probe and the tests hold ours to those."""
+        return self.shared and self.precise and not self.full and not self.world.sharded
 
     @property
     def tokens(self) -> list[int]:

@@ -9,9 +9,10 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy, linear
 from torch.utils.checkpoint import checkpoint
 
-from pipeline.models import kernels
+from pipeline.models import kernels, lean
 
 CHUNK = {"cpu": 1 << 23, "cuda": 1 << 27}  # logits held at once
+STREAMED = 1 << 21  # the same, where the vocabulary is what is cut
 
 
 class Head:
@@ -35,7 +36,8 @@ class Head:
 
     def __call__(self, hidden: Tensor, row_logits: Tensor | None = None, tokens: Sequence[int] = ()) -> Tensor:
         """[N, H] to logits [N, V], in which the columns of `tokens` come from `row_logits`."""
-        logits = linear(hidden, self.layer.weight, self.layer.bias)
+        weight, bias = self.layer.weight, self.layer.bias
+        logits = lean.product(hidden, weight) if bias is None else linear(hidden, weight, bias)
         if row_logits is not None:
             logits = self.replace(logits, row_logits, tokens)
         if self.scale != 1:
@@ -46,6 +48,10 @@ class Head:
         self, hidden: Tensor, row_logits: Tensor, tokens: Sequence[int], targets: Tensor, temperature: float
     ) -> Tensor:
         """log p(targets [N] | hidden [N, H]), as fp32 [N]."""
+        weight = self.layer.weight
+        if weight.is_cpu and weight.dtype == torch.float32 and not weight.requires_grad and not self.softcap:
+            with torch.autocast("cpu", enabled=False):
+                return self.streamed(hidden.float(), row_logits.float(), tokens, targets, self.scale / temperature)
 
         def direct(hidden: Tensor, row_logits: Tensor, targets: Tensor) -> Tensor:
             return self.picked(self(hidden, row_logits, tokens), targets, temperature)
@@ -68,6 +74,31 @@ class Head:
         size = max(64, CHUNK[hidden.device.type] // len(self.layer.weight))
         chunks = zip(hidden.split(size), row_logits.split(size), targets.split(size), strict=True)
         return torch.cat([(method if torch.is_grad_enabled() else direct)(*chunk) for chunk in chunks])
+
+    def streamed(
+        self, hidden: Tensor, row_logits: Tensor, tokens: Sequence[int], targets: Tensor, scale: float
+    ) -> Tensor:
+        """All rows meet one slice of the vocabulary at a time, so products are large and logits stay in the cache."""
+        weight, queries = self.layer.weight, hidden * scale
+        bias = weight.new_zeros(len(weight)) if self.layer.bias is None else self.layer.bias * scale
+        replaced = row_logits * scale + bias[list(tokens)]
+        chosen = (queries * weight[targets]).sum(1) + bias[targets]
+        matches = targets[:, None] == targets.new_tensor(tokens)
+        chosen = torch.where(matches.any(1), (replaced * matches).sum(1), chosen)
+        bias[list(tokens)] = -torch.inf
+        # The gradient of a log-sum-exp is the mean of the head's rows under the softmax, which is summed on the way.
+        with torch.no_grad():
+            top, total = torch.full((len(hidden), 1), -1e30), torch.zeros(len(hidden), 1)
+            slope, size = torch.zeros_like(hidden), max(64, STREAMED // len(hidden))
+            for rows, own in zip(weight.split(size), bias.split(size), strict=True):
+                logits = (queries @ rows.T).add_(own)
+                earlier, top = top, torch.maximum(top, logits.amax(1, keepdim=True))
+                kept, odds = (earlier - top).exp_(), logits.sub_(top).exp_()
+                total.mul_(kept).add_(odds.sum(1, keepdim=True))
+                if hidden.requires_grad:
+                    slope.mul_(kept).addmm_(odds, rows)
+        rest = top + total.log() + ((queries - queries.detach()) * slope / total).sum(1, keepdim=True)
+        return chosen - torch.cat([rest, replaced], 1).logsumexp(1)
 
 
 def picked(logits: Tensor, targets: Tensor, temperature: float) -> Tensor:

@@ -5,10 +5,12 @@
 computed once and nothing is padded. A token's position is its depth, and it attends to its ancestors.
 """
 
+from bisect import bisect
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cache, partial
 from itertools import pairwise
+from statistics import fmean
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -205,13 +207,30 @@ def micro_batches(
 ) -> Iterator[list[T]]:
     """Cut items, in order, into runs of at most `budget` tokens. An item is never split."""
     batch: list[T] = []
-    held: list[Tokens] = []
+    held: list[Tokens] = []  # in sorted order, where a sequence shares most with its neighbours
+    size = 0
     for item in items:
         own = sequences(item)
-        if batch and cost([*held, *own], shared) > budget:
+        for sequence in own:
+            held.insert(place := bisect(held, sequence), sequence)
+            neighbours = held[max(0, place - 1) : place] + held[place + 1 : place + 2]
+            size += len(sequence) - max((common_length(sequence, other) for other in neighbours), default=0)
+        if batch and (size if shared else cost(held, shared)) > budget:
             yield batch
-            batch, held = [], []
+            batch, held, size = [], sorted(own), tree_size(own)
         batch.append(item)
-        held += own
     if batch:
         yield batch
+
+
+def even_batches(
+    items: Sequence[T], sequences: Callable[[T], Sequence[Tokens]], budget: int, shared: bool
+) -> list[list[T]]:
+    """As few runs, but of like size: a small last one is slow, and the largest sets the peak memory."""
+    full = list(micro_batches(items, sequences, budget, shared))
+    if len(full) < 2:
+        return full
+    mean = fmean(cost([each for item in batch for each in sequences(item)], shared) for batch in full)
+    lower = [int(mean * slack) for slack in (1.05, 1.15) if mean * slack < budget]
+    tries = (list(micro_batches(items, sequences, each, shared)) for each in lower)
+    return next((batches for batches in tries if len(batches) == len(full)), full)

@@ -6,6 +6,7 @@ import platform
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,11 +14,12 @@ import psutil
 import torch
 
 # Past these, a larger pass is no faster.
-BUDGET = {"cpu": 1024, "cuda": 16384}
+BUDGET = {"cpu": 768, "cuda": 16384}
 DECODING_ROWS = {"cpu": 64, "cuda": 512}
 HEADROOM = 0.7  # of the free memory; the rest covers logits, fragmentation and what the estimate misses
 LOGITS = {"cpu": 150e6, "cuda": 2.5e9}  # bytes for one of the head's chunks, at 18 for each logit and its gradients
 SMALLER_WEIGHTS = "Use --quantize 4bit, or --shard over more GPUs; with --full, --optimizer adamw8bit or LoRA instead."
+KEEPING = ContextVar("keeping pages", default=False)
 EXHAUSTED = ("can't allocate memory", "CUDA error: out of memory", "CUBLAS_STATUS_ALLOC_FAILED")
 
 
@@ -79,15 +81,17 @@ def free_bytes(device: torch.device, held: int) -> int:
 @contextmanager
 def keeping_pages(device: torch.device) -> Iterator[None]:
     """glibc gives a pass's activations back to the system, and the next pass faults every page in again."""
-    if device.type != "cpu" or platform.libc_ver()[0] != "glibc":
+    if device.type != "cpu" or platform.libc_ver()[0] != "glibc" or KEEPING.get():
         yield
         return
     libc, trim_threshold, mmap_threshold = ctypes.CDLL(None), -1, -3
     libc.mallopt(mmap_threshold, 32 << 20)  # this and the 64 MiB below are where glibc's own adaptation ends
     libc.mallopt(trim_threshold, -1)
+    outermost = KEEPING.set(True)
     try:
         yield
     finally:
+        KEEPING.reset(outermost)
         libc.mallopt(trim_threshold, 64 << 20)
         libc.malloc_trim(0)
 

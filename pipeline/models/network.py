@@ -82,7 +82,7 @@ class Network:
     def passes(self, items: Sequence[T], sequences: Callable[[T], Sequence[Tokens]]) -> Iterator[list[T]]:
         """This process's items in micro-batches. Make exactly one pass, of the same kind, for each."""
         with self.backbone.in_step(self.idle):
-            yield from layouts.micro_batches(items, sequences, self.backbone.plan.token_budget, self.backbone.shared)
+            yield from layouts.even_batches(items, sequences, self.backbone.plan.token_budget, self.backbone.shared)
 
     def costs(self, items: Sequence[T], sequences: Callable[[T], Sequence[Tokens]]) -> list[int]:
         return [layouts.cost(sequences(item), self.backbone.shared) for item in items]

@@ -1,7 +1,9 @@
 """Drawing responses. Each sample has a seed of its own, so it does not depend on its batch or its process."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cache
 from itertools import groupby
 from typing import Any, NamedTuple
 
@@ -43,7 +45,7 @@ def sample(
     def work(mine: list[Request]) -> list[list[Sample]]:
         rows = [(request.prompt, seed) for request in mine for seed in request.seeds]
         samples: list[Sample] = []
-        with backbone.in_step(network.idle), network.active():
+        with backbone.in_step(network.idle), network.active(), memory.keeping_pages(backbone.world.device):
             for batch in batches(network, rows, decoding):
                 drawing = Drawing([seed for _, seed in batch], decoding, backbone.world.device, watch)
                 (decode_shared if backbone.shared else decode_plain)(network, [prompt for prompt, _ in batch], drawing)
@@ -65,6 +67,26 @@ def batches(network: Network, rows: list[tuple[Tokens, int]], decoding: Decoding
         yield from ([run[index] for index in part] for part in np.array_split(range(len(run)), -(-len(run) // size)))
 
 
+@cache
+def block_size(vocabulary: int) -> int:
+    return max(size for size in range(1, math.isqrt(vocabulary) + 1) if vocabulary % size == 0)
+
+
+def invert(weights: Tensor, points: Tensor) -> Tensor:
+    """Where the running share of weights [N, V] passes points [N]: first the block, then the token within it."""
+
+    def search(weights: Tensor, points: Tensor) -> tuple[Tensor, Tensor]:
+        ends = weights.double().cumsum(-1).contiguous()
+        points = points.clamp(0, 1 - 1e-12) * ends[:, -1:]
+        found = torch.searchsorted(ends, points, right=True).clamp_(max=ends.shape[1] - 1)
+        return found, 1 - (ends.gather(1, found) - points) / weights.gather(1, found)
+
+    size = block_size(weights.shape[1])
+    block, within = search(weights.unflatten(1, (-1, size)).sum(-1), points.double()[:, None])
+    members = block * size + torch.arange(size, device=weights.device)
+    return (block * size + search(weights.gather(1, members), within)[0])[:, 0]
+
+
 class Drawing:
     """Turns logits into tokens by inverting their distribution at numbers drawn beforehand."""
 
@@ -82,28 +104,23 @@ class Drawing:
         return len(tokens) == self.decoding.max_new_tokens or (bool(tokens) and tokens[-1] in self.decoding.stop_tokens)
 
     def choose(self, logits: Tensor, rows: list[int]) -> Tensor:
-        """logits [len(rows), V] to the next tokens, which join those rows' samples."""
-        logprobs = (logits.float() / (self.decoding.temperature or 1)).log_softmax(-1)
-        if self.decoding.temperature == 0:
-            tokens = logprobs.argmax(-1, keepdim=True)
-        else:
-            weights = logprobs.exp()
-            if self.decoding.top_p < 1:
-                ordered, order = weights.sort(descending=True)
-                weights.scatter_(1, order, ordered * (ordered.cumsum(-1) - ordered < self.decoding.top_p))
-            cumulative = weights.cumsum(-1)
-            points = self.draws[rows, self.step, None] * cumulative[:, -1:]
-            tokens = torch.searchsorted(cumulative, points, right=True).clamp_(max=logits.shape[1] - 1)
-        for row, token, logprob in zip(
-            rows, tokens[:, 0].tolist(), logprobs.gather(1, tokens)[:, 0].tolist(), strict=True
-        ):
+        """logits [len(rows), V] to the next tokens, which join those rows' samples. The logits are used up."""
+        weights = logits.float().div_(self.decoding.temperature or 1)
+        weights.sub_(weights.amax(-1, keepdim=True)).exp_()
+        total = weights.sum(-1)
+        if self.decoding.top_p < 1:
+            ordered, order = weights.sort(descending=True)
+            weights.scatter_(1, order, ordered * (ordered.cumsum(-1) - ordered < self.decoding.top_p * total[:, None]))
+        tokens = invert(weights, self.draws[rows, self.step]) if self.decoding.temperature else weights.argmax(-1)
+        logprobs = (weights.gather(1, tokens[:, None])[:, 0] / total).log()
+        for row, token, logprob in zip(rows, tokens.tolist(), logprobs.tolist(), strict=True):
             if not self.done(row):
                 self.samples[row].tokens.append(token)
                 self.samples[row].logprobs.append(logprob)
         self.step += 1
         if self.watch:
             self.watch(self.samples[0].tokens)
-        return tokens[:, 0]
+        return tokens
 
 
 class Cache:
@@ -162,11 +179,11 @@ class Cache:
 def decode_shared(network: Network, prompts: list[Tokens], drawing: Drawing) -> None:
     backbone, device = network.backbone, network.backbone.world.device
     assert backbone.head
-    cache = Cache(torch.tensor([len(prompt) for prompt in prompts], device=device), drawing.decoding.max_new_tokens)
+    held = Cache(torch.tensor([len(prompt) for prompt in prompts], device=device), drawing.decoding.max_new_tokens)
     rows, states = list(range(len(prompts))), []
     for part in layouts.micro_batches(rows, lambda row: [prompts[row]], backbone.plan.token_budget, shared=True):
         tree = Tree.of([prompts[row] for row in part])
-        inputs = tree.inputs(device) | {"attend": cache.filling(tree, part, tree.paths)}
+        inputs = tree.inputs(device) | {"attend": held.filling(tree, part, tree.paths)}
         states.append(backbone.body(**inputs, use_cache=False)[0][0, [path[-1] for path in tree.paths]])
     hidden = torch.cat(states)
     while True:
@@ -177,14 +194,12 @@ def decode_shared(network: Network, prompts: list[Tokens], drawing: Drawing) -> 
         if len(going) < len(rows):  # the last rows fill the gaps, so few are copied
             spare, staying = iter(reversed(going)), set(going)
             places = [place if place in staying else next(spare) for place in range(len(going))]
-            cache.keep(places)
+            held.keep(places)
             rows, tokens = [rows[place] for place in places], tokens[places]
-        positions = (cache.column - cache.starts)[:, None]
-        hidden = backbone.body(input_ids=tokens[:, None], position_ids=positions, attend=cache.attend, use_cache=False)[
-            0
-        ]
-        hidden = hidden[:, 0]
-        cache.advance()
+        positions = (held.column - held.starts)[:, None]
+        inputs = {"input_ids": tokens[:, None], "position_ids": positions, "attend": held.attend}
+        hidden = backbone.body(**inputs, use_cache=False)[0][:, 0]
+        held.advance()
 
 
 def decode_plain(network: Network, prompts: list[Tokens], drawing: Drawing) -> None:

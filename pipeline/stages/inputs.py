@@ -86,7 +86,8 @@ def claimed(workspace: Workspace, inputs: Sequence[Origin], world: World) -> Ite
             say(f"{found.path} is finished already, with these settings and inputs.")
         elif world.any(not (found / RUN).exists()):
             raise UserError(f"Not every process sees {found}. Put --out on a file system that all nodes share.")
-        yield found
+        with memory.keeping_pages(world.device):
+            yield found
     except OSError as error:
         if error.errno is None:
             raise

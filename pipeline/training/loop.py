@@ -124,7 +124,6 @@ def train(method: Method, corpus: Corpus, settings: TrainingSettings, folder: Pa
         recording(folder, settings, done, world.is_main) as log,
         progress(settings.stage, total, done) as advance,
         deferred_signals(world) as received,
-        memory.keeping_pages(world.device),
     ):
         while done < total and not method.state.get("stopped"):
             done, started = done + 1, time.perf_counter()

@@ -45,6 +45,10 @@ PLAIN = {
 def pair(folder, family, **hardware):
     """Our network with a random adapter, and the same as PEFT loads it from our files."""
     base = tiny.save_model(folder / "base", family, **(SHARED | PLAIN)[family])
+    model = AutoModelForCausalLM.from_pretrained(base)
+    for weight in model.parameters():  # norms start at one and biases at zero, which would hide their absence
+        weight.data += 0.2 * torch.randn_like(weight) * (weight.ndim == 1)
+    model.save_pretrained(base)
     settings = SftSettings(model=str(base), data="unused", out=folder, lora_rank=2, device="cpu", **hardware)
     origin = locate(str(base))
     network = Loader(settings, World(settings)).trainable(origin, settings, origin.chat())

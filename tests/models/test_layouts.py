@@ -42,6 +42,7 @@ def assert_equals_stock(network, stock):
 def small_blocks(monkeypatch):
     monkeypatch.setitem(layouts.BLOCK, "cpu", 7)
     monkeypatch.setitem(head.CHUNK, "cpu", 1)
+    monkeypatch.setattr(head, "STREAMED", 1)
 
 
 @pytest.mark.parametrize("family", layouts.EXACT_MODELS)
@@ -83,6 +84,12 @@ def test_a_prompt_is_held_once_and_nothing_is_padded():
     assert tree.tokens.tolist() == [1, 2, 3, 4, 5, 7]
     assert tree.depths.tolist() == [0, 1, 2, 3, 2, 0]
     assert [path.tolist() for path in tree.paths] == [[0, 1, 2, 3], [5], [0, 1, 4]]
+
+
+def test_passes_are_evened_out_where_that_takes_no_more_of_them():
+    groups = [[[number] * 10] for number in range(12)]
+    assert [len(batch) for batch in layouts.micro_batches(groups, lambda group: group, 100, True)] == [10, 2]
+    assert layouts.even_batches(groups, lambda group: group, 100, True) == [groups[:6], groups[6:]]
 
 
 @pytest.mark.parametrize("shared", [True, False])
