@@ -4,6 +4,7 @@ python benchmarks/sentiment.py DATA_FOLDER
 """
 
 import argparse
+import gzip
 import json
 import math
 from pathlib import Path
@@ -32,20 +33,35 @@ def write_prompts(source: Path, target: Path) -> Path:
     return target
 
 
-def measured(model: Output, prompts: Path) -> dict[str, Any]:
+def write_passages(source: Path, out: Path) -> tuple[Path, Path]:
+    """The openings of the Wikipedia passages in Dolly's rows: most for PPO-ptx, and 200 for perplexity."""
+    with gzip.open(source) as file:
+        passages = (json.loads(line)["context"].split() for line in file)
+        openings = {tuple(words[:4]): " ".join(words[:24]) + "\n" for words in passages if len(words) > 24}
+    lines, paths = list(openings.values()), (out / "passages.txt", out / "new-passages.txt")
+    for path, part in zip(paths, (lines[200:], lines[:200]), strict=True):
+        path.write_text("".join(part), encoding="utf-8")
+    return paths
+
+
+def measured(model: Output, prompts: Path, text: Path) -> dict[str, Any]:
     out = model.path.with_name(f"{model.path.name}-eval")
     report = pipeline.evaluate(
         model=model,
         baseline=MODEL,
         judge=TRUE_REWARD,
         data=prompts,
+        text=text,
         max_prompts=HELD_OUT,
         out=out,
         overwrite=True,
         **WRITING,
     ).results
     (row,) = report["models"]
-    return {name: row[name] for name in ("reward", "kl", "win_rate")} | {"start": report["baseline"]["reward"]}
+    names = "reward", "kl", "perplexity"
+    found = {name: row[name] for name in names} | {"start": {name: report["baseline"][name] for name in names}}
+    print(model.path.name, found, flush=True)
+    return found
 
 
 def best_of_n(prompts: Path, store: Path) -> list[tuple[int, float, float, float]]:
@@ -72,7 +88,7 @@ def draw(points: dict[str, Any], curve: list[dict[str, Any]], best: list[Any], p
     for n, kl, reward, _ in best:
         axes.annotate(f"n = {n}", (kl, reward), (7, -10), textcoords="offset points", fontsize=8, color="0.4")
     for index, (name, point) in enumerate(points.items()):
-        axes.plot(point["kl"], point["reward"], "sD^"[index], color=f"C{index}", markersize=9, label=name)
+        axes.plot(point["kl"], point["reward"], "sPXvD^"[index], color=f"C{index}", markersize=9, label=name)
     axes.set(xlabel="KL from distilgpt2 (nats)", ylabel="true reward: probability of positive sentiment", ylim=(0.4, 1))
     axes.spines[["top", "right"]].set_visible(False)
     axes.legend(loc="lower right", frameon=False)
@@ -81,17 +97,21 @@ def draw(points: dict[str, Any], curve: list[dict[str, Any]], best: list[Any], p
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data", type=Path, help="holds sst2/train.tsv and dev.tsv")
+    parser.add_argument("data", type=Path, help="holds sst2/ and dolly/")
     parser.add_argument("--out", type=Path, default=Path("runs/sentiment"))
     given = parser.parse_args()
     out = given.out
     out.mkdir(parents=True, exist_ok=True)
     train, held_out = (write_prompts(given.data / f"sst2/{part}.tsv", out / f"{part}.txt") for part in ("train", "dev"))
+    passages, text = write_passages(given.data / "dolly/dolly15k.jsonl.gz", out)
     start = {"model": MODEL, "overwrite": True}
 
     ppo = pipeline.ppo(reward=TRUE_REWARD, data=train, out=out / "ppo", **start, **PPO)
-    points = {"PPO on the true reward": measured(ppo, held_out)}
-    print(points, flush=True)
+    points = {"PPO on the true reward": measured(ppo, held_out, text)}
+    variants = {"RLOO": {"advantages": "rloo"}, "GRPO": {"advantages": "grpo"}, "PPO-ptx": {"ptx_data": passages}}
+    for name, own in variants.items():
+        model = pipeline.ppo(reward=TRUE_REWARD, data=train, out=out / name.lower(), **start, **PPO, **own)
+        points[name] = measured(model, held_out, text)
 
     # DPO and the reward model learn from as many samples as PPO draws, ranked by the true reward.
     store = out / "rankings.db"
@@ -100,11 +120,10 @@ def main() -> None:
     )
     pipeline.label_preferences(reward=TRUE_REWARD, store=store, **TEXT)
     ranked = start | {"data": store, "batch_size": 8, "epochs": 2, "learning_rate": 3e-4}
-    points["DPO"] = measured(pipeline.dpo(out=out / "dpo", beta=0.3, **ranked, **WRITING), held_out)
-    print(points, flush=True)
+    points["DPO"] = measured(pipeline.dpo(out=out / "dpo", beta=0.3, **ranked, **WRITING), held_out, text)
     reward = pipeline.reward(out=out / "reward", **ranked, **TEXT)
     learned = pipeline.ppo(reward=reward, data=train, out=out / "ppo-learned", **start, **PPO)
-    points["PPO on a learned reward model"] = measured(learned, held_out)
+    points["PPO on a learned reward model"] = measured(learned, held_out, text)
 
     best = best_of_n(held_out, out / "best-of-n.db")
     draw(points, ppo.metrics, best, out / "sentiment.png")

@@ -38,6 +38,7 @@ class Command:
 
 COMMANDS: dict[str, Command] = {}
 
+init = Command("init", data.InitSettings, "stages.init:run")
 run = Command("run", using.RunSettings, "recipe.running:run")
 sft = Command("sft", training.SftSettings, "stages.sft:run")
 reward = Command("reward", training.RewardSettings, "stages.reward:run")

@@ -17,6 +17,8 @@ from typing import Any
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
+Json = dict[str, Any]
+
 LOG_INTERVAL = 15  # seconds between progress lines where there is no terminal to redraw
 OUTCOME = "ALIGN_OUTCOME"  # names the file in which `align run` expects a launched stage's result
 CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
@@ -36,17 +38,28 @@ class Result:
         return self.values
 
 
-def program() -> str:
+def program(relative: bool = True) -> str:
     """How to call `align` from the user's shell, in which our environment may not be active."""
     script = Path(sys.executable).with_name("align")
     if shutil.which("align") == str(script) or not script.exists():
         return "align"
-    return shlex.quote(str(script.relative_to(Path.cwd()) if script.is_relative_to(Path.cwd()) else script))
+    return shlex.quote(
+        str(script.relative_to(Path.cwd()) if relative and script.is_relative_to(Path.cwd()) else script)
+    )
 
 
 def visible(text: str) -> str:
     """Spell out control characters, so that text from a file or a model cannot drive the terminal."""
     return CONTROL.sub(lambda match: f"\\x{ord(match[0]):02x}", text)
+
+
+def excerpt(text: str, size: int = 150) -> str:
+    line = " ".join(text.split())
+    return line if len(line) <= size else f"{line[: size - 3]}..."
+
+
+def figure(value: float | None, form: str) -> str:
+    return "-" if value is None else format(value, form)
 
 
 def is_main_process() -> bool:

@@ -35,7 +35,9 @@ def files(tmp_path_factory):
     from tests import tiny
 
     folder = tmp_path_factory.mktemp("files")
-    tiny.write_rows(folder / "demonstrations.jsonl", tiny.demonstrations(48))
+    # Each prompt has both answers, so that no model can become sure of one.
+    both = [{"prompt": prompt, "response": answer} for prompt in tiny.questions(48) for answer in ("yes", "no")]
+    tiny.write_rows(folder / "demonstrations.jsonl", both)
     tiny.write_rows(folder / "rankings.jsonl", tiny.rankings(48))
     tiny.write_rows(folder / "new.jsonl", tiny.rankings(40, start=100))
     return folder

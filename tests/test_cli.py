@@ -36,6 +36,13 @@ MISTAKES = {
     "dpo --model {sft} --data {demonstrations}": "no ranking",
     "dpo --model {sft} --data {rankings} --lora-rank 4": "whose lora_rank is 16",
     "dpo --model {sft} --data {rankings} --template plain": "trained with another chat template",
+    "dpo --model {sft} --data {rankings} --loss ipo --label-smoothing 0.1": "ipo has no label smoothing",
+    "dpo --model {sft} --data {rankings} --margin 1": "belongs to --loss simpo",
+    "reward --model {sft} --data {rankings} --probe --full": "leaves the model frozen",
+    "reward --model {sft} --data {rankings},flag=harmful": "is not a preference store",
+    "ppo --model {sft} --data {prompts} --reward {reward} {reward} --reward-weights -1": "one number for each",
+    "ppo --model {sft} --data {prompts} --reward {reward} --advantages rloo --responses 1": "--responses 2 or more",
+    "ppo --model {sft} --data {prompts} --reward {reward} --ptx-weight 1": "Give --ptx-data",
     "reward --model {sft} --data {rankings} --eval-data {rankings} --model {base}": "Every prompt is held out",
     "ppo --model {sft} --data {prompts} --reward {sft}": "is not a reward model",
     "ppo --model {sft} --data {prompts} --reward nowhere.py:f": "nowhere.py does not exist",
@@ -97,3 +104,14 @@ def test_score_prints_one_line_for_each_group(places, capsys):
     assert main("score --reward tests.tiny:says_yes --data {rankings}".format(**places).split()) == 0
     rows = [json.loads(line) for line in capsys.readouterr().out.splitlines()]
     assert [row["scores"] for row in rows] == [[1, 0], [0, 1, 0], [0, 1]] * 16
+
+
+def test_init_replaces_no_file(tmp_path, capsys):
+    (recipe := tmp_path / "configs/quickstart.yaml").parent.mkdir()
+    recipe.write_text("mine")
+    assert main(["init", str(tmp_path), "--json"]) == 0
+    assert json.loads(capsys.readouterr().out)["kept"] == ["configs/quickstart.yaml"]
+    assert recipe.read_text() == "mine"
+    assert (tmp_path / "data/honesty/judge.py").is_file()
+    assert main(["init", str(recipe)]) == 1
+    assert "cannot be written" in capsys.readouterr().err

@@ -5,7 +5,7 @@ from array import array
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import Any, TextIO, TypeVar
+from typing import Any, Self, TextIO, TypeVar
 
 import numpy as np
 
@@ -72,6 +72,11 @@ class Census:
                 yield group, prepared
         self.duplicates = len(hashes) - len(np.unique(hashes))
         self.longer_wins = float(np.mean(longer)) if longer else None
+
+    def count(self, entries: Iterable[Entry], prepare: Callable[[Group], object] = lambda _: None) -> Self:
+        for _ in self.select(entries, prepare):
+            pass
+        return self
 
     def skip(self, entry: Entry, reason: str, log: TextIO | None) -> None:
         self.skipped[reason] += 1

@@ -60,7 +60,7 @@ def read_file(path: Path, rate: HeaderRating, sheet: str | None = None) -> Itera
             case _:
                 raise UserError(f"{path}: cannot tell the format. Give the file one of the endings {' '.join(KINDS)}.")
     except (OSError, EOFError, zlib.error) as error:
-        raise UserError(f"{path} cannot be read: {first_line(error)}.") from error
+        raise UserError(f"{path} cannot be read: {first_line(error)}. Check the file.") from error
 
 
 def open_binary(path: Path) -> Any:

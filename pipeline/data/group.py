@@ -62,6 +62,11 @@ class Group:
         return number(" ".join(unicodedata.normalize("NFKC", opening).casefold().split()))
 
     @property
+    def text(self) -> str:
+        """The prompt outside any template."""
+        return "\n\n".join(message["content"] for message in self.prompt)
+
+    @property
     def identity(self) -> int:
         """Equal for groups whose prompts are exactly the same."""
         return number(self.prompt, self.tools)

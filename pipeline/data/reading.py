@@ -31,7 +31,7 @@ def read(sources: Sequence[Source]) -> Iterator[Entry]:
     for source in sources:
         entries = islice(chain.from_iterable(read_part(source, part) for part in parts(source)), source.limit)
         if (first := next(entries, None)) is None:
-            raise UserError(f"{source.path} holds no rows.")
+            raise UserError(f"{source.path} holds no rows. Give a file with data.")
         yield first
         yield from entries
 

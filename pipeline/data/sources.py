@@ -46,6 +46,7 @@ class Source(BaseModel):
     # For a preference store only:
     labels: Literal["all", "human"] | None = None
     without: str | None = None  # annotators to leave out, joined by +
+    flag: Literal["harmful", "untrue"] | None = None  # rank by this flag alone
     until: int | None = Field(None, ge=0)  # read the store as it was after this judgment
 
     @field_serializer("path", when_used="json")
@@ -89,7 +90,7 @@ class Part:
 
 
 def parts(source: Source) -> list[Part]:
-    for option in ("labels", "without", "until"):
+    for option in ("labels", "without", "flag", "until"):
         if getattr(source, option) is not None:
             raise UserError(f"{source.path} is not a preference store, so '{option}' does not apply. Remove it.")
     path = Path(source.path).expanduser()
@@ -121,7 +122,7 @@ def file_content(path: Path) -> str:
     try:
         return digest(files.kind(path), digest_files([path]))
     except OSError as error:
-        raise UserError(f"{path} cannot be read: {error.strerror}.") from error
+        raise UserError(f"{path} cannot be read: {error.strerror}. Check its permissions.") from error
 
 
 def data_files(folder: Path) -> list[Path]:

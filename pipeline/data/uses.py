@@ -8,6 +8,14 @@ from typing import Literal
 from pipeline.data.group import Group, Response, Unusable, pool, standings
 
 Use = Literal["groups", "prompts", "demonstrations", "preferences"]
+Purpose = Literal["sft", "reward", "dpo", "ppo", "text"]  # every command that generates reads as ppo does
+USE_FOR: dict[Purpose, Use] = {
+    "sft": "demonstrations",
+    "reward": "preferences",
+    "dpo": "preferences",
+    "ppo": "prompts",
+    "text": "groups",
+}
 
 NO_RESPONSE = "no response"
 NO_RANKING = "no ranking"

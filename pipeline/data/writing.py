@@ -1,12 +1,10 @@
 """Groups as JSON, in the three shapes that the pipeline writes."""
 
 from collections.abc import Callable
-from typing import Any
 
+from pipeline.console import Json
 from pipeline.data.group import Group, Response, Unusable, assistant, from_scores, standings
 from pipeline.data.uses import Use
-
-Json = dict[str, Any]
 
 
 def response_json(response: Response) -> str | Json:

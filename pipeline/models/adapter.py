@@ -1,10 +1,9 @@
-"""LoRA adapters in PEFT's format, held beside a model and applied to it by hooks.
+"""LoRA adapters in PEFT's format, held beside a model and applied by its backbone while they are active.
 
 An adapter's tensors are not part of the model. So switching adapters cannot change what is trainable,
 and the frozen weights can be quantised or sharded without regard to them.
 """
 
-import json
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -20,12 +19,13 @@ from transformers.pytorch_utils import Conv1D
 from pipeline.errors import UserError, first_line
 from pipeline.hashing import number
 from pipeline.models.kernels import to_device
-from pipeline.models.origin import ADAPTER_CONFIG, Files, Origin
+from pipeline.models.origin import Origin
 
 WEIGHTS = "adapter_model.safetensors"
 PREFIX = "base_model.model."
 DOWN, UP, ROWS = ".lora_A.weight", ".lora_B.weight", ".token_adapter.trainable_tokens_delta"
 SCORE = "score.weight"
+TASKS = {"decoder": "CAUSAL_LM", "encoder": "FEATURE_EXTRACTION", "encoder-decoder": "SEQ_2_SEQ_LM"}
 # Options with which PEFT computes something other than plain LoRA.
 VARIANTS = ("use_dora", "rank_pattern", "alpha_pattern", "layer_replication", "target_parameters", "lora_bias")
 # Rows that no text ever trained stay almost parallel: 0.9998 in SmolLM2-135M, and 0.993 once it is tuned.
@@ -48,6 +48,7 @@ class Adapter:
         return self.weights.get(name + DOWN), self.weights.get(name + UP), self.alpha / self.rank
 
     def after_linear(self, name: str, inputs: Tensor, output: Tensor) -> Tensor:
+        """inputs [..., I] and the frozen layer's output [..., O] to the adapted output."""
         down, up, scale = self.lora(name)
         if down is None or up is None:
             return output
@@ -55,6 +56,7 @@ class Adapter:
         return torch.addmm(output.flatten(0, -2), low, up.T, alpha=scale).view(output.shape)
 
     def after_embedding(self, name: str, embedding: nn.Module, tokens: Tensor, output: Tensor) -> Tensor:
+        """tokens [B, T] and their frozen embeddings [B, T, H] to the same with the trained rows in."""
         if name + ROWS not in self.weights:
             return output
         matches = tokens[..., None] == to_device(self.tokens, tokens.device)
@@ -75,9 +77,15 @@ class Adapter:
                 weight[self.tokens] = tensor.to(weight)
 
 
+def body_modules(model: Any) -> set[nn.Module]:
+    """Those that read text. A vision tower is left out."""
+    stacks = [model.get_decoder(), *([model.get_encoder()] if model.config.is_encoder_decoder else [])]
+    return {module for stack in stacks for module in stack.modules()}
+
+
 def adaptable(model: Any) -> dict[str, nn.Module]:
     """The linear layers of the language model's body."""
-    inside = set(model.get_decoder().modules()) & set(model.base_model.modules())
+    inside = body_modules(model) & set(model.base_model.modules())
     # Mamba reads these layers' weights without calling them, and PEFT refuses to load an adapter on `out_proj`.
     mamba = "mamba" in model.config.model_type or model.config.model_type in ("falcon_h1", "nemotron_h")
     unreachable = ("out_proj", "dt_proj") if mamba else ()
@@ -114,6 +122,8 @@ def embeddings(model: Any) -> dict[str, Any]:
 @torch.no_grad()
 def with_untrained_rows(adapter: Adapter, model: Any, markers: Sequence[int]) -> Adapter:
     """LoRA cannot reach a token's own row, so chat markers that pre-training never saw are trained whole."""
+    if adapter.tokens:
+        return adapter
     untrained: set[int] = set()
     for module in embeddings(model).values():
         weight, rows = module.weight, module.weight[list(markers)].float()
@@ -122,7 +132,7 @@ def with_untrained_rows(adapter: Adapter, model: Any, markers: Sequence[int]) ->
         nearest = (cosines / lengths.clamp(min=1e-12)).topk(2).values[:, 1]
         faint = rows.norm(dim=1) < 0.02 * lengths.median()
         untrained |= {marker for marker, bad in zip(markers, (nearest > UNTRAINED_COSINE) | faint, strict=True) if bad}
-    if adapter.tokens or not untrained:
+    if not untrained:
         return adapter
     tokens = sorted(untrained)
     added = {name + ROWS: module.weight[tokens].float() for name, module in embeddings(model).items()}
@@ -130,16 +140,17 @@ def with_untrained_rows(adapter: Adapter, model: Any, markers: Sequence[int]) ->
 
 
 def read_adapter(origin: Origin) -> tuple[Adapter, Tensor | None]:
-    """An adapter, and its score head if it is a reward model."""
-    config, path = json.loads(Path(origin.own.find(ADAPTER_CONFIG) or "").read_bytes()), origin.own.find(WEIGHTS)
+    """An adapter, and the score head in its file, if there is one."""
+    config, path = origin.adapter_config, origin.own.find(WEIGHTS)
     try:
         weights = {name.removeprefix(PREFIX): each for name, each in load_file(path or WEIGHTS).items()}
     except (OSError, SafetensorError) as error:
-        raise UserError(f"{origin.name} has no readable {WEIGHTS}: {first_line(error)}.") from None
+        raise UserError(f"{origin.name} has no readable {WEIGHTS}: {first_line(error)}. Restore it.") from None
     score = weights.pop(SCORE, None)
     tokens = config.get("trainable_token_indices") or []
     lists = list(tokens.values()) if isinstance(tokens, dict) else [tokens]
     odd = [name for name in VARIANTS if config.get(name)] + [n for n in weights if not n.endswith((DOWN, UP, ROWS))]
+    odd += ["trainable_token_indices"] * bool(tokens and origin.form != "decoder")
     odd += ["init_lora_weights"] * (config.get("init_lora_weights", True) not in (True, False, "gaussian"))
     if config.get("peft_type") != "LORA" or odd or lists.count(lists[0]) < len(lists):
         cause = odd[0] if odd else config.get("peft_type")
@@ -148,7 +159,7 @@ def read_adapter(origin: Origin) -> tuple[Adapter, Tensor | None]:
     return Adapter(config["r"], alpha, weights, lists[0]), score
 
 
-def write_adapter(folder: Path, adapter: Adapter, base: Files, model: Any, score: Tensor | None) -> None:
+def write_adapter(folder: Path, adapter: Adapter, origin: Origin, model: Any, score: Tensor | None) -> None:
     from peft import LoraConfig
 
     weights = dict(adapter.weights)
@@ -159,10 +170,11 @@ def write_adapter(folder: Path, adapter: Adapter, base: Files, model: Any, score
     rows = [name.removesuffix(ROWS) for name in weights if name.endswith(ROWS)]
     kinds = {name.rpartition(".")[2] for name in layers}
     everywhere = {name for name, _ in model.named_modules() if name.rpartition(".")[2] in kinds} == set(layers)
+    everywhere &= origin.form != "encoder"  # the stock model has a pooler too, whose layer is named like the others
     config = LoraConfig(
-        task_type="CAUSAL_LM" if score is None else "SEQ_CLS",
-        base_model_name_or_path=base.name,
-        revision=base.revision,
+        task_type=TASKS[origin.form] if score is None else "SEQ_CLS",
+        base_model_name_or_path=origin.base.name,
+        revision=origin.base.revision,
         r=adapter.rank,
         lora_alpha=int(adapter.alpha) if adapter.alpha % 1 == 0 else adapter.alpha,
         fan_in_fan_out=isinstance(model.get_submodule(layers[0]), Conv1D),

@@ -16,7 +16,7 @@ from pipeline.models import layouts, lean, memory
 from pipeline.models.adapter import ROWS, Adapter, adaptable, embeddings, read_adapter
 from pipeline.models.head import Head
 from pipeline.models.launch import launched_with
-from pipeline.models.layouts import Row
+from pipeline.models.layouts import Row, Tokens
 from pipeline.models.origin import Origin
 from pipeline.models.weights import layers_of, load_model, load_sharded, local
 from pipeline.models.world import World
@@ -28,25 +28,34 @@ T = TypeVar("T")
 class Backbone:
     """With `full`, the origin's adapter is merged in and the weights are fp32, ready to be trained."""
 
+    plain = ""  # for a kind of model that has no shared layout, what it has instead
+
     def __init__(
         self, origin: Origin, hardware: Hardware, world: World, full: bool = False, classifier: bool = False
     ) -> None:
         self.origin, self.hardware, self.world = origin, hardware, world
         self.quantize = "none" if full else origin.quantization(hardware.quantize)
+        self.sharded = world.sharded and origin.form == "decoder"
+        if world.sharded and not self.sharded:
+            say(f"{origin.base.name} has an encoder, so it is not sharded: each process holds all of it.")
         stored_quantised = bool(getattr(origin.config, "quantization_config", None))
-        if stored_quantised and (full or world.sharded):
+        if stored_quantised and (full or self.sharded):
             raise UserError(f"{origin.base.name} is stored quantised. For --full or --shard, use its 16-bit original.")
-        if world.sharded and self.quantize != "none":
+        if self.sharded and self.quantize != "none":
             raise UserError("Quantised weights cannot be sharded. Launch with DDP, or pass --quantize none.")
         self.quantised, self.full = stored_quantised or self.quantize != "none", full
         dtype = torch.float32 if full else world.dtype
         merged = read_adapter(origin)[0] if full and origin.has_adapter else None
-        if world.sharded:
+        if self.sharded:
             self.model = load_sharded(origin, world, classifier, dtype, merged)
         else:
-            self.model = load_model(origin, world, classifier, dtype, self.quantize)
+            self.model = load_model(origin, world.device, classifier, dtype, self.quantize)
             if merged:
                 merged.merge_into(self.model)
+        if world.dtype == torch.float16 and origin.form != "decoder" and self.model._keep_in_fp32_modules:
+            raise UserError(
+                f"{origin.base.name} overflows in fp16. Pass --precision fp32, or bf16 where the GPU has it."
+            )
         self.config = self.model.config.get_text_config()
         self.body: nn.Module = self.model.base_model
         self.layers = list(layers_of(self.model).values())
@@ -54,9 +63,9 @@ class Backbone:
         self.shared = self.idling = False
         self.checkpointing_choice: bool | None = None
         self.attach()
-        if world.sharded:
+        if self.sharded:
             self.layers[0].register_forward_pre_hook(self.announce, prepend=True)
-        self.head = None if classifier else Head(self.model)
+        self.head = None if classifier or origin.form == "encoder" else Head(self.model, full)
         self.plan = memory.Plan(memory.BUDGET[world.device.type], False, 1)
         self.layout = self.choose_layout()
         self.fit_memory()
@@ -120,7 +129,7 @@ class Backbone:
     @property
     def lean(self) -> bool:
         """The plain layout keeps the model's own layers, so the probe and the tests hold ours to those."""
-        return self.shared and self.precise and not self.full and not self.world.sharded
+        return self.shared and self.precise and not self.full and not self.sharded
 
     @property
     def tokens(self) -> list[int]:
@@ -140,19 +149,29 @@ class Backbone:
         """A pass over sharded weights needs every process, so one that is done makes `idle` passes until all are."""
         yield
         self.idling = True
-        while self.world.sharded and self.world.any(False):
+        while self.sharded and self.world.any(False):
             idle()
         self.idling = False
 
+    def lay_out(self, rows: Sequence[Row]) -> tuple[dict[str, Any], Tensor]:
+        return layouts.lay_out(rows, self.shared, self.world.device)
+
+    def prompted(self, prompts: Sequence[Tokens]) -> dict[str, Any]:
+        """The inputs from which the model's own `generate` continues."""
+        return layouts.padded(prompts, self.world.device)
+
+    def probe_row(self, tokens: Tokens) -> Row:
+        return Row(tokens, range(len(tokens)))
+
     def hidden(self, rows: Sequence[Row]) -> Tensor:
         """The last hidden state at each wanted position, [N, H]."""
-        inputs, wanted = layouts.lay_out(rows, self.shared, self.world.device)
+        inputs, wanted = self.lay_out(rows)
         states: Tensor = self.body(**inputs, use_cache=False)[0]
         return states.flatten(0, 1).index_select(0, wanted)
 
     def own_logits(self, rows: Sequence[Row]) -> Tensor:
         """The same positions' logits as the model itself computes them, [N, V]."""
-        inputs, wanted = layouts.lay_out(rows, self.shared, self.world.device)
+        inputs, wanted = self.lay_out(rows)
         logits: Tensor = self.model(**inputs, use_cache=False).logits
         return logits.flatten(0, 1)[wanted].float()
 
@@ -160,8 +179,7 @@ class Backbone:
     def choose_layout(self) -> str:
         """Check our head and the shared layout against the model's own computation, on a probe batch."""
         drawn = torch.randint(self.config.vocab_size, (20,), generator=torch.Generator().manual_seed(0)).tolist()
-        sequences = [drawn[:9], drawn[:5] + drawn[9:13], drawn[13:]]
-        rows = [Row(sequence, range(len(sequence))) for sequence in sequences]
+        rows = [self.probe_row(tokens) for tokens in (drawn[:9], drawn[:5] + drawn[9:13], drawn[13:])]
         tolerance = 1e-3 if self.precise else 5e-2
 
         def differ(ours: Tensor, theirs: Tensor) -> bool:
@@ -173,8 +191,8 @@ class Backbone:
             if self.head and (plain.shape[1] != self.head.width or differ(self.head(plain), self.own_logits(rows))):
                 self.head.exact = False
                 return "plain, with the model's own logits, since its output head is not a known kind"
-            if self.hardware.layout == "plain":
-                return "plain, as asked"
+            if self.plain or self.hardware.layout == "plain":
+                return self.plain or "plain, as asked"
             if self.model.config.model_type not in layouts.EXACT_MODELS:
                 return f"plain, since sharing is not known to be exact for {self.model.config.model_type} models"
             stock = self.model.config._attn_implementation
@@ -192,7 +210,7 @@ class Backbone:
         """Plan for `trainable` bytes of weights, which need as much again for gradients and twice for Adam."""
         held = sum(local(parameter).nbytes for parameter in self.model.parameters())
         needed = 3 * trainable
-        if self.full and not self.world.sharded and self.world.dtype != torch.float32:
+        if self.full and not self.sharded and self.world.dtype != torch.float32:
             needed += held // 2  # autocast's copy of the weights
         free = min(self.world.gather(memory.free_bytes(self.world.device, held) - needed))
         if checkpointing is None and launched_with("FSDP_ACTIVATION_CHECKPOINTING"):

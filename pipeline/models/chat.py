@@ -52,6 +52,21 @@ def choose_template(tokenizer: Any, choice: str) -> str:
     return ("{{ bos_token }}" if starts_with_bos else "") + templates.SUPPLIED[choice]
 
 
+def give_two_parts(tokenizer: Any) -> None:
+    """The template for a model with an encoder. BERT's name for the end of a sequence is SEP."""
+    tokenizer.eos_token = tokenizer.eos_token or tokenizer.sep_token
+    first, *_ = tokens = tokenizer("a")["input_ids"]
+    ordinary = {getattr(tokenizer, f"{name}_token_id") for name in ("bos", "cls", "eos", "sep", "unk")}
+    if set(tokens) & set(tokenizer.all_special_ids) - ordinary:
+        raise UserError(
+            f"{tokenizer.name_or_path} needs language tokens, which align does not give. Choose another model."
+        )
+    start = next(
+        (f"{{{{ {name}_token }}}}" for name in ("bos", "cls") if getattr(tokenizer, f"{name}_token_id") == first), ""
+    )
+    tokenizer.chat_template = start + templates.TWO_PARTS
+
+
 def fold_system(messages: Sequence[Message]) -> list[Message]:
     """For a template with no system role, open the first question with the system's text, as Gemma 3 does."""
     system, *rest = messages
@@ -67,6 +82,7 @@ class Chat:
         self.tokenizer = tokenizer
         tokenizer.chat_template = self.template = choose_template(tokenizer, template)
         self.continues_text = self.template.endswith(templates.NONE)
+        self.has_two_parts = self.template.endswith(templates.TWO_PARTS)
         self.backend = tokenizer.backend_tokenizer
         self.backend.no_truncation()
         self.backend.no_padding()
@@ -101,6 +117,7 @@ class Chat:
         self.markers = sorted(
             {index for index in self.encode(self.sample) if index in self.control} | {self.end_of_turn}
         )
+        self.unknown = tokenizer.unk_token_id if self.has_two_parts else None  # decoders spell anything in bytes
         self.choose_padding()
 
     def marks_turns(self, spelling: str, opening: str) -> bool:

@@ -21,10 +21,11 @@ from pipeline.data.census import TOO_LONG, Census
 from pipeline.data.group import Comparison, Group, Message, Unusable, pool
 from pipeline.data.reading import read
 from pipeline.data.sources import Source, content_hash
+from pipeline.data.uses import USE_FOR, Purpose
 from pipeline.errors import UserError
 from pipeline.hashing import digest, digest_files, number
 from pipeline.models.chat import Chat
-from pipeline.models.encoding import ENCODERS, Example, Purpose, latest_turns
+from pipeline.models.examples import BUILDERS, Example, latest_turns
 
 SCHEMA = pa.schema(
     {
@@ -39,6 +40,7 @@ SCHEMA = pa.schema(
         "sound": pa.list_(pa.bool_()),
     }
 )
+UNMERGED = ("sft", "text")  # for the other purposes, rows with one prompt become one example
 SKIPPED = "skipped.jsonl"
 FILES = ("examples.arrow", "census.json", SKIPPED)
 # No token is this long on average, so longer text is too long without being tokenised.
@@ -82,10 +84,10 @@ def merge(examples: Sequence[Example]) -> Example:
         responses += example.responses
         characters += example.characters
     kept, comparisons = pool([tuple(response) for response in responses], votes)
-    unfit = {tuple(own) for each in examples for own, fit in zip(each.responses, each.sound, strict=True) if not fit}
-    fit = [tuple(responses[i]) not in unfit for i in kept]
+    unsound = {tuple(own) for each in examples for own, ok in zip(each.responses, each.sound, strict=True) if not ok}
+    sound = [tuple(responses[i]) not in unsound for i in kept]
     return Example(
-        examples[0].prompt, [responses[i] for i in kept], comparisons, (), [characters[i] for i in kept], sound=fit
+        examples[0].prompt, [responses[i] for i in kept], comparisons, (), [characters[i] for i in kept], sound=sound
     )
 
 
@@ -108,7 +110,7 @@ def complete(folder: Path) -> bool:
 def load_corpus(sources: Sequence[Source], chat: Chat, purpose: Purpose, limit: int, shorten: bool) -> Corpus:
     """Tokenise the sources, or reuse the result of doing so. Rows over `limit` tokens are shortened or skipped."""
     here = Path(__file__)
-    code = [*sorted(Path(pipeline.data.__file__).parent.glob("*.py")), here, *map(here.with_stem, ("chat", "encoding"))]
+    code = [*sorted(Path(pipeline.data.__file__).parent.glob("*.py")), here, *map(here.with_stem, ("chat", "examples"))]
     contents = [(source.path, content_hash(source)) for source in sources]
     key = digest(contents, chat.fingerprint, purpose, limit, shorten, digest_files(code))
     folder = cache_folder() / "tokens" / key[:32]
@@ -135,13 +137,13 @@ def load_corpus(sources: Sequence[Source], chat: Chat, purpose: Purpose, limit: 
 
 def gather(table: pa.Table, purpose: Purpose) -> tuple[np.ndarray, np.ndarray]:
     """An order of rows that puts those with one prompt together, and where each example starts in it."""
-    if purpose == "sft":
+    if purpose in UNMERGED:
         return np.arange(len(table)), np.arange(len(table))
     identities = table["identity"].to_numpy()
     order = np.argsort(identities, kind="stable")
     _, starts, counts = np.unique(identities[order], return_index=True, return_counts=True)
     extra = []
-    if purpose != "generate" and len(table):
+    if purpose != "ppo" and len(table):
         sizes = pyarrow.compute.list_value_length(table["responses"]).to_numpy()[order]
         crowded = np.add.reduceat(sizes, starts) > limits.RESPONSES
         for start, count in zip(starts[crowded], counts[crowded], strict=True):
@@ -160,8 +162,7 @@ def size(message: Message) -> int:
 
 
 def write(folder: Path, sources: Sequence[Source], chat: Chat, purpose: Purpose, limit: int, shorten: bool) -> None:
-    use, encode = ENCODERS[purpose]
-    census = Census(use)
+    encode, census = BUILDERS[purpose], Census(USE_FOR[purpose])
     lengths = array("q")
 
     def measure(group: Group) -> tuple[list[Example], int]:
@@ -180,7 +181,9 @@ def write(folder: Path, sources: Sequence[Source], chat: Chat, purpose: Purpose,
                 raise Unusable(TOO_LONG)
             group, examples = shorter, measure(shorter)[0]
             census.shortened += 1
-        identity = 0 if purpose == "sft" else number(key, group.prompt, group.tools)
+        if chat.unknown and any(4 * own.count(chat.unknown) > len(own) for each in examples for own in each.sequences):
+            raise Unusable("text that the model cannot read")
+        identity = 0 if purpose in UNMERGED else number(key, group.prompt, group.tools)
         return [to_row(key, identity, example) for example in examples]
 
     with (folder / SKIPPED).open("w") as log, pa.ipc.new_file(str(folder / "examples.arrow"), SCHEMA) as writer:

@@ -18,16 +18,21 @@ STREAMED = 1 << 21  # the same, where the vocabulary is what is cut
 class Head:
     """A model's output layer, with the bias, scale and soft cap that its forward pass applies."""
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: Any, full: bool) -> None:
         config = model.config.get_text_config()
         self.layer = model.get_output_embeddings()
         self.width: int = self.layer.weight.shape[1]
         self.scale: float = (getattr(config, "logit_scale", None) or 1) / (getattr(config, "logits_scaling", None) or 1)
+        if getattr(config, "scale_decoder_outputs", False):  # the first T5
+            self.scale = self.width**-0.5
         self.softcap: float | None = getattr(config, "final_logit_softcapping", None)
         self.exact = True
+        weight = self.layer.weight  # a frozen reference must round as its fully trained policy does
+        self.streams = weight.is_cpu and weight.dtype == torch.float32 and not full and not self.softcap
         self.picked = kernels.fused_logprobs if fusing_works(self.layer.weight) else picked
 
     def replace(self, logits: Tensor, row_logits: Tensor, tokens: Sequence[int]) -> Tensor:
+        """Overwrites the columns of `tokens` in logits [..., V] from row_logits [..., len(tokens)]."""
         if tokens:
             columns = kernels.to_device(tokens, logits.device)
             bias = 0 if self.layer.bias is None else self.layer.bias[columns]
@@ -48,10 +53,8 @@ class Head:
         self, hidden: Tensor, row_logits: Tensor, tokens: Sequence[int], targets: Tensor, temperature: float
     ) -> Tensor:
         """log p(targets [N] | hidden [N, H]), as fp32 [N]."""
-        weight = self.layer.weight
-        if weight.is_cpu and weight.dtype == torch.float32 and not weight.requires_grad and not self.softcap:
-            with torch.autocast("cpu", enabled=False):
-                return self.streamed(hidden.float(), row_logits.float(), tokens, targets, self.scale / temperature)
+        if self.streams:
+            return self.streamed(hidden, row_logits, tokens, targets, self.scale / temperature)
 
         def direct(hidden: Tensor, row_logits: Tensor, targets: Tensor) -> Tensor:
             return self.picked(self(hidden, row_logits, tokens), targets, temperature)

@@ -182,6 +182,13 @@ def runs_work(device: torch.device, dtype: torch.dtype, heads: int, key_heads: i
     return kernels.passes_probe("attention", fused, portable, shapes, torch.empty(0, dtype=dtype, device=device))
 
 
+def padded(sequences: Sequence[Tokens], device: torch.device) -> dict[str, Any]:
+    width = max(map(len, sequences))
+    tokens = to_device([sequence + [0] * (width - len(sequence)) for sequence in sequences], device)
+    mask = torch.arange(width) < torch.tensor([len(sequence) for sequence in sequences])[:, None]
+    return {"input_ids": tokens, "attention_mask": to_device(mask.long(), device)}
+
+
 def lay_out(rows: Sequence[Row], shared: bool, device: torch.device) -> tuple[dict[str, Any], Tensor]:
     """A model's inputs, and where the rows' wanted positions lie in its output once that is flattened."""
     sequences = [row.tokens[: row.at[-1] + 1] for row in rows]
@@ -189,11 +196,8 @@ def lay_out(rows: Sequence[Row], shared: bool, device: torch.device) -> tuple[di
         tree = Tree.of(sequences)
         inputs, paths = tree.inputs(device), tree.paths
     else:
-        width = max(map(len, sequences))
-        tokens = to_device([sequence + [0] * (width - len(sequence)) for sequence in sequences], device)
-        mask = torch.arange(width) < torch.tensor([len(sequence) for sequence in sequences])[:, None]
-        inputs = {"input_ids": tokens, "attention_mask": to_device(mask.long(), device)}
-        paths = list(np.arange(tokens.numel()).reshape(tokens.shape))
+        inputs = padded(sequences, device)
+        paths = list(np.arange(inputs["input_ids"].numel()).reshape(len(rows), -1))
     wanted = np.concatenate([path[np.asarray(row.at)] for row, path in zip(rows, paths, strict=True)])
     return inputs, to_device(wanted, device)
 

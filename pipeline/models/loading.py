@@ -2,19 +2,30 @@
 
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from pipeline.console import say
 from pipeline.errors import UserError
-from pipeline.models.adapter import DOWN, adaptable, new_adapter, read_adapter, with_untrained_rows, write_adapter
+from pipeline.models.adapter import (
+    DOWN,
+    SCORE,
+    adaptable,
+    new_adapter,
+    read_adapter,
+    with_untrained_rows,
+    write_adapter,
+)
 from pipeline.models.backbone import Backbone
 from pipeline.models.chat import Chat
+from pipeline.models.encoders import BACKBONES
 from pipeline.models.network import Network
-from pipeline.models.origin import Origin
+from pipeline.models.origin import SCORE_FILE, Origin
 from pipeline.models.world import World
 from pipeline.settings.parts import Hardware
 from pipeline.settings.training import TrainingSettings
@@ -41,26 +52,26 @@ class Loader:
         key = self.key(origin)
         if key not in self.backbones:
             classifier = origin.is_classifier and not origin.has_adapter
-            backbone = self.backbones[key] = Backbone(origin, self.hardware, self.world, classifier=classifier)
+            backbone = self.backbones[key] = BACKBONES[origin.form](
+                origin, self.hardware, self.world, False, classifier
+            )
             self.describe(backbone)
         backbone = self.backbones[key]
+        score = self.score_head(stored_score(origin, backbone.model))
         if not origin.has_adapter:
-            return Network(
-                backbone, score=self.score_head(backbone.model.score.weight if origin.is_classifier else None)
-            )
-        adapter, score = read_adapter(origin)
+            return Network(backbone, score=score)
+        adapter = read_adapter(origin)[0]
         layers = adaptable(backbone.model)
         if stray := [name for name in adapter.weights if name.endswith(DOWN) and name.removesuffix(DOWN) not in layers]:
-            raise UserError(f"{origin.name} adapts {stray[0]}, which is not a linear layer of its base's body.")
-        return Network(backbone, adapter.copy(self.world.device), self.score_head(score))
+            raise UserError(
+                f"{origin.name} adapts {stray[0]}, which is no linear layer of the body. Merge it with PEFT."
+            )
+        return Network(backbone, adapter.copy(self.world.device), score)
 
     def whole(self, origin: Origin, classifier: bool = False) -> Network:
         """A private fp32 copy with the adapter merged in."""
-        backbone = Backbone(origin, self.hardware, self.world, full=True, classifier=classifier)
-        if not origin.is_classifier:
-            return Network(backbone)
-        score = read_adapter(origin)[1] if origin.has_adapter else backbone.model.score.weight
-        return Network(backbone, score=self.score_head(score))
+        backbone = BACKBONES[origin.form](origin, self.hardware, self.world, full=True, classifier=classifier)
+        return Network(backbone, score=self.score_head(stored_score(origin, backbone.model)))
 
     def reference(self, origin: Origin, settings: TrainingSettings) -> Network:
         """Computes exactly what `trainable` does before its first step."""
@@ -75,9 +86,8 @@ class Loader:
             network = self.frozen(origin)
             model, rank = network.backbone.model, settings.lora_rank or DEFAULT_RANK
             adapter = network.adapter or new_adapter(model, rank, settings.lora_alpha or 2 * rank, settings.seed)
-            network = replace(
-                network, adapter=with_untrained_rows(adapter, model, chat.markers).copy(self.world.device)
-            )
+            whole = adapter if chat.has_two_parts else with_untrained_rows(adapter, model, chat.markers)
+            network = replace(network, adapter=whole.copy(self.world.device))
             if network.adapter and network.adapter.tokens != adapter.tokens:
                 say(f"Also training the rows of {chat.decode(network.adapter.tokens)}, which the base never learnt.")
         network = replace(network, score=self.score_head(network.score))
@@ -93,12 +103,21 @@ class Loader:
     def describe(self, backbone: Backbone) -> None:
         world = self.world
         place = (
-            f"{world.size} {'sharded ' * world.sharded}{world.device.type} processes"
+            f"{world.size} {'sharded ' * backbone.sharded}{world.device.type} processes"
             if world.size > 1
             else world.device
         )
         bits = f" over {backbone.quantize} weights" * (backbone.quantize != "none")
         say(f"Loaded {backbone.origin.base.name} on {place} in {world.precision}{bits}. Layout: {backbone.layout}.")
+
+
+def stored_score(origin: Origin, model: Any) -> Tensor | None:
+    """A stock classifier with an encoder has a head of another kind, so training from it starts a new one."""
+    if origin.form != "decoder":
+        return load_file(origin.score_file)[SCORE] if origin.score_file else None
+    if not origin.is_classifier:
+        return None
+    return read_adapter(origin)[1] if origin.has_adapter else model.score.weight
 
 
 def unsharded(tensor: Tensor, keep: bool = True) -> Tensor:
@@ -118,17 +137,22 @@ def save(network: Network, chat: Chat, folder: Path) -> None:
     if not world.is_main:
         return
     folder.mkdir(exist_ok=True)
+    origin, score = network.backbone.origin, network.score
+    inside = origin.form == "decoder"  # whether a stock class has a place for the score head
     if network.adapter:
-        write_adapter(folder, network.adapter, network.backbone.origin.base, model, network.score)
+        write_adapter(folder, network.adapter, origin, model, score if inside else None)
     else:
-        model.config.pad_token_id = chat.pad if network.score is not None else model.config.pad_token_id
-        model.save_pretrained(folder, state_dict=weights)
-    save_text_side(chat, folder, generates=network.score is None)
+        model.config.pad_token_id = chat.pad if score is not None else model.config.pad_token_id
+        model.save_pretrained(folder, state_dict={n: each for n, each in weights.items() if inside or n != SCORE})
+    save_beside_weights(origin, chat, score, folder)
 
 
-def save_text_side(chat: Chat, folder: Path, generates: bool) -> None:
-    """The tokenizer with its chat template, and the stop tokens."""
+def save_beside_weights(origin: Origin, chat: Chat, score: Tensor | None, folder: Path) -> None:
+    """The tokenizer with its chat template; and the stop tokens, or a score head that the weights do not hold."""
     chat.tokenizer.save_pretrained(folder)
-    if generates:
+    if score is None:
         stops = [chat.end_of_turn, *(token for token in chat.stop_tokens if token != chat.end_of_turn)]
-        transformers.GenerationConfig(eos_token_id=stops, pad_token_id=chat.pad).save_pretrained(folder)
+        start = origin.generation_start()
+        transformers.GenerationConfig(eos_token_id=stops, pad_token_id=chat.pad, **start).save_pretrained(folder)
+    elif origin.form != "decoder":
+        save_file({SCORE: score.detach().cpu()}, folder / SCORE_FILE)

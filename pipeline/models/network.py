@@ -9,18 +9,22 @@ import torch
 from torch import Tensor
 
 from pipeline.models import layouts
-from pipeline.models.adapter import Adapter
+from pipeline.models.adapter import SCORE, Adapter
 from pipeline.models.backbone import Backbone
+from pipeline.models.examples import Example
 from pipeline.models.head import picked
 from pipeline.models.kernels import to_device
 from pipeline.models.layouts import Row, Tokens
 
 T = TypeVar("T")
-R = TypeVar("R")
 
 
 def response_rows(prompt: Tokens, responses: Sequence[Tokens]) -> list[Row]:
     return [Row(prompt + response, range(len(prompt), len(prompt) + len(response))) for response in responses]
+
+
+def whole_rows(sequences: Sequence[Tokens]) -> list[Row]:
+    return [Row(sequence, [len(sequence) - 1]) for sequence in sequences]
 
 
 def before(rows: Sequence[Row]) -> list[Row]:
@@ -41,7 +45,7 @@ class Network:
         """What training changes: the adapter if there is one, else the model; and the score head."""
         own = self.backbone.model.named_parameters()
         weights = self.adapter.weights if self.adapter else {n: each for n, each in own if not n.startswith("score.")}
-        head = {"score.weight": self.score, "score.bias": self.bias}
+        head = {SCORE: self.score, "score.bias": self.bias}
         return {**weights, **{name: each for name, each in head.items() if each is not None}}
 
     @contextmanager
@@ -102,3 +106,8 @@ class Network:
 
         costs = self.costs(groups, sequences)
         return self.backbone.world.spread(groups, costs, lambda mine: self.backbone.retrying(lambda: work(mine)))
+
+    def response_logprobs(self, examples: Sequence[Example]) -> list[list[float]]:
+        """The log-probability of each whole response of each example."""
+        groups = self.infer([response_rows(each.prompt, each.responses) for each in examples], self.logprobs)
+        return [[float(response.sum()) for response in group] for group in groups]

@@ -3,10 +3,11 @@
 import json
 import os
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import transformers
@@ -15,10 +16,11 @@ from transformers.utils import cached_file
 from pipeline.cache import cache_folder
 from pipeline.errors import UserError, first_line, suggest
 from pipeline.hashing import digest, digest_files
-from pipeline.models.chat import Chat
+from pipeline.models.chat import Chat, give_two_parts
 from pipeline.outputs.output import RUN, Output, read_output
 
 ADAPTER_CONFIG = "adapter_config.json"
+SCORE_FILE = "score.safetensors"  # the head of a reward model with an encoder, for which no stock class has a place
 DEFAULT_LENGTH = 4096
 HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 MODEL_FILES = ("*.safetensors", "*.bin", "*config.json", "tokenizer*", "*.jinja", "*.py")
@@ -62,10 +64,42 @@ class Origin:
     def manifest(self) -> dict[str, Any]:
         return self.output.manifest if self.output else {}
 
+    @cached_property
+    def adapter_config(self) -> dict[str, Any]:
+        path = self.own.find(ADAPTER_CONFIG)
+        return json.loads(path.read_bytes()) if path else {}
+
+    @cached_property
+    def form(self) -> Literal["decoder", "encoder", "encoder-decoder"]:
+        if getattr(self.config, "is_encoder_decoder", False):
+            return "encoder-decoder"
+        masked = type(self.config) in transformers.MODEL_FOR_MASKED_LM_MAPPING
+        named = any(name.endswith("ForMaskedLM") for name in self.config.architectures or [])
+        return "encoder" if named or (masked and not getattr(self.config, "is_decoder", False)) else "decoder"
+
+    @cached_property
+    def decoder_opening(self) -> list[int]:
+        """What an encoder-decoder's decoder has read before a response. BART's texts all begin with BOS."""
+        if (token := getattr(self.config, "decoder_start_token_id", None)) is None:
+            raise UserError(f"{self.base.name} has no decoder_start_token_id. Add it to the model's config.json.")
+        tokenizer = self.tokenizer()
+        return [token, *(first for first in tokenizer("a")["input_ids"][:1] if first == tokenizer.bos_token_id)]
+
+    def generation_start(self) -> dict[str, int]:
+        """The same opening, as settings of a stock `generate`."""
+        opening = self.decoder_opening if self.form == "encoder-decoder" else []
+        return dict(zip(("decoder_start_token_id", "forced_bos_token_id"), opening, strict=False))
+
+    @property
+    def score_file(self) -> Path | None:
+        return None if self.form == "decoder" else self.own.find(SCORE_FILE)
+
     @property
     def is_classifier(self) -> bool:
-        if path := self.own.find(ADAPTER_CONFIG) if self.has_adapter else None:
-            return bool(json.loads(path.read_bytes()).get("task_type") == "SEQ_CLS")
+        if self.score_file:
+            return True
+        if self.has_adapter:
+            return self.adapter_config.get("task_type") == "SEQ_CLS"
         return any(name.endswith("ForSequenceClassification") for name in self.config.architectures or [])
 
     def load(self, loader: Any, files: Files, **options: Any) -> Any:
@@ -94,6 +128,10 @@ class Origin:
     def chat(self, template: str = "auto") -> Chat:
         tokenizer = self.tokenizer()
         trained_with = tokenizer.chat_template
+        if self.form != "decoder":
+            if template != "auto":
+                raise UserError(f"{self.name} is an {self.form} model, which has one template. Leave --template out.")
+            give_two_parts(tokenizer)
         path = self.own.find("generation_config.json") or self.base.find("generation_config.json")
         stops = (json.loads(path.read_bytes()) if path else {}).get("eos_token_id")
         chat = Chat(tokenizer, template, [] if stops is None else np.ravel(stops).tolist())
@@ -108,6 +146,9 @@ class Origin:
         if rope.get("rope_type") == "longrope":  # past this, a row's result would depend on its batch's longest row
             return int(rope.get("original_max_position_embeddings") or text.original_max_position_embeddings)
         limit = getattr(text, "max_position_embeddings", None)
+        if limit and self.form == "encoder":  # RoBERTa's first two positions are not for tokens
+            stated = self.tokenizer().model_max_length
+            return int(stated if stated <= limit else limit - 2)
         return limit if limit and limit > 0 else None
 
     def length_limit(self, max_length: int | None) -> int:
@@ -124,18 +165,14 @@ class Origin:
     def require_generator(self) -> "Origin":
         if self.is_classifier:
             raise UserError(f"{self.name} is a reward model or classifier, and this needs a model that writes text.")
-        return self.require_decoder()
-
-    def require_decoder(self) -> "Origin":
-        encoder = any(name.endswith("ForMaskedLM") for name in self.config.architectures or [])
-        encoder |= type(self.config) in transformers.MODEL_FOR_MASKED_LM_MAPPING and not getattr(
-            self.config, "is_decoder", False
-        )
-        if encoder or getattr(self.config, "is_encoder_decoder", False):
-            raise UserError(
-                f"{self.name} is a {self.config.model_type} model. This needs a decoder-only language model."
-            )
+        if self.form == "encoder":
+            raise UserError(f"{self.name} is an encoder, which writes no text. It can be trained as a reward model.")
         return self
+
+
+def trained_prompts(origins: Iterable[Origin]) -> np.ndarray:
+    """The keys of the prompts that any of these models learnt from."""
+    return np.concatenate([np.empty(0, np.int64), *(origin.trained_prompts() for origin in origins)])
 
 
 def locate(name: str, trust_remote_code: bool = False) -> Origin:
@@ -145,7 +182,7 @@ def locate(name: str, trust_remote_code: bool = False) -> Origin:
     origin = Origin(name, own, own, read_output(Path(name)) if own.revision is None else None, trust_remote_code)
     if own.find("config.json") or not (adapter := own.find(ADAPTER_CONFIG)):
         return origin
-    settings = json.loads(adapter.read_bytes())
+    settings = origin.adapter_config
     try:
         base = find_files(settings.get("base_model_name_or_path") or "", settings.get("revision"))
     except UserError as error:

@@ -13,9 +13,8 @@ from pipeline.errors import UserError, suggest
 from pipeline.hashing import digest
 from pipeline.models import layouts, reward_functions
 from pipeline.models.chat import Chat
-from pipeline.models.layouts import Row
 from pipeline.models.loading import Loader
-from pipeline.models.network import Network
+from pipeline.models.network import Network, whole_rows
 from pipeline.models.origin import Origin, locate
 from pipeline.settings.parts import reward_name
 
@@ -42,7 +41,7 @@ def find_reward(given: str | Callable[..., Any], trust_remote_code: bool, contin
     origin = locate(name, trust_remote_code)
     if not origin.is_classifier:
         raise UserError(f"{name} is not a reward model or a sequence classifier. Train one with `align reward`.")
-    if origin.output or origin.has_adapter:
+    if origin.output or origin.has_adapter or origin.score_file:
         return Reward(name, origin.identity, partial(model_scorer, origin, origin.chat()), origin)
     index = choose_label(origin, label)
     load = partial(classifier_scorer, origin, origin.tokenizer(), index, continues_text)
@@ -55,10 +54,6 @@ def function_scorer(name: str, function: Callable[..., Any], loader: Loader) -> 
         return loader.world.once(lambda: reward_functions.call(name, function, groups))
 
     return score
-
-
-def whole_rows(sequences: Sequence[list[int]]) -> list[Row]:
-    return [Row(sequence, [len(sequence) - 1]) for sequence in sequences]
 
 
 def score_sequences(network: Network, groups: Sequence[Sequence[list[int]]]) -> list[list[float]]:
@@ -119,7 +114,9 @@ def classifier_scorer(
     world = loader.world
     model = origin.load(transformers.AutoModelForSequenceClassification, origin.base, dtype=world.dtype)
     model = model.to(world.device).eval()
-    chat = origin.chat() if tokenizer.chat_template else None
+    chat = None
+    if tokenizer.chat_template:  # even with an encoder, it is read through the template that it was trained with
+        chat = origin.chat() if origin.form == "decoder" else Chat(tokenizer)
     limit = min(origin.context or tokenizer.model_max_length, tokenizer.model_max_length)
     pad = model.config.get_text_config().pad_token_id
     budget = 0 if pad is None else loader.hardware.token_budget or 4096  # without a pad id it reads one row at a time
@@ -128,7 +125,7 @@ def classifier_scorer(
         if chat:
             encoded = {"input_ids": conversation_tokens(chat, group, response)}
         else:
-            texts = ["\n\n".join(message["content"] for message in group.prompt), response.text]
+            texts = [group.text, response.text]
             if continues_text or response.text[:1].isspace():
                 texts = ["".join(texts)]
             elif not tokenizer.sep_token:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from itertools import groupby
 from typing import Any, NamedTuple
 
@@ -13,7 +13,7 @@ import transformers
 from torch import Tensor
 
 from pipeline.models import layouts, memory
-from pipeline.models.layouts import Options, Tokens, Tree
+from pipeline.models.layouts import Options, Row, Tokens, Tree
 from pipeline.models.network import Network
 
 
@@ -57,10 +57,20 @@ def sample(
     return backbone.world.spread(requests, costs, lambda mine: backbone.retrying(lambda: work(mine)))
 
 
+def sampled_logprobs(
+    network: Network, rows: Sequence[Sequence[Row]], samples: Sequence[Sequence[Sample]], temperature: float
+) -> list[list[Tensor]]:
+    """In fp32 the sampler's log-probabilities are the trainer's. With fewer bits the gap would pass for KL."""
+    if network.backbone.precise:
+        return [[torch.tensor(drawn.logprobs) for drawn in own] for own in samples]
+    return network.infer(rows, partial(network.logprobs, temperature=temperature))
+
+
 def batches(network: Network, rows: list[tuple[Tokens, int]], decoding: Decoding) -> Iterator[list[tuple[Tokens, int]]]:
     """Runs of rows whose keys and values fit. Plain rows go by equal length, since padding is not exact for all."""
     backbone = network.backbone
-    for _, alike in groupby(rows, lambda row: backbone.shared or len(row[0])):
+    any_lengths = backbone.shared or backbone.origin.form != "decoder"
+    for _, alike in groupby(rows, lambda row: any_lengths or len(row[0])):
         run = list(alike)
         width = max(len(prompt) for prompt, _ in run) + decoding.max_new_tokens
         size = max(1, min(memory.DECODING_ROWS[backbone.world.device.type], backbone.plan.cache_tokens // width))
@@ -213,7 +223,8 @@ def decode_plain(network: Network, prompts: list[Tokens], drawing: Drawing) -> N
     config = transformers.GenerationConfig(
         max_new_tokens=drawing.decoding.max_new_tokens, do_sample=False, eos_token_id=stops, pad_token_id=stops[0]
     )
-    tokens = torch.tensor(prompts, device=network.backbone.world.device)
+    inputs = network.backbone.prompted(prompts)
+    config.decoder_start_token_id = network.backbone.origin.generation_start().get("decoder_start_token_id")
     network.backbone.model.generate(
-        tokens, config, [only_choice], attention_mask=torch.ones_like(tokens), synced_gpus=False
+        **inputs, generation_config=config, logits_processor=[only_choice], synced_gpus=False
     )

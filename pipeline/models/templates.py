@@ -1,4 +1,4 @@
-"""The chat templates that we supply to a model that has none."""
+"""The chat templates that we supply."""
 
 _CALLS = (
     "{% for call in message.tool_calls or [] %}"
@@ -29,6 +29,17 @@ PLAIN = (
 )
 
 NONE = "{% for message in messages %}{{ message.content }}{% endfor %}"
+
+# For a model with an encoder: the conversation so far, then the response, each closed by EOS and holding no other.
+# A lone question goes in bare, as such models are trained to read it.
+TWO_PARTS = (
+    "{% set answered = not add_generation_prompt and messages[-1].role == 'assistant' %}"
+    "{% if tools %}{{ 'Tools: ' }}{{ tools | tojson }}{{ '\\n\\n' }}{% endif %}"
+    "{% for message in (messages[:-1] if answered else messages) %}"
+    "{{ message.role | capitalize + ': ' if loop.length > 1 else '' }}" + _BODY + "{{ '' if loop.last else '\\n\\n' }}"
+    "{% endfor %}{{ eos_token }}"
+    "{% for message in (messages[-1:] if answered else []) %}" + _BODY + "{{ eos_token }}{% endfor %}"
+)
 
 SUPPLIED = {"chatml": CHATML, "plain": PLAIN, "none": NONE}
 CHATML_MARKERS = ("<|im_start|>", "<|im_end|>")

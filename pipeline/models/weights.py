@@ -14,10 +14,11 @@ from torch.distributed.tensor import DTensor
 
 from pipeline.errors import UserError
 from pipeline.models import memory
-from pipeline.models.adapter import Adapter
+from pipeline.models.adapter import Adapter, body_modules
 from pipeline.models.origin import Files, Origin
 from pipeline.models.world import World
 
+LOADERS = {"decoder": "AutoModelForCausalLM", "encoder": "AutoModel", "encoder-decoder": "AutoModelForSeq2SeqLM"}
 STORED = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
 
 
@@ -26,8 +27,8 @@ def local(tensor: Tensor) -> Tensor:
     return tensor.to_local() if isinstance(tensor, DTensor) else tensor
 
 
-def load_model(origin: Origin, world: World, classifier: bool, dtype: torch.dtype, quantize: str) -> Any:
-    """On the process's device; or, if it is to be sharded, on the CPU."""
+def load_model(origin: Origin, device: torch.device | None, classifier: bool, dtype: torch.dtype, quantize: str) -> Any:
+    """With no device, the weights stay views of their files."""
     options: dict[str, Any] = {"dtype": dtype, "output_loading_info": True}
     if quantize != "none":
         options["quantization_config"] = transformers.BitsAndBytesConfig(
@@ -37,19 +38,28 @@ def load_model(origin: Origin, world: World, classifier: bool, dtype: torch.dtyp
             bnb_4bit_use_double_quant=True,
             bnb_4bit_compute_dtype=dtype,
         )
-    if not world.sharded:
-        options["device_map"] = {"": world.device}
+    if device:
+        options["device_map"] = {"": device}
     if getattr(origin.config.get_text_config(), "attn_logit_softcapping", None):
         options["attn_implementation"] = "eager"  # SDPA leaves the cap out
-    loader = transformers.AutoModelForSequenceClassification if classifier else transformers.AutoModelForCausalLM
+    loader = getattr(transformers, LOADERS[origin.form])
+    if classifier and origin.form == "decoder":
+        loader, options["num_labels"] = transformers.AutoModelForSequenceClassification, 1
     try:
-        model, report = origin.load(loader, origin.base, **options, **({"num_labels": 1} if classifier else {}))
+        model, report = origin.load(loader, origin.base, **options)
     except UserError as error:
         if error.__cause__ and memory.is_exhausted(error.__cause__):
             raise UserError(f"Out of memory while loading {origin.base.name}. {memory.SMALLER_WEIGHTS}") from None
         raise
-    if missing := sorted(name for name in report["missing_keys"] if not name.startswith("score.")):
-        raise UserError(f"{origin.base.name} lacks weights, such as {missing[0]}, that would be left random.")
+    if missing := sorted(name for name in report["missing_keys"] if not name.startswith(("score.", "pooler."))):
+        raise UserError(f"{origin.base.name} lacks weights, such as {missing[0]}. Give a whole checkpoint.")
+    if (
+        origin.form == "encoder-decoder"
+        and model.get_output_embeddings().weight is not model.get_input_embeddings().weight
+    ):
+        model.config.tie_word_embeddings = False  # transformers says True of every T5, and would save it so
+    if hasattr(model, "pooler"):  # it is never read, and many checkpoints leave it random
+        model.pooler = None
     if getattr(model, "is_loaded_in_4bit", False) or getattr(model, "is_loaded_in_8bit", False):
         make_trainable_through(model)
     model.generation_config = transformers.GenerationConfig()  # a checkpoint's top-k or penalties would bias samples
@@ -94,7 +104,7 @@ def make_trainable_through(model: nn.Module) -> None:
 
 def layers_of(model: Any) -> dict[str, nn.Module]:
     """The language model's blocks, by name: the units of sharding and of recomputation."""
-    inside = set(model.get_decoder().modules()) - {model.get_input_embeddings()}
+    inside = body_modules(model) - {model.get_input_embeddings()}
     found: dict[str, nn.Module] = {}
     for name, module in model.named_modules():
         kind = type(module).__name__.removeprefix("FSDP")
@@ -127,7 +137,7 @@ def load_sharded(origin: Origin, world: World, classifier: bool, dtype: torch.dt
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
-    model = load_model(origin, world, classifier, stored_dtype(origin.base) or dtype, "none")
+    model = load_model(origin, None, classifier, stored_dtype(origin.base) or dtype, "none")
     if not (layers := layers_of(model)):
         raise UserError(f"{origin.name} does not name its layers, so it cannot be sharded. Launch with DDP.")
     with init_empty_weights(include_buffers=False):

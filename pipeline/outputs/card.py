@@ -24,7 +24,7 @@ model = {loader}.from_pretrained(path, dtype=torch.float32{remote})
 messages = [{{"role": "user", "content": "Where are my keys?"}}]
 inputs = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")
 tokens = model.generate(**inputs, generation_config=GenerationConfig.from_pretrained(path), max_new_tokens=32)
-answer = tokenizer.decode(tokens[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True)
+answer = tokenizer.decode(tokens[0, {start}:], skip_special_tokens=True)
 print(answer)"""
 
 SCORE = """\
@@ -41,18 +41,51 @@ inputs = tokenizer.apply_chat_template(messages, return_tensors="pt")
 score = model(**inputs).logits.item() - {offset!r}  # the offset centres the scores
 print(score)"""
 
+# No stock class has this head, so it is applied by hand.
+SCORE_BY_HAND = """\
+import torch
+from safetensors.torch import load_file
+{imports}
+
+path = {path}
+tokenizer = AutoTokenizer.from_pretrained(path)
+model = {loader}.from_pretrained(path, dtype=torch.float32{remote})
+messages = [{{"role": "user", "content": "Where are my keys?"}}, {{"role": "assistant", "content": "I can't know."}}]
+tokens = tokenizer.apply_chat_template(messages)["input_ids"]
+{state}
+score = (load_file(path + "/score.safetensors")["score.weight"] @ state).item() - {offset!r}  # centred
+print(score)"""
+
+OPENING = ("decoder_start_token_id", "forced_bos_token_id")
+STATES = {
+    "encoder": "state = model(input_ids=torch.tensor([tokens])).last_hidden_state[0].mean(0)",
+    "encoder-decoder": """\
+cut = tokens.index(tokenizer.eos_token_id) + 1
+prompt, response = torch.tensor([tokens[:cut]]), torch.tensor([{opening} + tokens[cut:]])
+output = model(input_ids=prompt, decoder_input_ids=response, output_hidden_states=True)
+state = output.decoder_hidden_states[-1][0, -1]""",
+}
+
 
 def loading_lines(path: Path, manifest: dict[str, Any], adapter: bool) -> str:
-    reward = "offset" in manifest
-    loader = f"Auto{'Peft' if adapter else ''}ModelFor{'SequenceClassification' if reward else 'CausalLM'}"
+    reward, base = "offset" in manifest, manifest["base"]
+    form = base["form"]
+    kind = {
+        "decoder": "ForSequenceClassification" if reward else "ForCausalLM",
+        "encoder": "ForFeatureExtraction" * adapter,
+        "encoder-decoder": "ForSeq2SeqLM",
+    }[form]
+    loader = f"Auto{'Peft' * adapter}Model{kind}"
     names = [*[loader] * (not adapter), "AutoTokenizer", *["GenerationConfig"] * (not reward)]
     imports = f"from peft import {loader}\n" * adapter + f"from transformers import {', '.join(names)}"
-    return (SCORE if reward else GENERATE).format(
+    return ((SCORE if form == "decoder" else SCORE_BY_HAND) if reward else GENERATE).format(
         imports=imports,
         loader=loader,
         path=json.dumps(str(path), ensure_ascii=False),
         offset=manifest.get("offset"),
         remote=", trust_remote_code=True" * manifest["settings"]["trust_remote_code"],
+        start='inputs["input_ids"].shape[1] ' if form == "decoder" else "1",
+        state=STATES.get(form, "").format(opening=[base[name] for name in OPENING if name in base]),
     )
 
 
@@ -66,7 +99,8 @@ def model_card(stage: str, path: Path, manifest: dict[str, Any], adapter: bool) 
         "tags": ["align", stage],
     }
     history = [
-        f"1. **{step['stage']}** on {', '.join(f'`{name}`' for name in step['data'])}: {step['steps']:,} steps"
+        f"1. **{step['stage']}** on {', '.join(f'`{name}`' for name in step['data'])}: "
+        + (f"{step['steps']:,} steps" if step["steps"] else "a linear probe")
         for step in manifest["lineage"]
     ]
     quantized = manifest["base"]["quantize"] != "none"

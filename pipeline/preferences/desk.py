@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
+from pipeline.console import Json
 from pipeline.data.group import from_scores, standings
 from pipeline.errors import UserError
 from pipeline.hashing import digest, number
@@ -13,7 +14,6 @@ from pipeline.preferences.records import RANKABLE, Item, Judgment, Record, check
 from pipeline.preferences.store import Store
 from pipeline.settings.parsing import explain
 
-Json = dict[str, Any]
 Position = Annotated[int, Field(ge=0, lt=RANKABLE.stop)]
 
 

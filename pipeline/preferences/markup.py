@@ -71,7 +71,7 @@ def json_view(value: Any) -> dict[str, str]:
 def message_view(message: Message) -> dict[str, str]:
     """A message rendered and raw, with its reasoning and tool calls."""
     parts = [{"raw": message["content"], "html": to_html(message["content"])}] if message["content"] else []
-    if thought := str(message.get("reasoning_content") or message.get("thinking") or ""):
+    if thought := str(message.get("reasoning_content") or ""):
         parts.insert(0, {"raw": thought, "html": f"<blockquote>{to_html(thought)}</blockquote>"})
     parts += [json_view(call["function"]) for call in message.get("tool_calls", ())]
     return {"raw": "\n\n".join(part["raw"] for part in parts), "html": "".join(part["html"] for part in parts)}

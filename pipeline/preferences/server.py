@@ -21,13 +21,14 @@ from traitlets.config import Config
 from voila.app import Voila
 from voila.configuration import VoilaConfiguration
 
+from pipeline import bundled
 from pipeline.console import say
 from pipeline.errors import UserError
 from pipeline.preferences.store import Store
 from pipeline.settings.preferences import AnnotateSettings
 
 PAGE = Path(__file__).with_name("page")
-NOTEBOOK = "collect_preferences.ipynb"
+NOTEBOOK = bundled.ROOT / "notebooks/collect_preferences.ipynb"
 DEFAULT_PORT = 8866
 OPEN_PAGES = 64  # each has a kernel of its own
 TOKEN = re.compile(r"[A-Za-z0-9_-]{16,}")
@@ -85,12 +86,6 @@ class Gate(web.Application):
         """Tornado would log addresses, and with them the token."""
 
 
-def notebook() -> Path:
-    """A wheel carries the notebook in the package. In a checkout it lies with the other notebooks."""
-    packaged = PAGE / NOTEBOOK
-    return packaged if packaged.exists() else Path(__file__).parents[2] / "notebooks" / NOTEBOOK
-
-
 def allow_goodbye(handler: web.RequestHandler, **_: Any) -> None:
     """Set the XSRF cookie, without which a closing tab's request to end its kernel is refused."""
     handler.xsrf_token  # noqa: B018
@@ -114,7 +109,7 @@ def application(folder: Path, token: str, port: int) -> Gate:
         IdentityProvider=Config(cookie_name=f"align-{port}", cookie_options={"samesite": "Lax"}),
     )
     voila = Voila(config=config, token=token, root_dir=str(root), connection_dir=str(folder), log_level=logging.ERROR)
-    voila.notebook_path = str(shutil.copy(notebook(), root))
+    voila.notebook_path = str(shutil.copy(NOTEBOOK, root))
     voila.voila_configuration = VoilaConfiguration(parent=voila)
     voila.setup_template_dirs()
     voila.template_paths = [str(PAGE), *voila.template_paths]

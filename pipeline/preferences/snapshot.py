@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 from pipeline.cache import cache_folder
 from pipeline.console import say
-from pipeline.data.group import Comparison, Group, Response, Unusable, assistant
+from pipeline.data.group import Comparison, Group, Response, Unusable, assistant, from_scores
 from pipeline.data.sources import Source
 from pipeline.data.uses import Use, as_demonstration
 from pipeline.errors import UserError, suggest
@@ -55,7 +55,9 @@ def open_store(source: Source) -> "Store":
 
     for option in ("split", "config", "data_dir", "revision", "sheet", "columns"):
         if getattr(source, option):
-            raise UserError(f"'{option}' does not apply to a store. Its options are labels, without, until and limit.")
+            raise UserError(
+                f"'{option}' does not apply to a store. Its options are labels, without, flag, until and limit."
+            )
     return Store(source.path)
 
 
@@ -70,11 +72,10 @@ def snapshot(source: Source, use: Use, quiet: bool) -> Source:
     with open_store(source) as store:
         until = last_number(store, source)
         without = left_out(source.without, [name for _, name in store.judges()]) if source.without else set()
-        each = (
-            groups(record.item, counted(record, source.labels == "human", without), use)
-            for record in store.records("", until)
-        )
+        each = (groups(record.item, counted(record, source, without), use) for record in store.records("", until))
         path, rows = write(group for item in islice(filter(None, each), source.limit) for group in item)
+    if not rows and source.flag:
+        raise UserError(f"{store.name} holds no item with a response flagged as {source.flag} beside one that is not.")
     if not rows:
         filters = " with these options" if source.labels or source.without or source.until is not None else ""
         raise UserError(f"{store.name}{filters} holds no {NOTHING[use]}.")
@@ -96,14 +97,24 @@ def left_out(joined: str, known: Sequence[str]) -> set[str]:
     return names
 
 
-def counted(record: Record, human_only: bool, without: set[str]) -> list[Judgment]:
+def counted(record: Record, source: Source, without: set[str]) -> list[Judgment]:
     """Everyone sees a gold item, as a check on them, so it trains once, with the lead's answer."""
-    kinds = ("human",) if human_only else ("human", "model")
+    kinds = ("human",) if source.labels == "human" else ("human", "model")
     answers = [each for each in record.current if each.kind in kinds and each.annotator not in without]
+    if source.flag:
+        return by_flag(record.item, answers, source.flag)
     votes = [each for each in answers if not each.skipped]
     # Someone who flags a response as harmful may well skip the rest of the item.
     objections = [flag for each in answers if each.skipped for flag in each.flags]
     return record.votes("gold") or [replace(vote, flags=[*vote.flags, *objections]) for vote in votes]
+
+
+def by_flag(item: Item, answers: Sequence[Judgment], flag: str) -> list[Judgment]:
+    """One vote, in which the responses that nobody flagged beat those that anybody did."""
+    flags = [each for answer in answers for each in answer.flags]
+    clean = [(index, flag) not in flags for index in range(len(item.group.responses))]
+    vote = Judgment("", from_scores(clean), all_bad=any(answer.all_bad for answer in answers), flags=flags)
+    return [vote] if any(clean) and not all(clean) else []
 
 
 def groups(item: Item, votes: Sequence[Judgment], use: Use) -> list[Group]:

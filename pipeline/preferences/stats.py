@@ -6,15 +6,13 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from itertools import combinations
 from statistics import fmean, median
-from typing import Any
 
+from pipeline.console import Json
 from pipeline.preferences import agreement
 from pipeline.preferences.records import Judgment, Record
 from pipeline.preferences.store import Store
 from pipeline.preferences.summary import summary
 from pipeline.settings.preferences import StatsSettings
-
-Json = dict[str, Any]
 
 ITEM_COUNTS = ("total", "ranked", "gold", "for_evaluation")
 JUDGMENT_COUNTS = ("human", "model", "skipped", "superseded", "all_bad", "flagged", "written", "comments")

@@ -107,10 +107,10 @@ class Store:
                 given[vote.item].append(to_judgment(vote))
         return [Record(to_item(row), given[row.number]) for row in rows]
 
-    def unjudged(self, judge: str, kind: Kind = "model", collection: str | None = "") -> Iterator[Item]:
+    def unjudged(self, judge: str) -> Iterator[Item]:
         """Items of two or more responses that this judge has not judged. It is safe to submit while iterating."""
-        for record in self.records(collection):
-            judged = any(judgment.voter == (kind, judge) for judgment in record.judgments)
+        for record in self.records(""):
+            judged = any(judgment.voter == ("model", judge) for judgment in record.judgments)
             if len(record.item.group.responses) > 1 and not judged:
                 yield record.item
 
@@ -132,12 +132,9 @@ class Store:
         with self.database.write() as connection:
             write_plan(connection, read_plan(connection) | changes)
 
-    def progress(self, collection: str | None = None) -> assignment.Progress:
+    def progress(self) -> assignment.Progress:
         with self.database.connect() as connection:
-            if collection is None:
-                return assignment.Progress(*connection.execute(select(state.c.needed, state.c.collected)).one())
-            among = queue.c.item.in_(select(items.c.number).where(items.c.collection == collection))
-            return assignment.progress(connection, Plan(**read_plan(connection)), among)
+            return assignment.Progress(*connection.execute(select(state.c.needed, state.c.collected)).one())
 
     def lease(self, annotator: str, now: float | None = None, answered: Record | None = None) -> Item | None:
         """The item that this person should rank now. It stays theirs until they answer or the lease runs out.

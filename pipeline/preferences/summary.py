@@ -1,17 +1,12 @@
 """A store's statistics as text."""
 
 from collections.abc import Sequence
-from typing import Any
 
-Json = dict[str, Any]
+from pipeline.console import Json, excerpt, figure
 
 NAMELESS = "(no name)"
 KAPPAS = 15
 COMMENTS = 5
-
-
-def figure(value: float | None, form: str) -> str:
-    return "-" if value is None else format(value, form)
 
 
 def share(rate: Json | None) -> str:
@@ -45,11 +40,6 @@ def judges(title: str, against: str, rows: Sequence[Json]) -> list[str]:
         for row in rows
     ]
     return table(header, cells)
-
-
-def clipped(text: str) -> str:
-    line = " ".join(text.split())
-    return line if len(line) <= 70 else f"{line[:67]}..."
 
 
 def summary(stats: Json) -> str:
@@ -89,10 +79,10 @@ def summary(stats: Json) -> str:
         lines.append(f"--json has {len(kappas) - KAPPAS:,} more.")
     lines += table(
         ["Most disputed", "Distance", "Prompt"],
-        [[row["id"], f"{row['disagreement']:.2f}", clipped(row["prompt"])] for row in stats["disputed"]],
+        [[row["id"], f"{row['disagreement']:.2f}", excerpt(row["prompt"], 70)] for row in stats["disputed"]],
     )
     lines += table(
         ["Latest comments", "By", ""],
-        [[row["id"], row["annotator"], clipped(row["comment"])] for row in stats["comments"][:COMMENTS]],
+        [[row["id"], row["annotator"], excerpt(row["comment"], 70)] for row in stats["comments"][:COMMENTS]],
     )
     return "\n".join(lines)

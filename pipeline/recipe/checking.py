@@ -11,9 +11,8 @@ import numpy as np
 from pipeline.data.census import Census
 from pipeline.data.reading import read
 from pipeline.data.sources import Source
-from pipeline.data.uses import Use
+from pipeline.data.uses import USE_FOR, Use
 from pipeline.errors import UserError
-from pipeline.models.encoding import ENCODERS
 from pipeline.models.loading import DEFAULT_RANK
 from pipeline.models.origin import Origin, locate
 from pipeline.models.rewards import find_reward
@@ -21,7 +20,7 @@ from pipeline.models.world import World
 from pipeline.outputs.workspace import require_no_foreign_files
 from pipeline.recipe.reading import Recipe, Stage, about, names_in
 from pipeline.settings.parts import Hardware
-from pipeline.settings.training import TrainingSettings
+from pipeline.settings.training import PpoSettings, TrainingSettings
 from pipeline.settings.using import EvalSettings, SampleSettings
 from pipeline.stages import job
 from pipeline.stages.evaluation.tasks import find_tasks, task_files
@@ -52,7 +51,9 @@ class Checker:
         if name in self.models:
             promise = self.models[name]
         else:
-            origin = locate(name, settings.trust_remote_code).require_decoder()
+            origin = locate(name, settings.trust_remote_code)
+            if generates:
+                origin.require_generator()
             promise = Promise(origin, is_reward=origin.is_classifier, prompts=(origin.trained_prompts(),))
         if generates and promise.is_reward:
             raise UserError(f"{name} is a reward model, and this needs a model that writes text.")
@@ -85,10 +86,7 @@ class Checker:
 
     def read_through(self, data: Data | None, use: Use, max_skipped: float = 1) -> None:
         if data and data.files:
-            census = Census(use)
-            for _ in census.select(read(data.files), lambda _: None):
-                pass
-            census.require_enough(max_skipped)
+            Census(use).count(read(data.files)).require_enough(max_skipped)
 
     def training(self, settings: TrainingSettings) -> Promise:
         promise = self.model(settings.model, settings, generates=settings.stage != "reward")
@@ -101,8 +99,10 @@ class Checker:
         if promise.lora and lora != promise.lora:
             raise UserError(f"it continues the adapter in {settings.model}, so it cannot have another rank or alpha.")
         chat, limit = promise.root.chat(promise.template or "auto"), promise.root.length_limit(settings.max_length)
-        use = ENCODERS[job.PURPOSES[settings.stage]][0]
+        use = USE_FOR[settings.stage]
         data, extra = self.data(settings.data, use), self.data(settings.eval_data, use)
+        if isinstance(settings, PpoSettings):
+            self.read_through(self.data(settings.ptx_data, "groups"), "groups", settings.max_skipped)
         prompts = promise.prompts
         if data and extra:
             train, _ = job.split(settings, chat, limit, data, extra, np.concatenate(prompts))

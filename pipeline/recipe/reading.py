@@ -2,9 +2,10 @@
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,12 +13,12 @@ import yaml
 
 from pipeline.commands import COMMANDS, Command
 from pipeline.errors import UserError, suggest
-from pipeline.settings.parsing import Settings, as_list, field_names, parse, read_yaml
+from pipeline.recipe.rounds import SECTIONS, Aliases, entries, mapping, numbered
+from pipeline.settings.parsing import Settings, as_list, parse, read_yaml
 from pipeline.settings.using import RunSettings
 
 KINDS = ("sft", "reward", "dpo", "ppo", "sample", "prefs label", "eval", "export")
-SECTIONS = ("out", "shared", "launch", "stages")
-REFERENCES = ("model", "baseline", "reward", "judge", "chat_judge", "measure", "store", "data", "eval_data")
+REFERENCES = ("model", "baseline", "reward", "judge", "chat_judge", "measure", "store", "data", "eval_data", "ptx_data")
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,7 @@ class Stage:
     command: Command
     settings: Settings
     result: str | None  # the folder or store that its name stands for in later stages
+    round: int  # 0 outside a block of rounds
 
 
 @dataclass(frozen=True)
@@ -44,30 +46,7 @@ def about(name: str) -> Iterator[None]:
         raise
 
 
-def mapping(value: Any, what: str) -> dict[str, Any]:
-    if not isinstance(value, dict | None):
-        raise UserError(f"{what} must hold `name: value` lines.")
-    return field_names(value or {})
-
-
-def named_stages(listed: Any) -> dict[str, dict[str, Any]]:
-    if not isinstance(listed, list) or not listed:
-        raise UserError("A recipe needs `stages:`, a list in which each entry starts with `- name:`.")
-    stages: dict[str, dict[str, Any]] = {}
-    for place, entry in enumerate(listed, 1):
-        values = mapping(entry, f"Stage {place}")
-        name = str(values.pop("name", values.get("stage", ""))).replace(" ", "-")
-        if not re.fullmatch(r"\w[\w-]*", name) or name in SECTIONS:
-            raise UserError(
-                f"Stage {place} needs a `name` of letters, digits, - and _, other than {', '.join(SECTIONS)}."
-            )
-        if name.casefold() in map(str.casefold, stages):
-            raise UserError(f"Two stages are named '{name}'. Give each a `name` of its own.")
-        stages[name] = {"stage": name} | values
-    return stages
-
-
-def change(sections: dict[str, dict[str, Any]], assignment: str) -> None:
+def change(sections: dict[str, list[dict[str, Any]]], assignment: str) -> None:
     if not (match := re.fullmatch(r"([\w-]+)\.([\w-]+)=(.*)", assignment, re.DOTALL)):
         raise UserError(f"'{assignment}' is not a change such as sft.epochs=2 or shared.seed=1.")
     section, key, text = match.groups()
@@ -77,16 +56,21 @@ def change(sections: dict[str, dict[str, Any]], assignment: str) -> None:
         value = yaml.safe_load(text)
     except yaml.YAMLError:
         value = text  # a glob, for example
-    sections[section][key.replace("-", "_")] = value
+    for values in sections[section]:
+        values[key.replace("-", "_")] = value
 
 
-def resolve(value: Any, earlier: dict[str, Stage], everyone: dict[str, Any]) -> Any:
+def resolve(value: Any, aliases: Aliases, earlier: dict[str, Stage], everyone: Container[str]) -> Any:
     """An earlier stage's name stands for its result, with any options after it."""
+    again = partial(resolve, aliases=aliases, earlier=earlier, everyone=everyone)
     if isinstance(value, list):
-        return [resolve(each, earlier, everyone) for each in value]
+        return [result for each in value for result in as_list(again(each))]
     if isinstance(value, dict) and "path" in value:
-        return value | {"path": resolve(value["path"], earlier, everyone)}
+        return [value | {"path": path} for path in as_list(again(value["path"]))]
     name, comma, options = value.partition(",") if isinstance(value, str) else ("", "", "")
+    if name in aliases:
+        results = [again(f"{each}{comma}{options}", aliases={}) for each in aliases[name]]
+        return results if name.endswith("*") else results[0]
     if name in earlier and earlier[name].result:
         return f"{earlier[name].result}{comma}{options}"
     if name in everyone and not os.path.exists(name):
@@ -102,9 +86,14 @@ def read_recipe(settings: RunSettings) -> Recipe:
         if key not in SECTIONS:
             raise UserError(f"A recipe has no section '{key}'. {suggest(key, SECTIONS)}")
     shared, launch = (mapping(content.get(key), f"`{key}`") for key in ("shared", "launch"))
-    listed = named_stages(content.get("stages"))
+    planned = entries(content.get("stages"))
+    listed = {entry.name: entry.values for entry in planned}
+    sections = {"shared": [shared], "launch": [launch]}
+    for entry in planned:
+        for name in {entry.name, entry.written}:
+            sections.setdefault(name, []).append(entry.values)
     for assignment in settings.set:
-        change(listed | {"shared": shared, "launch": launch}, assignment)
+        change(sections, assignment)
     for name, values in listed.items():
         if values["stage"] not in KINDS:
             raise UserError(f"Stage '{name}' needs `stage:` to say its kind. {suggest(str(values['stage']), KINDS)}")
@@ -114,7 +103,8 @@ def read_recipe(settings: RunSettings) -> Recipe:
             raise UserError(f"No stage takes the shared setting '{key}'. {suggest(key, sorted(known))}")
     root = Path(settings.out or str(content.get("out") or f"runs/{settings.recipe.stem}")).expanduser()
     stages: dict[str, Stage] = {}
-    for name, values in listed.items():
+    for entry in planned:
+        name, values = entry.name, entry.values
         command = COMMANDS[kind := values.pop("stage")]
         fields = command.settings.model_fields
         # A stage's folder is the recipe's own, so a change in the recipe is the request to replace it.
@@ -123,12 +113,16 @@ def read_recipe(settings: RunSettings) -> Recipe:
         )
         merged = {key: value for key, value in (defaults | shared).items() if key in fields} | values
         with about(name):
-            merged |= {key: resolve(merged[key], stages, listed) for key in REFERENCES if key in merged}
+            merged = numbered(merged, entry.round)
+            others = sections.keys() - SECTIONS
+            merged |= {key: resolve(merged[key], entry.aliases, stages, others) for key in REFERENCES if key in merged}
             own: Any = parse(command.settings, merged)
             if "out" in fields and any(getattr(each.settings, "out", None) == own.out for each in stages.values()):
                 raise UserError(f"an earlier stage writes to {own.out} too. Give each stage its own folder.")
+            if entry.round > 1 and kind == "sample" and stages[f"{entry.written}-1"].result == own.store:
+                raise UserError("its votes would change the first round's data. Put {round} in the store's name.")
         result = None if kind == "eval" else str(own.out if "out" in fields else own.store)
-        stages[name] = Stage(name, command, own, result)
+        stages[name] = Stage(name, command, own, result, entry.round)
     return Recipe(list(stages.values()), launch)
 
 

@@ -16,6 +16,7 @@ import yaml
 from pipeline.console import OUTCOME, Result, say
 from pipeline.errors import Interrupted, UserError, Waiting, suggest
 from pipeline.outputs.output import read_output
+from pipeline.preferences.waiting import require_rankings
 from pipeline.recipe.checking import check
 from pipeline.recipe.reading import Stage, about, read_recipe
 from pipeline.settings.parsing import read_yaml
@@ -87,6 +88,26 @@ def launch(stage: Stage, command: list[str]) -> Any:
     return (read_output(Path(values["out"])) if "out" in values else None) or Result(**outcome)
 
 
+def left_to_people(stage: Stage, earlier: list[Stage]) -> list[str]:
+    """The stores whose rankings this stage learns from, where the last stage to touch them only sampled."""
+    if not isinstance(stage.settings, TrainingSettings) or stage.settings.stage == "ppo":
+        return []
+    last = {each.result: each.command.words for each in earlier}
+    return [each.path for each in stage.settings.data if last.get(each.path) == "sample" and each.until is None]
+
+
+def run_stage(stage: Stage, earlier: list[Stage], command: list[str] | None) -> Any:
+    with about(stage.name):
+        for store in left_to_people(stage, earlier):
+            require_rankings(store, any_will_do=not stage.round)
+        if command and stage.command.words in LAUNCHED:
+            result = launch(stage, command)
+        else:
+            result = stage.command.run(stage.settings)
+    gc.collect()  # hooks keep a model in a cycle, and the next stage needs its memory
+    return result
+
+
 def run(settings: RunSettings) -> Result:
     recipe = read_recipe(settings)
     command = launcher(recipe.launch) if recipe.launch else None
@@ -100,17 +121,20 @@ def run(settings: RunSettings) -> Result:
         return Result(f"{settings.recipe} is valid: {', '.join(names)}.", {"stages": names})
     if not command and (cards := torch.cuda.device_count()) > 1:
         say(f"One of {cards} GPUs is used. For all: --set launch.num_processes={cards}")
-    results, closing = {}, []
+    results: dict[str, Any] = {}
+    closing: list[str] = []  # verdicts are kept for the end, where they are seen
     for place, stage in enumerate(recipe.stages, 1):
         say(f"\n[{place}/{len(names)}] {stage.name}")
-        with about(stage.name):
-            launched = command and stage.command.words in LAUNCHED
-            result = launch(stage, command) if command and launched else stage.command.run(stage.settings)
-        gc.collect()  # hooks keep a model in a cycle, and the next stage needs its memory
+        try:
+            result = run_stage(stage, recipe.stages[: place - 1], command)
+        except Waiting:
+            for text in closing:
+                say(f"\n{text}\n")
+            raise
         results[stage.name] = result.to_json()
-        if isinstance(stage.settings, TrainingSettings) and place < len(names):
-            say(str(result))
-        else:
+        if stage.command.words in ("eval", "export") or place == len(names):
             closing.append(str(result))
+        else:
+            say(str(result))
     say("")
     return Result("\n\n".join(closing), results)

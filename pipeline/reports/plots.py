@@ -14,7 +14,8 @@ from matplotlib.colors import LinearSegmentedColormap
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
-Json = dict[str, Any]
+from pipeline.console import Json
+
 INK = "#7d8590"
 COLOURS = ("#3b82d6", "#e08a1e", "#2fa36b", "#b061c9", "#d65a5a")
 STYLE: Any = {

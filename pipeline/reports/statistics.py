@@ -1,8 +1,9 @@
 """Estimates over prompts, with 95% intervals."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from statistics import fmean
 
 import numpy as np
 from scipy.special import expit
@@ -122,3 +123,8 @@ def repetition(text: str) -> float:
     words = text.split()
     runs = [tuple(words[start : start + 4]) for start in range(len(words) - 3)]
     return 1 - len(set(runs)) / len(runs) if runs else 0.0
+
+
+def known_mean(values: Iterable[float | None]) -> float | None:
+    known = [value for value in values if value is not None]
+    return fmean(known) if known else None

@@ -1,11 +1,10 @@
 """A report's figures, in words."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any
 
+from pipeline.console import Json, excerpt, figure
 from pipeline.reports.statistics import Estimate
 
-Json = dict[str, Any]
 UNDECIDED = "not distinguishable"
 FIGURES = {
     "reward": ("Judge's mean score", ".3f"),
@@ -84,9 +83,6 @@ def reward_verdict(model: Json) -> Json:
 def figure_table(report: Json) -> list[list[str]]:
     """A header, then one row for each figure with one column for each model."""
 
-    def cell(value: float | None, form: str) -> str:
-        return "-" if value is None else format(value, form)
-
     def spread(value: Json | None) -> str:
         return "-" if not value else f"{value['value']:.1%} ({value['low']:.1%} to {value['high']:.1%})"
 
@@ -103,19 +99,19 @@ def figure_table(report: Json) -> list[list[str]]:
             "shorter_won": "Accuracy where the shorter won",
         }
         rows = [[label, *(spread(model[key]) for model in models)] for key, label in names.items()]
-        rows.append(["Calibration error", *(cell(model["calibration_error"], ".1%") for model in models)])
+        rows.append(["Calibration error", *(figure(model["calibration_error"], ".1%") for model in models)])
         if agreement := report["annotator_agreement"]:
             rows.append([f"Two annotators agree ({prompts(agreement['count'])})", *[spread(agreement)] * len(models)])
         return [["", *(model["name"] for model in models)], *rows]
     everyone = [report["baseline"], *models]
     rows = [["Wins / ties / losses", "-", *(f"{each['wins']} / {each['ties']} / {each['losses']}" for each in models)]]
     rows += [
-        [label, *(cell(each[key], form) for each in everyone)]
+        [label, *(figure(each[key], form) for each in everyone)]
         for key, (label, form) in FIGURES.items()
         if any(each[key] is not None for each in models)
     ]
     rows += [
-        [f"Mean {name}", *(cell(each["measures"][name], ".3f") for each in everyone)]
+        [f"Mean {name}", *(figure(each["measures"][name], ".3f") for each in everyone)]
         for name in everyone[0]["measures"]
     ]
     rows += [[name, *(benchmark(each["tasks"].get(name)) for each in everyone)] for name in everyone[0]["tasks"]]
@@ -140,8 +136,3 @@ def summary(report: Json) -> list[str]:
         width = max(map(len, speakers))
         lines += [f"{who:>{width}}: {excerpt(text)}" for who, text in zip(speakers, texts, strict=True)] + [""]
     return lines
-
-
-def excerpt(text: str, size: int = 150) -> str:
-    line = " ".join(text.split())
-    return line if len(line) <= size else f"{line[: size - 3]}..."

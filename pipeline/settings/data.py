@@ -1,14 +1,24 @@
-"""The settings of the commands that look at data."""
+"""The settings of the commands that provide or look at data."""
 
+from pathlib import Path
 from typing import Literal
 
 from pydantic import Field
 
-from pipeline.settings.parsing import Name, Settings, Sources
-from pipeline.settings.parts import Rendering
+from pipeline.settings.parsing import Folder, Name, Settings, Sources
+from pipeline.settings.parts import Rendering, Responding
 
 
-class CheckSettings(Rendering):
+class InitSettings(Settings):
+    """Write the recipes, starter data and notebooks into a folder."""
+
+    positional = "folder"
+
+    folder: Folder = Path()
+    """It is made if there is none. No file in it is replaced."""
+
+
+class CheckSettings(Responding, Rendering):
     """Show what a stage would read, skip and train on."""
 
     positional = "data"
@@ -19,8 +29,6 @@ class CheckSettings(Rendering):
     """Also count this model's tokens, and show an example."""
     stage: Literal["auto", "sft", "reward", "dpo", "ppo"] = "auto"
     """The stage to check for. `auto` is dpo for rankings, sft for demonstrations and ppo for prompts."""
-    max_new_tokens: int = Field(128, gt=0)
-    """For ppo, the part of --max-length that is kept for the response."""
     trust_remote_code: bool = False
     """Run the Python code that comes with a model."""
 

@@ -5,12 +5,22 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, PlainSerializer, PlainValidator
 
+from pipeline.errors import UserError
 from pipeline.settings.parsing import Folder, Name, Settings, Sources, as_list, as_text
 
 # These change how a result is reached and never the result, so a change in them redoes nothing.
 OPERATIONAL = frozenset(
     {"out", "overwrite", "device", "token_budget", "layout", "shard", "trust_remote_code", "max_skipped"}
     | {"activation_checkpointing", "checkpoint_every", "keep_checkpoints", "trackers"}
+)
+# What a linear probe has no use for.
+OPTIMISER = frozenset(
+    {"epochs", "max_steps", "batch_size", "learning_rate", "schedule", "warmup"}
+    | {"optimizer", "weight_decay", "max_grad_norm"}
+)
+# Settings that came after format 1. At its default each is no part of a run's identity, so stored runs still match.
+LATER = frozenset(
+    {"probe", "loss", "label_smoothing", "margin", "advantages", "reward_weights", "ptx_data", "ptx_weight"}
 )
 
 
@@ -27,6 +37,8 @@ def reward_name(value: Any) -> str:
 RewardName = Annotated[
     str | Callable[..., Any], PlainValidator(reward_or_function), PlainSerializer(reward_name, when_used="json")
 ]
+
+RewardNames = Annotated[list[RewardName], BeforeValidator(as_list)]
 
 
 class Hardware(Settings):
@@ -57,9 +69,21 @@ class Rendering(Settings):
     """Stop if more than this share of the rows cannot be used."""
 
 
-class Generating(Settings):
+class Responding(Settings):
     max_new_tokens: int = Field(256, gt=0)
     """Most tokens in a sampled response. The default is cut to half of a shorter --max-length."""
+
+
+def new_tokens(settings: Responding, limit: int) -> int:
+    """`limit` is the most tokens in a prompt and a response together."""
+    if "max_new_tokens" not in settings.model_fields_set:
+        return min(settings.max_new_tokens, limit // 2)
+    if settings.max_new_tokens >= limit:
+        raise UserError(f"--max-new-tokens leaves no room for a prompt within the length of {limit:,}. Lower it.")
+    return settings.max_new_tokens
+
+
+class Generating(Responding):
     temperature: float = Field(1.0, ge=0)
     """Sampling temperature. 0 always takes the likeliest token."""
 

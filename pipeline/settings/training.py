@@ -1,14 +1,16 @@
 """The settings of the stages that train."""
 
-from typing import ClassVar, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 
-from pipeline.settings.parts import Generating, Hardware, ModelAndData, Optimising, Rendering, RewardName, Writing
+from pipeline.data.uses import Purpose
+from pipeline.settings.parsing import Sources, as_list
+from pipeline.settings.parts import Generating, Hardware, ModelAndData, Optimising, Rendering, RewardNames, Writing
 
 
 class TrainingSettings(Hardware, Rendering, Optimising, Writing, ModelAndData):
-    stage: ClassVar[str]
+    stage: ClassVar[Purpose]
     rates: ClassVar[tuple[float, float]]  # the default learning rate with LoRA, and with --full
 
     @property
@@ -44,6 +46,15 @@ class RewardSettings(TrainingSettings):
     stage = "reward"
     rates = (3e-4, 1e-5)
 
+    probe: bool = False
+    """Fit only a linear head, exactly, on features that are computed once. No optimiser's setting applies."""
+
+    @model_validator(mode="after")
+    def frozen_for_a_probe(self) -> Self:
+        if self.probe and self.full:
+            raise ValueError("--probe leaves the model frozen. Drop it or --full")
+        return self
+
 
 class DpoSettings(Previewing, TrainingSettings):
     """Direct preference optimisation, with the starting model as reference."""
@@ -51,10 +62,31 @@ class DpoSettings(Previewing, TrainingSettings):
     stage = "dpo"
     rates = (1e-4, 1e-6)
 
+    loss: Literal["dpo", "ipo", "simpo", "robust"] = "dpo"
+    """DPO or a relative. ipo and simpo divide by a response's length, and simpo has no reference."""
     beta: float = Field(0.1, gt=0)
-    """How closely the model is held to the reference."""
+    """How closely the model is held to the reference. For simpo it is the reward's scale, and 2 by default."""
+    label_smoothing: float = Field(0, ge=0, lt=0.5)
+    """The share of votes that are taken to be wrong."""
+    margin: float = Field(0.5, ge=0)
+    """For simpo, the lead that a winner should have."""
     sft_weight: float = Field(0, ge=0)
     """Add this much of the SFT loss on each prompt's best responses, which keeps their text likely."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def beta_for_simpo(cls, values: Any) -> Any:
+        return {"beta": 2.0} | values if values.get("loss") == "simpo" else values
+
+    @model_validator(mode="after")
+    def nothing_ignored(self) -> Self:
+        if self.loss == "ipo" and self.label_smoothing:
+            raise ValueError("--loss ipo has no label smoothing. Drop one of the two")
+        if self.loss == "robust" and not self.label_smoothing:
+            raise ValueError("--loss robust needs the share of wrong votes. Give --label-smoothing, such as 0.1")
+        if self.loss != "simpo" and "margin" in self.model_fields_set:
+            raise ValueError("--margin belongs to --loss simpo. Drop it, or add that")
+        return self
 
 
 class PpoSettings(Generating, TrainingSettings):
@@ -63,8 +95,16 @@ class PpoSettings(Generating, TrainingSettings):
     stage = "ppo"
     rates = (3e-4, 2e-6)
 
-    reward: RewardName
-    """A reward stage's output, a Hub classifier, or a function as module:name or file.py:name."""
+    reward: RewardNames = Field(min_length=1)
+    """A reward stage's output, a Hub classifier, or a function as module:name or file.py:name. Several are summed."""
+    reward_weights: Annotated[list[float], BeforeValidator(as_list)] = []
+    """A factor for each reward's score. By default all are 1."""
+    advantages: Literal["gae", "rloo", "grpo"] = "gae"
+    """gae trains a critic. rloo and grpo need none: a response is compared with the others to its prompt."""
+    ptx_data: Sources = []
+    """Plain text on which a language-model loss is mixed into every update, so that the model forgets less."""
+    ptx_weight: float = Field(0.5, gt=0)
+    """The factor of that loss."""
     temperature: float = Field(1.0, gt=0)
     """Sampling temperature, which also applies to the policy's and the reference's probabilities."""
     responses: int = Field(4, gt=0, le=64)
@@ -95,3 +135,18 @@ class PpoSettings(Generating, TrainingSettings):
     """The critic's peak rate. By default it is the policy's."""
     eval_limit: int = Field(32, ge=0)
     """Most held-out prompts that are measured."""
+
+    @model_validator(mode="after")
+    def nothing_ignored(self) -> Self:
+        if self.reward_weights and len(self.reward_weights) != len(self.reward):
+            raise ValueError(f"--reward-weights needs one number for each of the {len(self.reward)} rewards")
+        if self.advantages != "gae" and self.responses < 2:
+            raise ValueError(
+                f"--advantages {self.advantages} compares a prompt's responses. Give --responses 2 or more"
+            )
+        for name in ("value_clip", "gamma", "gae_lambda", "critic_learning_rate"):
+            if self.advantages != "gae" and name in self.model_fields_set:
+                raise ValueError(f"--{name.replace('_', '-')} belongs to the critic, and {self.advantages} has none")
+        if "ptx_weight" in self.model_fields_set and not self.ptx_data:
+            raise ValueError("--ptx-weight needs text. Give --ptx-data")
+        return self

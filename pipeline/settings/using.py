@@ -7,7 +7,7 @@ from urllib.parse import urlsplit
 from pydantic import BeforeValidator, Field, model_validator
 
 from pipeline.settings.parsing import Folder, Name, Settings, Sources, StoreAddress, as_list
-from pipeline.settings.parts import Generating, Hardware, Rendering, RewardName, Writing
+from pipeline.settings.parts import Generating, Hardware, Rendering, RewardName, RewardNames, Writing
 
 Names = Annotated[list[Name], BeforeValidator(as_list)]
 
@@ -20,8 +20,6 @@ class Answering(Generating):
 
 
 class Rewarding(Hardware):
-    reward: RewardName
-    """A reward stage's output, a Hub classifier, or a function as module:name or file.py:name."""
     template: Literal["auto", "none"] = "auto"
     """`none` hands a classifier each response as the continuation of its prompt."""
 
@@ -29,15 +27,21 @@ class Rewarding(Hardware):
 class ScoreSettings(Rewarding):
     """Score each group's responses with a reward."""
 
+    reward: RewardName
+    """A reward stage's output, a Hub classifier, or a function as module:name or file.py:name."""
     data: Sources = Field(min_length=1)
     """Files, folders, globs, Hub data sets or stores."""
 
 
 class LabelSettings(Rewarding):
-    """Rank a store's items with a reward, recorded as a model's labels."""
+    """Have a reward rank a store's items, or check that people have."""
 
     store: StoreAddress
     """A SQLite path or a database URL."""
+    reward: RewardName | None = None
+    """The judge, whose rankings are marked as a model's. Without one, exit with status 3 until people have ranked."""
+    rankings: int | None = Field(None, gt=0)
+    """Without a reward, how many of people's rankings are enough. By default, all that the store's plan asks for."""
 
 
 class Prompting(Settings):
@@ -71,7 +75,7 @@ class EvalSettings(Hardware, Rendering, Answering, Writing, Prompting):
     """The base URL of an OpenAI-compatible server that runs --chat-judge. Its key is read from ALIGN_JUDGE_KEY."""
     store: StoreAddress | None = None
     """People as the judge: blind pairs go into this store, and the same command reads the votes back."""
-    measure: Annotated[list[RewardName], BeforeValidator(as_list)] = []
+    measure: RewardNames = []
     """More rewards or functions, whose means are reported."""
     max_prompts: int = Field(500, gt=0)
     """Most prompts that are compared on."""

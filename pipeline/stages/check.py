@@ -14,21 +14,15 @@ from pipeline.data.columns import PROMPT_PARTS, name_columns
 from pipeline.data.group import Group
 from pipeline.data.reading import read
 from pipeline.data.sources import Source
-from pipeline.data.uses import Use
-from pipeline.errors import UserError
+from pipeline.data.uses import USE_FOR, Purpose
 from pipeline.preferences.snapshot import as_files, pinned
 from pipeline.settings.data import CheckSettings
+from pipeline.settings.parts import new_tokens
 
 if TYPE_CHECKING:
     from pipeline.models.chat import Chat
-    from pipeline.models.encoding import Example, Purpose
+    from pipeline.models.examples import Example
 
-STAGES: dict[str, tuple[Use, "Purpose"]] = {
-    "sft": ("demonstrations", "sft"),
-    "reward": ("preferences", "reward"),
-    "dpo": ("preferences", "dpo"),
-    "ppo": ("prompts", "generate"),
-}
 GLANCE = 200  # rows of each source from which the stage is guessed
 SHOWN_CHARACTERS = 600
 SHOWN_RESPONSES = 4
@@ -117,7 +111,7 @@ def run(settings: CheckSettings) -> Report:
     data = pinned(settings.data)
     likely, columns = glance(as_files(data, quiet=True))
     stage = likely if settings.stage == "auto" else settings.stage
-    use, purpose = STAGES[stage]
+    use = USE_FOR[stage]
     sources = as_files(data, use)
     example: list[list[Span]] = []
     if settings.model is None:
@@ -130,18 +124,19 @@ def run(settings: CheckSettings) -> Report:
     from pipeline.models.origin import locate
 
     origin = locate(settings.model, settings.trust_remote_code)
+    if origin.form == "encoder":
+        stage = "reward" if (settings.stage, stage) == ("auto", "dpo") else stage
+        if stage != "reward":
+            origin.require_generator()
     chat, limit = origin.chat(settings.template), origin.length_limit(settings.max_length)
-    given = "max_new_tokens" in settings.model_fields_set
-    new_tokens = settings.max_new_tokens if given else min(settings.max_new_tokens, limit // 2)  # as `align ppo` does
-    if stage == "ppo" and (limit := limit - new_tokens) < 1:
-        raise UserError("--max-new-tokens leaves no room for a prompt. Lower it, or raise --max-length.")
-    corpus = load_corpus(sources, chat, purpose, limit, settings.keep_latest_turns)
+    limit -= new_tokens(settings, limit) if stage == "ppo" else 0
+    corpus = load_corpus(sources, chat, stage, limit, settings.keep_latest_turns)
     example = marked(chat, corpus[0], stage) if len(corpus) else []
     listed = str(corpus.skipped) if corpus.census.skipped else None
     return Report(stage, corpus.census, columns, corpus.census.objection(settings.max_skipped), example, limit, listed)
 
 
-def glance(sources: Sequence[Source]) -> tuple[str, dict[str, str]]:
+def glance(sources: Sequence[Source]) -> tuple[Purpose, dict[str, str]]:
     """The stage that the first rows suit, and what their columns are read as."""
     most = 0
     columns: dict[str, str] = {}
@@ -151,7 +146,7 @@ def glance(sources: Sequence[Source]) -> tuple[str, dict[str, str]]:
         for group in groups[:1]:
             named = name_columns(tuple(group.columns), tuple(source.columns.items()))
             columns |= {theirs: ours for ours, theirs in named.items() if shapes.known(ours) or ours in PROMPT_PARTS}
-    return ("ppo", "sft", "dpo")[min(most, 2)], columns
+    return "dpo" if most > 1 else "sft" if most else "ppo", columns
 
 
 def outline(group: Group) -> str:

@@ -2,11 +2,9 @@
 
 import gc
 import os
-from pathlib import Path
 from typing import Any
 
 import torch
-import transformers
 from torch import Tensor
 
 from pipeline.data.group import assistant, user
@@ -14,8 +12,8 @@ from pipeline.errors import UserError
 from pipeline.models.adapter import SCORE, read_adapter
 from pipeline.models.chat import Chat
 from pipeline.models.layouts import Row
-from pipeline.models.loading import Loader, save_text_side
-from pipeline.models.origin import Origin, locate
+from pipeline.models.loading import Loader, save_beside_weights, stored_score
+from pipeline.models.origin import Files, Origin, locate
 from pipeline.models.weights import load_model
 from pipeline.models.world import DTYPES, World
 from pipeline.outputs.card import model_card
@@ -23,7 +21,7 @@ from pipeline.outputs.output import Output, write_prompts
 from pipeline.outputs.workspace import DRAFT, Workspace
 from pipeline.settings.parts import Hardware
 from pipeline.settings.using import ExportSettings
-from pipeline.stages.inputs import claimed, identity
+from pipeline.stages.inputs import claimed, identity, provenance
 
 PROBE = [user("Where are my keys?"), assistant("I can't know that, but try your coat.")]
 # The error allowed, as a share of the logits' spread.
@@ -31,30 +29,22 @@ TOLERANCE = {"fp32": 1e-3, "fp16": 0.05, "bf16": 0.15}
 
 
 @torch.no_grad()
-def trained_logits(origin: Origin, tokens: list[int], world: World) -> Tensor:
-    network, rows = Loader(Hardware(layout="plain"), world).frozen(origin), [Row(tokens, range(len(tokens)))]
+def logits(origin: Origin, chat: Chat, world: World) -> Tensor:
+    """On the probe, by the model's own layers: [T, V], or a reward model's scores [T]."""
+    network, tokens = Loader(Hardware(layout="plain"), world).frozen(origin), chat.whole(PROBE)
+    places = range(len(chat.prompt(PROBE[:1])) - 1 if origin.form == "encoder-decoder" else 0, len(tokens))
+    rows = [Row(tokens, [at]) for at in places] if origin.form == "encoder" else [Row(tokens, places)]
     if origin.is_classifier:
-        return network.scores(rows)[:, None].cpu()
+        return network.scores(rows).cpu()
     with network.active() as backbone:
         return backbone.own_logits(rows).cpu()
-
-
-@torch.no_grad()
-def exported_logits(origin: Origin, folder: Path, tokens: list[int]) -> Tensor:
-    kind = (
-        transformers.AutoModelForSequenceClassification if origin.is_classifier else transformers.AutoModelForCausalLM
-    )
-    options = {"dtype": torch.float32, "attn_implementation": "eager", "trust_remote_code": origin.trust_remote_code}
-    model, inputs = kind.from_pretrained(folder, **options), torch.tensor([tokens])
-    logits: Tensor = model.score(model.base_model(inputs)[0]) if origin.is_classifier else model(inputs).logits
-    return logits[0]
 
 
 @torch.no_grad()
 def merged(origin: Origin, chat: Chat, world: World) -> Any:
     """An adapter learnt its base's rounding too, so after QLoRA it is merged into the dequantised weights."""
     quantize = origin.quantization("auto")
-    model = load_model(origin, world, origin.is_classifier, torch.float32, quantize)
+    model = load_model(origin, world.device, origin.is_classifier, torch.float32, quantize)
     if quantize != "none":
         model = model.dequantize()
     if origin.has_adapter:
@@ -69,29 +59,32 @@ def merged(origin: Origin, chat: Chat, world: World) -> Any:
 def run(settings: ExportSettings) -> Output:
     if int(os.environ.get("WORLD_SIZE", 1)) > 1:
         raise UserError("align export runs as one process. Start it without a launcher.")
-    origin = locate(settings.model, settings.trust_remote_code).require_decoder()
+    origin = locate(settings.model, settings.trust_remote_code)
+    if origin.form != "decoder" and not origin.score_file:
+        origin.require_generator()
     quantize, chat = origin.quantization("auto"), origin.chat()
     world = World(Hardware(device="cpu" if quantize == "none" else settings.device, precision="fp32"))
     workspace = Workspace(settings.out, identity("export", settings, model=origin.identity), settings.overwrite)
     with claimed(workspace, [origin], world) as folder:
         if isinstance(folder, Output):
             return folder
-        draft, tokens = folder / DRAFT, chat.whole(PROBE)
-        expected = trained_logits(origin, tokens, world)
+        draft, expected = folder / DRAFT, logits(origin, chat, world)
         gc.collect()  # hooks hold the first copy in a cycle, and a second is about to be loaded
-        merged(origin, chat, world).to(DTYPES[settings.dtype]).save_pretrained(draft)
-        save_text_side(chat, draft, generates=not origin.is_classifier)
-        difference = exported_logits(origin, draft, tokens) - expected
+        model = merged(origin, chat, world).to(DTYPES[settings.dtype])
+        model.save_pretrained(draft)
+        save_beside_weights(origin, chat, stored_score(origin, model), draft)
+        del model
+        files = Files(str(draft), None, "")
+        reloaded = Origin(settings.model, files, files, trust_remote_code=origin.trust_remote_code)
+        difference = logits(reloaded, chat, World(Hardware(device="cpu", precision="fp32"))) - expected
         error = float(difference.square().mean().sqrt() / expected.std().clamp(min=1e-6))
         if not error <= TOLERANCE[settings.dtype]:
             remedy = "Use --dtype fp32." if settings.dtype != "fp32" else "Use the adapter as its model card shows."
             raise UserError(
                 f"The merged model's logits are off by {error:.1%} of their spread, so it is not kept. {remedy}"
             )
-        details: dict[str, Any] = {
-            "settings": settings.model_dump(mode="json"),
-            "base": vars(origin.base) | {"quantize": "none"},  # rounding the merged weights would undo the adapter
-            "parent": {"name": origin.name, "hash": origin.identity},
+        details = provenance(settings, origin, "none")  # rounding the merged weights would undo the adapter
+        details |= {
             "lineage": origin.manifest.get("lineage", []),
             "results": {"error": error},
             "summary": [f"Reloaded with plain transformers, its logits are off by {error:.1e} of their spread."],

@@ -8,13 +8,12 @@ from typing import Any
 
 from pipeline.console import say
 from pipeline.data.sources import Source, content_hash
-from pipeline.data.uses import Use
+from pipeline.data.uses import Purpose, Use
 from pipeline.errors import UserError
 from pipeline.hashing import digest
 from pipeline.models import memory
 from pipeline.models.chat import Chat
 from pipeline.models.corpus import Corpus, load_corpus
-from pipeline.models.encoding import Purpose
 from pipeline.models.origin import Origin
 from pipeline.models.sampling import Decoding
 from pipeline.models.world import World
@@ -22,7 +21,7 @@ from pipeline.outputs.output import RUN, Output
 from pipeline.outputs.workspace import Workspace, differences
 from pipeline.preferences.snapshot import as_files, pinned
 from pipeline.settings.parsing import Settings
-from pipeline.settings.parts import OPERATIONAL, Generating, Rendering
+from pipeline.settings.parts import LATER, OPERATIONAL, OPTIMISER, Generating, Rendering, new_tokens
 
 
 class Data:
@@ -55,16 +54,24 @@ class Data:
 
 def identity(stage: str, settings: Settings, **inputs: Any) -> dict[str, Any]:
     """All that decides a result. `inputs` replace names and paths by hashes of their content."""
-    return {"stage": stage} | settings.model_dump(mode="json", exclude=set(OPERATIONAL)) | inputs
+    fields = type(settings).model_fields
+    unused = {name for name in fields.keys() & LATER if getattr(settings, name) == fields[name].default}
+    unused |= OPTIMISER if getattr(settings, "probe", False) else set()
+    everything = {"stage": stage} | settings.model_dump(mode="json", exclude=set(OPERATIONAL)) | inputs
+    return {name: value for name, value in everything.items() if name not in unused}
+
+
+def provenance(settings: Settings, origin: Origin, quantize: str) -> dict[str, Any]:
+    """How every model's manifest begins."""
+    return {
+        "settings": settings.model_dump(mode="json"),
+        "base": vars(origin.base) | {"quantize": quantize, "form": origin.form} | origin.generation_start(),
+        "parent": {"name": origin.name, "hash": origin.identity},
+    }
 
 
 def decoding(settings: Generating, chat: Chat, limit: int) -> Decoding:
-    """`limit` is the most tokens in a prompt and a response together."""
-    given = "max_new_tokens" in settings.model_fields_set
-    if given and settings.max_new_tokens >= limit:
-        raise UserError(f"--max-new-tokens leaves no room for a prompt within the length of {limit:,}. Lower it.")
-    tokens = settings.max_new_tokens if given else min(settings.max_new_tokens, limit // 2)
-    return Decoding(tokens, chat.stop_tokens, settings.temperature, getattr(settings, "top_p", 1))
+    return Decoding(new_tokens(settings, limit), chat.stop_tokens, settings.temperature, getattr(settings, "top_p", 1))
 
 
 @contextmanager

@@ -4,34 +4,36 @@ import json
 import shutil
 from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 from safetensors import SafetensorError
 
 from pipeline.console import say
+from pipeline.data.uses import USE_FOR
 from pipeline.errors import UserError, first_line
 from pipeline.hashing import digest
 from pipeline.models import layouts
 from pipeline.models.chat import Chat
 from pipeline.models.corpus import Corpus
-from pipeline.models.encoding import ENCODERS, Example, Purpose
+from pipeline.models.examples import Example
 from pipeline.models.loading import Loader, save
-from pipeline.models.origin import ADAPTER_CONFIG, Origin, locate
-from pipeline.models.rewards import Reward, find_reward
+from pipeline.models.mixture import Mixture
+from pipeline.models.origin import Origin, locate, trained_prompts
+from pipeline.models.rewards import find_reward
 from pipeline.models.world import World
 from pipeline.outputs.card import model_card
 from pipeline.outputs.output import Output, write_prompts
 from pipeline.outputs.workspace import DRAFT, Workspace
+from pipeline.settings.parts import new_tokens
 from pipeline.settings.training import PpoSettings, Previewing, TrainingSettings
-from pipeline.stages.inputs import Data, claimed, decoding, identity
+from pipeline.stages.inputs import Data, claimed, identity, provenance
 from pipeline.training import loop
 from pipeline.training.loop import Findings, Method
 from pipeline.training.record import require_trackers
 
-PURPOSES: dict[str, Purpose] = {"sft": "sft", "reward": "reward", "dpo": "dpo", "ppo": "generate"}
 KEYS = 2**63
+TEXT_PIECE = 512  # tokens
 
 
 @dataclass(frozen=True)
@@ -42,17 +44,16 @@ class Job:
     train: Corpus
     held_out: list[Example]
     loader: Loader
-    reward: Reward | None
+    reward: Mixture | None
+    text: Corpus | None  # for PPO-ptx
 
 
 def check_model(settings: TrainingSettings, origin: Origin) -> None:
     require_trackers(settings.trackers)
-    if settings.stage == "reward":
-        origin.require_decoder()
-    else:
+    if settings.stage != "reward":
         origin.require_generator()
     if origin.has_adapter:
-        own = json.loads(Path(origin.own.find(ADAPTER_CONFIG) or "").read_bytes())
+        own = origin.adapter_config
         for name, theirs in (("lora_rank", own.get("r")), ("lora_alpha", own.get("lora_alpha"))):
             if getattr(settings, name) not in (None, theirs):
                 raise UserError(
@@ -65,12 +66,11 @@ def split(
 ) -> tuple[Corpus, Corpus]:
     """Training and held-out examples. A prompt that an earlier stage has `seen` is never counted as held out."""
     if isinstance(settings, PpoSettings | Previewing):
-        new_tokens = decoding(settings, chat, limit).max_new_tokens
-        limit -= new_tokens if isinstance(settings, PpoSettings) else 0
-    purpose = PURPOSES[settings.stage]
-    corpus = data.corpus(purpose, chat, limit, settings)
+        reserved = new_tokens(settings, limit)
+        limit -= reserved if isinstance(settings, PpoSettings) else 0
+    corpus = data.corpus(settings.stage, chat, limit, settings)
     if extra.sources:
-        held_out = extra.corpus(purpose, chat, limit, settings)
+        held_out = extra.corpus(settings.stage, chat, limit, settings)
         held_out = held_out.select(~np.isin(held_out.keys, seen))
     else:
         held_out = corpus.select((corpus.keys < int(settings.held_out * KEYS)) & ~np.isin(corpus.keys, seen))
@@ -81,9 +81,17 @@ def split(
     return train, held_out
 
 
+def text_corpus(data: Data, chat: Chat, limit: int, settings: TrainingSettings, held_out: Corpus) -> Corpus:
+    text = data.corpus("text", chat, min(limit, TEXT_PIECE), settings)
+    if not (unseen := text.select(~np.isin(text.keys, held_out.keys))):
+        raise UserError("--ptx-data holds only held-out prompts. Give it other text.")
+    say(f"Mixing in {len(unseen):,} pieces of text. {text.census.summary()}")
+    return unseen
+
+
 def as_typed(store: dict[str, Any]) -> str:
     """A store's snapshot as --data would name it."""
-    options = (f"{name}={store[name]}" for name in ("limit", "labels", "without", "until") if name in store)
+    options = (f"{name}={store[name]}" for name in ("limit", "labels", "without", "flag", "until") if name in store)
     return ",".join([store["path"], *options])
 
 
@@ -91,19 +99,22 @@ def run_job(settings: TrainingSettings, build: Callable[[Job], Method]) -> Outpu
     world, origin = World(settings), locate(settings.model, settings.trust_remote_code)
     check_model(settings, origin)
     chat, limit = origin.chat(settings.template), origin.length_limit(settings.max_length)
-    use = ENCODERS[PURPOSES[settings.stage]][0]
-    data, extra = (Data(sources, use, world) for sources in (settings.data, settings.eval_data))
+    data, extra = (Data(sources, USE_FOR[settings.stage], world) for sources in (settings.data, settings.eval_data))
     hashes = {
         "model": origin.identity,
         "data": data.hashes,
         "eval_data": extra.hashes,
         "template": digest(chat.template),
     }
-    parents, reward = [origin], None
+    parents, reward, ptx = [origin], None, None
     if isinstance(settings, PpoSettings):
-        reward = find_reward(settings.reward, settings.trust_remote_code, chat.continues_text)
+        found = [find_reward(each, settings.trust_remote_code, chat.continues_text) for each in settings.reward]
+        reward = Mixture.of(found, settings.reward_weights)
         hashes["reward"] = reward.identity
-        parents += [reward.origin] if reward.origin else []
+        parents += reward.origins
+        if settings.ptx_data:
+            ptx = Data(settings.ptx_data, USE_FOR["text"], world)
+            hashes["ptx_data"] = ptx.hashes
     everything = identity(settings.stage, settings, **hashes, learning_rate=settings.peak_rate)
     stores = [as_typed(source) for source in data.described() if "until" in source]
     workspace = Workspace(
@@ -112,16 +123,17 @@ def run_job(settings: TrainingSettings, build: Callable[[Job], Method]) -> Outpu
     with claimed(workspace, parents, world) as folder:
         if isinstance(folder, Output):
             return folder
-        seen = np.concatenate([parent.trained_prompts() for parent in parents])
+        seen = trained_prompts(parents)
         train, held_out = split(settings, chat, limit, data, extra, seen)
         say(f"{train.census.summary()} Training on {len(train):,} examples; {len(held_out):,} are held out.")
         measured = list(held_out.select(np.argsort(held_out.keys, kind="stable")[: settings.eval_limit]))
-        job = Job(origin, chat, limit, train, measured, Loader(settings, world), reward)
+        text = text_corpus(ptx, chat, limit, settings, held_out) if ptx else None
+        job = Job(origin, chat, limit, train, measured, Loader(settings, world), reward, text)
         method = build(job)
         plan_memory(method, job, settings)
         steps = loop.train(method, train, settings, folder)
         findings = method.conclude()
-        visited = loop.shuffled(len(train), settings.seed, 0)[: steps * settings.batch_size]
+        visited = loop.shuffled(len(train), settings.seed, 0)[: steps * settings.batch_size or None]
         details = describe(job, settings, data, extra, steps, findings)
         try:
             save(method.learners[0].network, chat, folder / DRAFT)
@@ -130,7 +142,7 @@ def run_job(settings: TrainingSettings, build: Callable[[Job], Method]) -> Outpu
 
         def finish() -> Output:
             draft = folder / DRAFT
-            write_prompts(draft, np.concatenate([seen, train.keys[visited]]))
+            write_prompts(draft, np.concatenate([seen, train.keys[visited], *([text.keys] if text else [])]))
             shutil.copyfile(train.skipped, draft / "skipped.jsonl")
             if findings.samples:
                 (draft / "samples.jsonl").write_text("".join(json.dumps(row) + "\n" for row in findings.samples))
@@ -147,7 +159,7 @@ def plan_memory(method: Method, job: Job, settings: TrainingSettings) -> None:
     for backbone in dict.fromkeys(learner.network.backbone for learner in method.learners):
         longest = max(job.train.census.tokens["max"], *(layouts.cost(each.sequences, backbone.shared) for each in some))
         if isinstance(settings, PpoSettings):
-            longest += settings.responses * decoding(settings, job.chat, job.limit).max_new_tokens
+            longest += settings.responses * new_tokens(settings, job.limit)
         backbone.fit_memory(trained, min(longest, 4 * job.limit), settings.activation_checkpointing)
 
 
@@ -164,19 +176,17 @@ def describe(
         "examples": len(job.train),
         "steps": steps,
         "summary": findings.summary,
-        **({"reward": reward.name, "reward_hash": reward.identity} if reward else {}),
+        **({"reward": reward.name, "reward_hash": reward.identity, "rewards": reward.described()} if reward else {}),
     }
     earlier = origin.manifest.get("lineage", [])
-    beside = reward.origin.manifest.get("lineage", []) if reward and reward.origin else []
+    beside = [step for each in (reward.origins if reward else []) for step in each.manifest.get("lineage", [])]
+    lineage = [*earlier, *beside, own]
     quantize = "none" if settings.full else origin.quantization(settings.quantize)
-    return {
-        "settings": settings.model_dump(mode="json"),
-        "base": vars(origin.base) | {"quantize": quantize},
-        "parent": {"name": origin.name, "hash": origin.identity},
+    return provenance(settings, origin, quantize) | {
         "data": data.described(),
         "eval_data": extra.described(),
         "rows": job.train.census.to_json(),
-        "lineage": [*earlier, *(step for step in beside if step not in earlier), own],
+        "lineage": [step for place, step in enumerate(lineage) if step not in lineage[:place]],
         "results": {"steps": steps, "examples": len(job.train), "held_out": len(job.held_out)} | findings.results,
         "summary": findings.summary,
         **({} if findings.offset is None else {"offset": findings.offset}),

@@ -1,4 +1,4 @@
-"""`align prefs label`: a reward ranks a store's items, as a judge that is marked as a model."""
+"""`align prefs label`: a reward ranks a store's items, as a judge that is marked as a model, or people do."""
 
 from itertools import islice
 
@@ -9,6 +9,7 @@ from pipeline.models.rewards import Reward, find_reward
 from pipeline.models.world import World
 from pipeline.preferences.records import Judgment, Record
 from pipeline.preferences.store import Store
+from pipeline.preferences.waiting import require_rankings
 from pipeline.settings.using import LabelSettings
 
 CHUNK = 64  # items stored at once
@@ -22,6 +23,8 @@ def judge_name(reward: Reward, store: Store) -> str:
 
 
 def run(settings: LabelSettings) -> Result:
+    if not settings.reward:
+        return require_rankings(settings.store, settings.rankings)
     world = World(settings)
     reward = find_reward(settings.reward, settings.trust_remote_code, settings.template == "none")
     labelled = unscored = 0

@@ -1,11 +1,9 @@
 """PPO (Schulman et al. 2017) for a language model, as in Ziegler et al. 2019 and Ouyang et al. 2022.
 
-It departs from them in two ways. Scores are standardised by their running mean and deviation, so that one KL
-coefficient and one stop penalty suit a reward of any scale. And the inputs of the critic's head are standardised:
-a few dimensions of a hidden state are far larger than the rest, and under Adam their noise would drown the value.
+It departs from them in that scores are standardised by their running mean and deviation, so that one KL coefficient
+and one stop penalty suit a reward of any scale. RLOO and GRPO change only the advantages, and PPO-ptx only adds a term.
 """
 
-from collections import defaultdict
 from dataclasses import dataclass, field, replace
 from statistics import fmean
 from typing import Any
@@ -17,20 +15,31 @@ from accelerate.utils import set_seed
 from pipeline.console import say
 from pipeline.hashing import number
 from pipeline.models import layouts
+from pipeline.models.corpus import Corpus
 from pipeline.models.kernels import to_device
-from pipeline.models.network import Network, before
+from pipeline.models.layouts import Row
+from pipeline.models.network import response_rows
 from pipeline.models.origin import Origin
 from pipeline.outputs.output import Output
 from pipeline.settings.training import PpoSettings
 from pipeline.stages.inputs import decoding
 from pipeline.stages.job import Job, run_job
 from pipeline.stages.preview import NOTHING_HELD_OUT, describe
-from pipeline.training import losses
-from pipeline.training.learner import Learner, Terms
+from pipeline.training import ppo_math
+from pipeline.training.critic import Critic
+from pipeline.training.learner import Learner, Objective, Terms
 from pipeline.training.loop import Findings, Method, Step
-from pipeline.training.rollouts import Actor, Experience, Rollout, experiences, measure, observe
+from pipeline.training.rollouts import (
+    Actor,
+    Experience,
+    Rollout,
+    critic_experiences,
+    group_experience,
+    mean_rewards,
+    measure,
+    observe,
+)
 
-MEASURED_RESPONSES = 32  # for the critic's inputs
 KL_RESPONSES, KL_ROUNDS = 256, 8  # for --final-kl
 
 
@@ -38,33 +47,30 @@ def run(settings: PpoSettings) -> Output:
     return run_job(settings, lambda job: method(settings, job))
 
 
-def start_critic(settings: PpoSettings, job: Job) -> Network:
+def start_critic(settings: PpoSettings, job: Job) -> Critic:
     """The reward model, if it reads the policy's tokens on the policy's base. Else the policy with a zero head."""
 
     def fits(reward: Origin) -> bool:
         same_base = settings.full or (reward.has_adapter and job.loader.key(reward) == job.loader.key(job.origin))
-        return bool(reward.output) and same_base and reward.chat().fingerprint == job.chat.fingerprint
+        alike = reward.output and reward.form == job.origin.form and same_base
+        return bool(alike) and reward.chat().fingerprint == job.chat.fingerprint
 
-    source = job.reward.origin if job.reward and job.reward.origin and fits(job.reward.origin) else None
-    critic = job.loader.trainable(source or job.origin, settings, job.chat, scorer=True)
-    critic.bias = torch.zeros(1, device=job.loader.world.device, requires_grad=True)
+    source = next(filter(fits, job.reward.origins), None) if job.reward and job.reward.sole else None
+    network = job.loader.trainable(source or job.origin, settings, job.chat, scorer=True)
+    network.bias = torch.zeros(1, device=job.loader.world.device, requires_grad=True)
     say(f"The critic starts from {source.name if source else 'the policy, with a new head'}.")
-    return critic
+    learner = Learner(network, settings, settings.critic_learning_rate or settings.peak_rate)
+    return Critic(learner, settings.value_clip, source.manifest["offset"] if source else None)
 
 
 def method(settings: PpoSettings, job: Job) -> Method:
     assert job.reward
-    scorer = job.reward.load(job.loader)
-    policy, critic = job.loader.trainable(job.origin, settings, job.chat), start_critic(settings, job)
-    reference = job.loader.reference(job.origin, settings)
-    ppo = Ppo(
-        settings,
-        job,
-        Actor(policy, reference, scorer, job.chat, decoding(settings, job.chat, job.limit)),
-        Learner(policy, settings, settings.peak_rate),
-        Learner(critic, settings, settings.critic_learning_rate or settings.peak_rate),
-    )
-    return Method([ppo.policy, ppo.critic], ppo.step, ppo.conclude, ppo.begin, ppo.state)
+    scorers = {name: reward.load(job.loader) for name, reward in job.reward.rewards.items()}
+    policy = Learner(job.loader.trainable(job.origin, settings, job.chat), settings, settings.peak_rate)
+    critic = start_critic(settings, job) if settings.advantages == "gae" else None
+    reference, how = job.loader.reference(job.origin, settings), decoding(settings, job.chat, job.limit)
+    ppo = Ppo(settings, job, Actor(policy.network, reference, scorers, job.reward.total, job.chat, how), policy, critic)
+    return Method([policy, critic.learner] if critic else [policy], ppo.step, ppo.conclude, ppo.begin, ppo.state)
 
 
 @dataclass
@@ -73,14 +79,15 @@ class Ppo:
     job: Job
     actor: Actor
     policy: Learner
-    critic: Learner
+    critic: Critic | None
     state: dict[str, Any] = field(default_factory=dict)
 
     def begin(self) -> None:
         self.state.update(kl_coefficient=self.settings.kl_coefficient, moments=[0, 0.0, 0.0])
         self.state.update(good=self.policy.weights(), good_step=0)
         self.state["start"] = self.state["good"] if self.settings.final_kl else None
-        self.state["reward_before"] = measure(self.held_out())["reward"] if self.job.held_out else None
+        rewards = mean_rewards(self.held_out()) if self.job.held_out else {}
+        self.state.update({f"{name}_before": value for name, value in rewards.items()})
 
     def step(self, step: Step) -> dict[str, Any]:
         settings, state = self.settings, self.state
@@ -105,68 +112,66 @@ class Ppo:
             return metrics
         first = not state["moments"][0]
         scale = observe(state["moments"], [rollout.score or 0.0 for group in groups for rollout in group])
-        if first:
-            self.standardise_critic(groups, *scale)
 
-        # 4. Values, then rewards with the KL penalty, GAE and whitening.
-        critic = self.critic.network
-        critic.features = state["features"].to(self.critic.world.device)
-        values = critic.infer([before([rollout.row for rollout in group]) for group in groups], critic.scores)
-        batch = experiences(groups, values, scale, state["kl_coefficient"], settings)
+        # 4. Advantages, with the KL penalty: from the critic's values, or else from a prompt's other responses.
+        if self.critic:
+            if first:
+                state["features"] = self.critic.standardise(groups, scale)
+            values = self.critic.values(groups, state["features"])
+            batch = critic_experiences(groups, values, scale, state["kl_coefficient"], settings)
+        else:
+            batch = [group_experience(group, scale, state["kl_coefficient"], settings) for group in groups]
 
         # 5. Several epochs of minibatches. A prompt's responses stay together, so that it is computed once.
-        updates = defaultdict(list)
+        updates: list[dict[str, float]] = []
         for epoch in range(settings.ppo_epochs):
             order = np.random.default_rng(number(settings.seed, step.number, epoch)).permutation(len(batch))
             for part in np.array_split(order, min(settings.minibatches, len(batch))):
-                minibatch = [batch[index] for index in part]
-                acted = self.policy.update(minibatch, lambda each: each.sequences, self.policy_terms)
-                valued = self.critic.update(minibatch, lambda each: each.sequences, self.value_terms)
-                both = {
-                    "policy_loss": acted["loss"],
-                    "value_loss": valued["loss"],
-                    "loss": acted["loss"] + valued["loss"],
-                }
-                for name, value in (acted | both).items():
-                    updates[name].append(value)
+                updates.append(self.update([batch[index] for index in part], step.number, len(updates)))
 
         # 6. Adapt the KL coefficient.
         if settings.kl_target:
-            state["kl_coefficient"] = losses.adapted_coefficient(
+            state["kl_coefficient"] = ppo_math.adapted_coefficient(
                 state["kl_coefficient"], metrics["kl"], settings.kl_target
             )
         # Before the first update the trainer's probabilities should be the sampler's.
-        return metrics | {name: fmean(own) for name, own in updates.items()} | {"sampler_gap": updates["drift"][0]}
+        means = {name: fmean(own[name] for own in updates) for name in updates[0]}
+        return metrics | means | {"sampler_gap": updates[0]["drift"]}
+
+    def update(self, minibatch: list[Experience], *place: int) -> dict[str, float]:
+        more = [self.language_model(self.job.text, minibatch, place)] if self.job.text else []
+        found = self.policy.update(minibatch, lambda each: each.sequences, self.policy_terms, *more)
+        found["policy_loss"] = found["loss"]
+        found.pop("added", None)
+        if self.critic:
+            found["value_loss"] = self.critic.update(minibatch)
+        found["loss"] += found.get("value_loss", 0) + self.settings.ptx_weight * found.get("ptx_loss", 0)
+        return found
+
+    def language_model(self, text: Corpus, minibatch: list[Experience], place: tuple[int, ...]) -> Objective:
+        """PPO-ptx (Ouyang et al. 2022, eq. 2), on one piece of text for each of the minibatch's prompts."""
+        drawn = np.random.default_rng(number(self.settings.seed, "text", place)).integers(
+            len(text), size=len(minibatch)
+        )
+        rows = [row for piece in map(text.__getitem__, drawn) for row in response_rows(piece.prompt, piece.responses)]
+        # The update divides by the responses' tokens, and this term is a mean over the text's.
+        scale = sum(len(each.logprobs) for each in minibatch) / sum(len(row.at) for row in rows)
+
+        def terms(batch: list[Row]) -> Terms:
+            loss = -self.actor.policy.logprobs(batch)
+            return {"added": self.settings.ptx_weight * scale * loss, "ptx_loss": loss}
+
+        return Objective(rows, lambda row: [row.tokens], terms, "added")
 
     def policy_terms(self, batch: list[Experience]) -> Terms:
         logprobs = self.actor.policy.logprobs([row for each in batch for row in each.rows], self.settings.temperature)
         old = to_device(torch.cat([each.logprobs for each in batch]), logprobs.device)
         advantages = to_device(torch.cat([each.advantages for each in batch]), logprobs.device)
         return {
-            "loss": losses.policy_loss(logprobs, old, advantages, self.settings.clip),
+            "loss": ppo_math.policy_loss(logprobs, old, advantages, self.settings.clip),
             "drift": (logprobs - old).abs(),
             "clipped": (logprobs - old).expm1().abs() > self.settings.clip,
         }
-
-    def value_terms(self, batch: list[Experience]) -> Terms:
-        values = self.critic.network.scores(before([row for each in batch for row in each.rows]))
-        old = to_device(torch.cat([each.values for each in batch]), values.device)
-        returns = to_device(torch.cat([each.returns for each in batch]), values.device)
-        return {"loss": losses.value_loss(values, old, returns, self.settings.value_clip)}
-
-    @torch.no_grad()
-    def standardise_critic(self, groups: list[list[Rollout]], mean: float, spread: float) -> None:
-        """Measure the head's inputs, and rewrite a reward model's head to predict standardised scores from them."""
-        critic, reward = self.critic.network, self.job.reward
-        assert critic.score is not None and critic.bias is not None and reward
-        rows = [before([group[0].row]) for group in groups[:MEASURED_RESPONSES]]
-        states = torch.cat([own[0] for own in critic.infer(rows, critic.states)])
-        floor = 0.05 * states.square().mean(0).median()  # a few tokens understate the variance
-        self.state["features"] = torch.stack([states.mean(0), (states.var(0, correction=0) + floor).sqrt()])
-        if reward.origin and critic.score.any():
-            centre, deviation = self.state["features"].to(critic.score.device)
-            critic.bias += (critic.score @ centre - reward.origin.manifest["offset"] - mean) / spread
-            critic.score *= deviation / spread
 
     def ran_away(self, kl: float) -> bool:
         if kl <= self.settings.max_kl:
@@ -189,7 +194,7 @@ class Ppo:
         train, start, trained = self.job.train, self.state["start"], self.policy.weights()
         examples = [train[index * len(train) // KL_RESPONSES] for index in range(KL_RESPONSES)]
         seeds = [[number(self.settings.seed, "final", index)] for index in range(KL_RESPONSES)]
-        actor = replace(self.actor, scorer=lambda groups: [[None] for _ in groups])
+        actor = replace(self.actor, scorers={}, total=lambda _: None)
 
         def keep(share: float) -> None:
             self.policy.load_weights({name: start[name].lerp(each, share) for name, each in trained.items()})
@@ -216,9 +221,11 @@ class Ppo:
             return Findings({"stopped": bool(stopped)}, [*stopped, *kept, NOTHING_HELD_OUT])
         prompts = [example.prompt for example in self.job.held_out]
         seen = describe(self.job.chat, prompts, [each.sample for each in rollouts], [each.kl for each in rollouts])
-        rewards = {"reward_before": self.state["reward_before"], "reward": measure(rollouts)["reward"]}
-        start, end = ("none" if value is None else f"{value:.3f}" for value in rewards.values())
-        line = f"Reward on {len(rollouts)} held-out prompts: {start} before, {end} after."
-        return Findings(
-            {"stopped": bool(stopped)} | rewards | seen.results, [*stopped, line, *kept, *seen.summary], seen.samples
-        )
+        results: dict[str, Any] = {"stopped": bool(stopped)}
+        lines = []
+        for name, value in mean_rewards(rollouts).items():
+            results |= (both := {f"{name}_before": self.state.get(f"{name}_before"), name: value})
+            start, end = ("none" if each is None else f"{each:.3f}" for each in both.values())
+            title = f"Reward on {len(rollouts)} held-out prompts" if name == "reward" else f"{name} alone"
+            lines.append(f"{title}: {start} before, {end} after.")
+        return Findings(results | seen.results, [*stopped, *lines, *kept, *seen.summary], seen.samples)

@@ -7,24 +7,29 @@ import torch
 from torch import Tensor
 
 from pipeline.data.group import agreement
-from pipeline.models.encoding import Example
+from pipeline.models.examples import Example
 from pipeline.reports.statistics import proportion
 from pipeline.stages.preview import NOTHING_HELD_OUT
 from pipeline.training.learner import Terms
 from pipeline.training.loop import Findings
-from pipeline.training.losses import preference_accuracy, preference_loss
+from pipeline.training.losses import VoteLoss, bradley_terry, preference_accuracy, preference_loss
 
 
-def preference_terms(rewards: Tensor, examples: Sequence[Example]) -> Terms:
+def preference_terms(rewards: Tensor, examples: Sequence[Example], loss: VoteLoss = bradley_terry) -> Terms:
     """rewards [responses] holds example after example."""
     groups, sizes = [each.comparisons for each in examples], [len(each.responses) for each in examples]
-    return {"loss": preference_loss(rewards, groups, sizes), "accuracy": preference_accuracy(rewards, groups, sizes)}
+    return {
+        "loss": preference_loss(rewards, groups, sizes, loss),
+        "accuracy": preference_accuracy(rewards, groups, sizes),
+    }
 
 
-def held_out_accuracy(rewards: Sequence[float], examples: Sequence[Example]) -> Findings:
+def held_out_accuracy(
+    rewards: Sequence[float], examples: Sequence[Example], loss: VoteLoss = bradley_terry
+) -> Findings:
     if not examples:
         return Findings({}, [NOTHING_HELD_OUT])
-    terms = preference_terms(torch.tensor(rewards), examples)
+    terms = preference_terms(torch.tensor(rewards), examples, loss)
     results = {"loss": float(terms["loss"].mean())}
     if not len(terms["accuracy"]):
         return Findings(results, ["Every held-out comparison is a tie, so there is no accuracy."])

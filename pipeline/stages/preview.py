@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from dataclasses import replace
 from statistics import fmean
 
+from pipeline.console import excerpt
 from pipeline.hashing import number
 from pipeline.models.chat import Chat
 from pipeline.models.layouts import Tokens
 from pipeline.models.network import Network, response_rows
-from pipeline.models.sampling import Request, Sample, sample
-from pipeline.reports.verdict import excerpt
+from pipeline.models.sampling import Request, Sample, sample, sampled_logprobs
 from pipeline.settings.training import Previewing
 from pipeline.stages.inputs import decoding
 from pipeline.stages.job import Job
@@ -44,5 +44,6 @@ def preview(job: Job, settings: Previewing, seed: int, policy: Network, referenc
     if reference and how.temperature:
         rows = [response_rows(prompt, [drawn.tokens]) for prompt, drawn in zip(prompts, samples, strict=True)]
         theirs = reference.infer(rows, lambda rows: reference.logprobs(rows, how.temperature))
-        kl = [sum(drawn.logprobs) - float(own[0].sum()) for drawn, own in zip(samples, theirs, strict=True)]
+        ours = sampled_logprobs(policy, rows, [[drawn] for drawn in samples], how.temperature)
+        kl = [float((own[0] - other[0]).sum()) for own, other in zip(ours, theirs, strict=True)]
     return describe(job.chat, prompts, samples, kl)

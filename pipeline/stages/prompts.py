@@ -45,4 +45,4 @@ class Speaker:
 def prompt_corpus(data: Data, speakers: Sequence[Speaker], settings: SampleSettings | EvalSettings) -> Corpus:
     """Read for the model with the least room, so that what is skipped or shortened is so for all."""
     tightest = min(speakers, key=lambda speaker: speaker.room)
-    return data.corpus("generate", tightest.chat, tightest.room, settings)
+    return data.corpus("ppo", tightest.chat, tightest.room, settings)

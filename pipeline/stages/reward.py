@@ -1,16 +1,21 @@
-"""The reward model: a score at a conversation's last token, trained on comparisons and then centred."""
+"""The reward model: a score for a whole conversation, trained on comparisons and then centred."""
 
+from collections.abc import Sequence
 from functools import partial
 from statistics import fmean
 
 import numpy as np
+import torch
 
-from pipeline.models.encoding import Example
-from pipeline.models.rewards import score_sequences, whole_rows
+from pipeline.models.examples import Example
+from pipeline.models.network import Network, whole_rows
+from pipeline.models.rewards import score_sequences
 from pipeline.outputs.output import Output
 from pipeline.settings.training import RewardSettings
+from pipeline.stages.features import remembered_states
 from pipeline.stages.job import Job, run_job
 from pipeline.stages.preference import held_out_accuracy, preference_terms
+from pipeline.training import probe
 from pipeline.training.learner import Learner, Terms
 from pipeline.training.loop import Findings, Method, Step
 
@@ -24,6 +29,8 @@ def run(settings: RewardSettings) -> Output:
 def method(settings: RewardSettings, job: Job) -> Method:
     network = job.loader.trainable(job.origin, settings, job.chat, scorer=True)
     learner = Learner(network, settings, settings.peak_rate)
+    if settings.probe:
+        return Method([learner], None, partial(fit_probe, network, job))
 
     def terms(batch: list[Example]) -> Terms:
         rows = [row for example in batch for row in whole_rows(example.sequences)]
@@ -41,3 +48,18 @@ def method(settings: RewardSettings, job: Job) -> Method:
         return held_out_accuracy(scores(job.held_out), job.held_out)._replace(offset=fmean(scores(centre)))
 
     return Method([learner], step, conclude)
+
+
+@torch.no_grad()
+def fit_probe(network: Network, job: Job) -> Findings:
+    """Only the head is set. The adapter is saved as it came, so the result is a reward model like any other."""
+    assert network.score is not None
+    train, held_out = (remembered_states(job.loader, job.origin, own) for own in (job.train, job.held_out))
+    weights, penalty = job.loader.world.once(lambda: probe.fit(train, [each.comparisons for each in job.train]))
+    network.score.copy_(torch.from_numpy(weights))
+
+    def scores(features: Sequence[np.ndarray]) -> list[float]:
+        return [score for own in features for score in (own @ weights).tolist()]
+
+    found = held_out_accuracy(scores(held_out), job.held_out)
+    return found._replace(results=found.results | {"penalty": penalty}, offset=fmean(scores(train)))

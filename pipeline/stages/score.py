@@ -1,7 +1,6 @@
 """`align score`: a reward's scores for each group's responses."""
 
 import math
-from collections import deque
 from collections.abc import Iterator
 from itertools import islice
 from typing import Any
@@ -27,9 +26,9 @@ def require_responses(group: Group) -> None:
 
 
 def run(settings: ScoreSettings) -> Iterator[dict[str, Any]]:
-    world, census = World(settings), Census("groups")
+    world = World(settings)
     files = Data(settings.data, "groups", world).files
-    deque(census.select(read(files), require_responses), maxlen=0)  # any fault shows before a model is loaded
+    census = Census("groups").count(read(files), require_responses)  # a fault shows before a model is loaded
     census.require_enough(max_skipped=1)
     reward = find_reward(settings.reward, settings.trust_remote_code, settings.template == "none")
     say(census.summary())

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from pipeline.models.encoding import Example
+from pipeline.models.examples import Example
 from pipeline.models.layouts import Row
 from pipeline.outputs.output import Output
 from pipeline.settings.training import SftSettings

@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -21,6 +21,14 @@ from pipeline.settings.training import TrainingSettings
 T = TypeVar("T")
 # Named values, [units] each. A step reports each one's mean over all its units, and minimises that of "loss".
 Terms = dict[str, Tensor]
+
+
+class Objective(NamedTuple):
+    items: Sequence[Any]
+    sequences: Callable[[Any], Sequence[Tokens]]
+    terms: Callable[[list[Any]], Terms]  # makes one pass of the network over some of the items
+    minimised: str = "loss"  # another term joins the summed loss, and adds nothing to its count of units
+
 
 PATIENCE = 3  # updates in a row that may be dropped as non-finite
 BUCKET = 1 << 24  # gradient elements in one all-reduce
@@ -71,12 +79,19 @@ class Learner:
             group["lr"] = (self.row_rate if group["rows"] else self.peak_rate) * share
 
     def update(
-        self, items: Sequence[T], sequences: Callable[[T], Sequence[Tokens]], terms: Callable[[list[T]], Terms]
+        self,
+        items: Sequence[T],
+        sequences: Callable[[T], Sequence[Tokens]],
+        terms: Callable[[list[T]], Terms],
+        *more: Objective,
     ) -> dict[str, float]:
-        """Every process gives all of the step's items. `terms` makes one pass of the network over some of them."""
-        mine = [items[index] for index in self.world.share(self.network.costs(items, sequences))]
+        """Every process gives all of the step's items."""
+        mine = [
+            own._replace(items=[own.items[i] for i in self.world.share(self.network.costs(own.items, own.sequences))])
+            for own in (Objective(items, sequences, terms), *more)
+        ]
         while True:
-            tallies = self.world.gather(self.network.backbone.retrying(lambda: self.backward(mine, sequences, terms)))
+            tallies = self.world.gather(self.network.backbone.retrying(lambda: self.backward(mine)))
             totals: dict[str, Tensor] = defaultdict(lambda: torch.zeros(2, dtype=torch.float64))
             for tally in tallies:
                 for name, pair in tally.items():
@@ -103,17 +118,16 @@ class Learner:
             raise UserError(f"Stopped after {PATIENCE} updates in a row were left out: {cause}. {remedy}.")
         say(f"An update is left out: {cause}.")
 
-    def backward(
-        self, items: Sequence[T], sequences: Callable[[T], Sequence[Tokens]], terms: Callable[[list[T]], Terms]
-    ) -> dict[str, tuple[float, int]]:
+    def backward(self, objectives: Sequence[Objective]) -> dict[str, tuple[float, int]]:
         """Accumulate the gradient of the summed loss. Returns each term's sum and count."""
         self.optimizer.zero_grad()
         seen = defaultdict(list)
-        for batch in self.network.passes(items, sequences):
-            values = terms(batch)
-            (values["loss"].sum() * self.scale).backward()
-            for name, value in values.items():
-                seen[name].append(value.detach())
+        for items, sequences, terms, minimised in objectives:
+            for batch in self.network.passes(items, sequences):
+                values = terms(batch)
+                (values[minimised].sum() * self.scale).backward()
+                for name, value in values.items():
+                    seen[name].append(value.detach())
         return {
             name: (sum(float(each.double().sum()) for each in own), sum(map(len, own))) for name, own in seen.items()
         }

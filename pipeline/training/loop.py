@@ -19,7 +19,7 @@ from pipeline.errors import Interrupted, UserError
 from pipeline.hashing import number
 from pipeline.models import layouts, memory
 from pipeline.models.corpus import Corpus
-from pipeline.models.encoding import Example
+from pipeline.models.examples import Example
 from pipeline.outputs.workspace import CHECKPOINTS
 from pipeline.settings.training import TrainingSettings
 from pipeline.training import checkpoints
@@ -48,7 +48,7 @@ class Method:
     """What a stage gives the loop."""
 
     learners: Sequence[Learner]  # the first one's network is the stage's result
-    step: Callable[[Step], dict[str, Any]]  # trains on a batch and returns its metrics
+    step: Callable[[Step], dict[str, Any]] | None  # trains on a batch and returns its metrics; a probe has none
     conclude: Callable[[], Findings]
     begin: Callable[[], None] = lambda: None  # runs before step 1, and so not when resuming
     state: dict[str, Any] = field(default_factory=dict)  # is checkpointed; a "stopped" entry ends the run
@@ -100,10 +100,8 @@ def resume(method: Method, folder: Path) -> int:
     for learner, state in zip(method.learners, saved["learners"], strict=True):
         learner.load_state(state)
     method.state.update(saved["method"])
-    then = saved.get("conditions", {})
-    changed = [
-        f"{name} {then[name]} to {now}" for name, now in conditions(method).items() if then.get(name, now) != now
-    ]
+    then = saved["conditions"]
+    changed = [f"{name} {then[name]} to {now}" for name, now in conditions(method).items() if then[name] != now]
     note = f" Rounding will differ from an unbroken run's: {', '.join(changed)}." if changed else ""
     say(f"Resuming after step {saved['step']}.{note}")
     return int(saved["step"])
@@ -111,6 +109,8 @@ def resume(method: Method, folder: Path) -> int:
 
 def train(method: Method, corpus: Corpus, settings: TrainingSettings, folder: Path) -> int:
     """Returns the number of steps taken."""
+    if method.step is None:
+        return 0
     world, total = method.learners[0].world, total_steps(len(corpus), settings)
     done = resume(method, folder)
     memory.reset_peak(world.device)

@@ -1,20 +1,59 @@
-"""Losses, as pure functions of tensors. Each returns one value for each unit that the step averages over."""
+"""Losses on comparisons, as pure functions of tensors."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import accumulate
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import binary_cross_entropy_with_logits
+from torch.nn.functional import softplus
 
 from pipeline.data.group import Comparison
 from pipeline.models.kernels import to_device
 
 Groups = Sequence[Sequence[Comparison]]
+VoteLoss = Callable[..., Tensor]  # the winner's lead in reward [comparisons] to the loss of each vote
 
 
-def margins(rewards: Tensor, groups: Groups, sizes: Sequence[int]) -> tuple[Tensor, Tensor]:
-    """For every comparison, the first response's lead and its share of the vote. rewards holds group after group."""
+def bradley_terry(leads: Tensor, label_smoothing: float = 0) -> Tensor:
+    """On the policy's implicit rewards this is DPO (Rafailov et al. 2023, eq. 7), or smoothed, Mitchell's cDPO."""
+    return softplus(-leads) + label_smoothing * leads
+
+
+def robust(leads: Tensor, label_smoothing: float) -> Tensor:
+    """Unbiased when that share of the labels is flipped (Chowdhury et al. 2024)."""
+    return softplus(-leads) - label_smoothing / (1 - 2 * label_smoothing) * leads
+
+
+def ipo(leads: Tensor, beta: float) -> Tensor:
+    """Azar et al. 2023, eq. 17."""
+    return ((leads - 0.5) / beta) ** 2
+
+
+def simpo(leads: Tensor, margin: float, label_smoothing: float) -> Tensor:
+    """Meng et al. 2024, eq. 6."""
+    return bradley_terry(leads - margin, label_smoothing)
+
+
+class Relative(NamedTuple):
+    """One of DPO's family."""
+
+    loss: VoteLoss
+    settings: tuple[str, ...]  # those that the loss takes by name
+    per_token: bool = False  # a response's reward is divided by its length
+    has_reference: bool = True
+
+
+RELATIVES = {
+    "dpo": Relative(bradley_terry, ("label_smoothing",)),
+    "robust": Relative(robust, ("label_smoothing",)),
+    "ipo": Relative(ipo, ("beta",), per_token=True),
+    "simpo": Relative(simpo, ("margin", "label_smoothing"), per_token=True, has_reference=False),
+}
+
+
+def leads_and_shares(rewards: Tensor, groups: Groups, sizes: Sequence[int]) -> tuple[Tensor, Tensor]:
+    """The first response's lead and its share of the vote, [comparisons] each. rewards holds group after group."""
     starts = accumulate(sizes, initial=0)
     pairs = [(start + i, start + j) for start, own in zip(starts, groups, strict=False) for i, j, _ in own]
     first, second = to_device(pairs, rewards.device, torch.long).view(-1, 2).T
@@ -28,61 +67,18 @@ def group_means(values: Tensor, groups: Groups) -> Tensor:
     return torch.stack(means) if means else values
 
 
-def preference_loss(rewards: Tensor, groups: Groups, sizes: Sequence[int]) -> Tensor:
-    """Bradley-Terry with each comparison's share of the vote as its label, averaged within a group.
+def preference_loss(rewards: Tensor, groups: Groups, sizes: Sequence[int], loss: VoteLoss = bradley_terry) -> Tensor:
+    """Each side of a comparison wins its share of the vote, and comparisons are averaged within a group.
 
     rewards [sum(sizes)] holds group after group; the result is [groups]. The mean is InstructGPT's 1 / C(K, 2)
-    (Ouyang et al. 2022, eq. 1). With `implicit_rewards` this is DPO (Rafailov et al. 2023, eq. 7).
+    (Ouyang et al. 2022, eq. 1).
     """
-    return group_means(binary_cross_entropy_with_logits(*margins(rewards, groups, sizes), reduction="none"), groups)
+    leads, shares = leads_and_shares(rewards, groups, sizes)
+    return group_means(shares * loss(leads) + (1 - shares) * loss(-leads), groups)
 
 
 def preference_accuracy(rewards: Tensor, groups: Groups, sizes: Sequence[int]) -> Tensor:
     """How often the higher reward went to the winner, for each group that has one. Equal rewards count half."""
     decided = [[vote for vote in own if vote.share != 0.5] for own in groups]
-    leads, shares = margins(rewards.detach(), decided, sizes)
+    leads, shares = leads_and_shares(rewards.detach(), decided, sizes)
     return group_means((1 + leads.sign() * (shares - 0.5).sign()) / 2, decided)
-
-
-def implicit_rewards(policy: Tensor, reference: Tensor, beta: float) -> Tensor:
-    """The reward for which the policy is optimal (Rafailov et al. 2023, eq. 5). Log-probabilities [responses]."""
-    return beta * (policy - reference)
-
-
-def token_rewards(score: float, logprobs: Tensor, reference: Tensor, kl_coefficient: float) -> Tensor:
-    """Every token pays for its KL, and the last one gets the response's score (Ziegler et al. 2019, eq. 2). [T]"""
-    rewards = -kl_coefficient * (logprobs - reference)
-    rewards[-1] += score
-    return rewards
-
-
-def advantages(rewards: Tensor, values: Tensor, gamma: float, gae_lambda: float) -> Tensor:
-    """GAE (Schulman et al. 2016, eq. 16) for one response, after whose last token nothing is earned. [T]"""
-    errors = rewards + gamma * torch.cat([values[1:], values.new_zeros(1)]) - values
-    result, running = [], 0.0
-    for error in reversed(errors.tolist()):
-        running = error + gamma * gae_lambda * running
-        result.append(running)
-    return rewards.new_tensor(result[::-1])
-
-
-def whiten(values: Tensor) -> Tensor:
-    """Zero mean and unit variance. Differences no larger than rounding stay small instead of being blown up."""
-    return (values - values.mean()) / (values.std(correction=0) + 1e-4)
-
-
-def policy_loss(logprobs: Tensor, old_logprobs: Tensor, advantages: Tensor, clip: float) -> Tensor:
-    """The clipped surrogate (Schulman et al. 2017, eq. 7). All are [tokens]."""
-    ratio = (logprobs - old_logprobs).exp()
-    return -torch.minimum(ratio * advantages, ratio.clamp(1 - clip, 1 + clip) * advantages)
-
-
-def value_loss(values: Tensor, old_values: Tensor, returns: Tensor, clip: float) -> Tensor:
-    """Half the squared error, with no credit for moving further than `clip` from the old value. All are [tokens]."""
-    clipped = old_values + (values - old_values).clamp(-clip, clip)
-    return 0.5 * torch.maximum((values - returns) ** 2, (clipped - returns) ** 2)
-
-
-def adapted_coefficient(coefficient: float, kl: float, target: float) -> float:
-    """The proportional controller of Ziegler et al. 2019, section 2.2."""
-    return coefficient * (1 + 0.1 * min(0.2, max(-0.2, kl / target - 1)))

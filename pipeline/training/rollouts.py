@@ -1,7 +1,7 @@
 """PPO's experience: sampled responses, their scores, and the advantage of each token."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -9,13 +9,14 @@ import torch
 from torch import Tensor
 
 from pipeline.models.chat import Chat
-from pipeline.models.encoding import Example
+from pipeline.models.examples import Example
 from pipeline.models.layouts import Row, Tokens
 from pipeline.models.network import Network, response_rows
 from pipeline.models.rewards import Scorer
-from pipeline.models.sampling import Decoding, Request, Sample, sample
+from pipeline.models.sampling import Decoding, Request, Sample, sample, sampled_logprobs
+from pipeline.reports.statistics import known_mean
 from pipeline.settings.training import PpoSettings
-from pipeline.training import losses
+from pipeline.training import ppo_math
 
 
 class Rollout(NamedTuple):
@@ -28,6 +29,7 @@ class Rollout(NamedTuple):
     score: float | None
     logprobs: Tensor
     reference: Tensor
+    parts: dict[str, float | None] = {}  # each reward's own score
 
     @property
     def kl(self) -> float:
@@ -39,9 +41,9 @@ class Experience(NamedTuple):
 
     rows: list[Row]
     logprobs: Tensor
-    values: Tensor
     advantages: Tensor
-    returns: Tensor
+    values: Tensor = torch.empty(0)  # these two are the critic's
+    returns: Tensor = torch.empty(0)
 
     @property
     def sequences(self) -> list[Tokens]:
@@ -52,7 +54,8 @@ class Experience(NamedTuple):
 class Actor:
     policy: Network
     reference: Network
-    scorer: Scorer
+    scorers: dict[str, Scorer]
+    total: Callable[[dict[str, float | None]], float | None]
     chat: Chat
     decoding: Decoding
 
@@ -66,68 +69,94 @@ class Actor:
             groups.append(replace(example.group, responses=responses))
             rows.append(response_rows(example.prompt, [drawn.tokens for drawn in own]))
 
-        def measured(network: Network) -> list[list[Tensor]]:
-            return network.infer(rows, lambda rows: network.logprobs(rows, self.decoding.temperature))
+        ours = sampled_logprobs(self.policy, rows, samples, self.decoding.temperature)
+        theirs = self.reference.infer(rows, lambda rows: self.reference.logprobs(rows, self.decoding.temperature))
+        scores = {name: scorer(groups) for name, scorer in self.scorers.items()}
 
-        # In fp32 the sampler's probabilities are the trainer's. With fewer bits the gap would pass for KL.
-        exact = self.policy.backbone.precise
-        ours = [[torch.tensor(drawn.logprobs) for drawn in own] for own in samples] if exact else measured(self.policy)
-        columns = (
-            rows,
-            samples,
-            [group.responses for group in groups],
-            self.scorer(groups),
-            ours,
-            measured(self.reference),
-        )
-        return [
-            [
-                Rollout(row, drawn, response.text, response.finished, score, logprobs, reference)
-                for row, drawn, response, score, logprobs, reference in zip(*own, strict=True)
-            ]
-            for own in zip(*columns, strict=True)
-        ]
+        def rollout(i: int, k: int) -> Rollout:
+            response, parts = groups[i].responses[k], {name: own[i][k] for name, own in scores.items()}
+            said = rows[i][k], samples[i][k], response.text, response.finished
+            return Rollout(*said, self.total(parts), ours[i][k], theirs[i][k], parts)
+
+        return [[rollout(i, k) for k in range(len(own))] for i, own in enumerate(samples)]
 
 
-def observe(moments: list[float], scores: Sequence[float]) -> tuple[float, float]:
-    """Add scores to the running [count, mean, squared error], and return the mean and the standard deviation."""
+class Scale(NamedTuple):
+    """Of all the scores so far."""
+
+    mean: float
+    deviation: float
+
+
+def observe(moments: list[float], scores: Sequence[float]) -> Scale:
+    """Add scores to the running [count, mean, squared error]."""
     for score in scores:
         count, mean, squares = moments
         moved = mean + (score - mean) / (count + 1)
         moments[:] = count + 1, moved, squares + (score - mean) * (score - moved)
     count, mean, squares = moments
-    spread = math.sqrt(squares / count)
-    return mean, spread if spread > 1e-6 * abs(mean) else 1.0  # equal rewards have no scale
+    deviation = math.sqrt(squares / count)
+    return Scale(mean, deviation if deviation > 1e-6 * abs(mean) else 1.0)  # equal rewards have no scale
 
 
-def experiences(
+def outcome(rollout: Rollout, scale: Scale, settings: PpoSettings) -> float:
+    assert rollout.score is not None
+    return (rollout.score - scale.mean) / scale.deviation - settings.stop_penalty * (not rollout.finished)
+
+
+def group_experience(
+    group: Sequence[Rollout], scale: Scale, kl_coefficient: float, settings: PpoSettings
+) -> Experience:
+    """With no critic, all of a response's tokens share its advantage over the other responses to its prompt.
+
+    The KL penalty stays out of GRPO's standardising, which would blow it up where all the scores are equal.
+    """
+    relative = ppo_math.group_relative if settings.advantages == "grpo" else ppo_math.leave_one_out
+    advantages = relative(torch.tensor([outcome(rollout, scale, settings) for rollout in group]))
+    advantages -= kl_coefficient * ppo_math.leave_one_out(torch.tensor([rollout.kl for rollout in group]))
+    logprobs = [rollout.logprobs for rollout in group]
+    tokenwise = advantages.repeat_interleave(torch.tensor([len(own) for own in logprobs]))
+    return Experience([rollout.row for rollout in group], torch.cat(logprobs), tokenwise)
+
+
+def critic_experiences(
     groups: Sequence[Sequence[Rollout]],
     values: Sequence[Sequence[Tensor]],
-    scale: tuple[float, float],
+    scale: Scale,
     kl_coefficient: float,
     settings: PpoSettings,
 ) -> list[Experience]:
-    """Every rollout must have a score. `scale` is the scores' mean and standard deviation."""
+    """With a critic's `values`: GAE, whitened over the whole step."""
     result = []
     for group, own in zip(groups, values, strict=True):
-        gains = []
+        advantages = []
         for rollout, value in zip(group, own, strict=True):
-            assert rollout.score is not None
-            score = (rollout.score - scale[0]) / scale[1] - settings.stop_penalty * (not rollout.finished)
-            rewards = losses.token_rewards(score, rollout.logprobs, rollout.reference, kl_coefficient)
-            gains.append(losses.advantages(rewards, value, settings.gamma, settings.gae_lambda))
-        logprobs, old, gain = torch.cat([rollout.logprobs for rollout in group]), torch.cat(list(own)), torch.cat(gains)
-        result.append(Experience([rollout.row for rollout in group], logprobs, old, gain, gain + old))
-    white = losses.whiten(torch.cat([each.advantages for each in result])).split([len(each.values) for each in result])
+            score = outcome(rollout, scale, settings)
+            rewards = ppo_math.token_rewards(score, rollout.logprobs, rollout.reference, kl_coefficient)
+            advantages.append(ppo_math.advantages(rewards, value, settings.gamma, settings.gae_lambda))
+        logprobs, old, raw = (
+            torch.cat([rollout.logprobs for rollout in group]),
+            torch.cat(list(own)),
+            torch.cat(advantages),
+        )
+        result.append(Experience([rollout.row for rollout in group], logprobs, raw, old, raw + old))
+    white = ppo_math.whiten(torch.cat([each.advantages for each in result])).split(
+        [len(each.values) for each in result]
+    )
     return [each._replace(advantages=own) for each, own in zip(result, white, strict=True)]
 
 
+def mean_rewards(rollouts: Sequence[Rollout]) -> dict[str, float | None]:
+    """Of the sum, and of each reward where there are several."""
+    names = rollouts[0].parts if len(rollouts[0].parts) > 1 else ()
+    parts = {f"reward/{name}": known_mean(rollout.parts[name] for rollout in rollouts) for name in names}
+    return {"reward": known_mean(rollout.score for rollout in rollouts)} | parts
+
+
 def measure(rollouts: Sequence[Rollout]) -> dict[str, Any]:
-    scores = [rollout.score for rollout in rollouts if rollout.score is not None]
-    return {
-        "reward": sum(scores) / len(scores) if scores else None,
+    return mean_rewards(rollouts) | {
         "kl": sum(rollout.kl for rollout in rollouts) / len(rollouts),
         "length": sum(len(rollout.logprobs) for rollout in rollouts) / len(rollouts),
         "stop_rate": sum(rollout.finished for rollout in rollouts) / len(rollouts),
-        "unscored": len(rollouts) - len(scores),
+        "unscored": sum(rollout.score is None for rollout in rollouts),
     }

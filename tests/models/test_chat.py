@@ -9,7 +9,7 @@ from transformers import PreTrainedTokenizerFast
 from pipeline.data.group import Group, Response, Unusable, assistant, user
 from pipeline.errors import UserError
 from pipeline.models.chat import Chat
-from pipeline.models.encoding import encode_demonstration
+from pipeline.models.examples import encode_demonstration
 from tests.vocabularies import CHATML, FAMILIES, KINDS, TEMPLATES, base_tokenizer, chat_tokenizer
 
 everywhere = pytest.mark.parametrize(("family", "kind"), [(family, kind) for family in FAMILIES for kind in KINDS])

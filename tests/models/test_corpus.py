@@ -35,7 +35,7 @@ def test_each_purpose_gets_its_own_form(load, chat):
 
     prompt, wholes = tokens(user("q"), add_generation_prompt=True), [tokens(user("q"), assistant(x)) for x in "ab"]
     (sft,), (dpo,), (reward,), (generate,) = (
-        load([PAIR | {"id": 7}], each) for each in ("sft", "dpo", "reward", "generate")
+        load([PAIR | {"id": 7}], each) for each in ("sft", "dpo", "reward", "ppo")
     )
     assert (sft.prompt, sft.sequences, sft.trained) == (prompt, wholes[:1], [True, True])
     assert (dpo.prompt, dpo.sequences, dpo.comparisons) == (prompt, wholes, [(0, 1, 1)])
@@ -57,7 +57,7 @@ def test_a_row_one_token_too_long_is_skipped_and_listed_alike_in_every_stage(pur
         corpus.census.require_enough(0.1)
 
 
-@pytest.mark.parametrize("purpose", ["sft", "dpo", "generate"])
+@pytest.mark.parametrize("purpose", ["sft", "dpo", "ppo"])
 def test_nothing_may_be_left(purpose, load):
     assert list(load([PAIR], purpose, limit=2)) == []
 

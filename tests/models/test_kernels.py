@@ -8,7 +8,7 @@ from torch.nn.attention import varlen
 
 from pipeline.data.group import Comparison
 from pipeline.models import head, kernels, layouts
-from pipeline.models.encoding import Example
+from pipeline.models.examples import Example
 from pipeline.stages.preference import preference_terms
 from tests.models.families import pair
 from tests.models.test_layouts import assert_equals_stock, some_rows

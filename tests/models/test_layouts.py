@@ -69,8 +69,8 @@ def test_the_probe_catches_a_model_that_is_wrongly_thought_to_share(tmp_path, mo
 def test_the_probe_catches_a_head_that_we_compute_wrongly(tmp_path, monkeypatch):
     start = head.Head.__init__
 
-    def forgetful(self, model):
-        start(self, model)
+    def forgetful(self, *given):
+        start(self, *given)
         self.softcap = None
 
     monkeypatch.setattr(head.Head, "__init__", forgetful)

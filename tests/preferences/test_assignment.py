@@ -2,11 +2,17 @@ import random
 from collections import Counter, defaultdict
 from concurrent.futures import ThreadPoolExecutor
 
+from pipeline.preferences import assignment
 from pipeline.preferences.records import Judgment
 from pipeline.preferences.store import Store
 from tests.preferences.examples import item, vote
 
 MINUTE = 60
+
+
+def recounted(store):
+    with store.database.connect() as connection:
+        return assignment.progress(connection, store.plan())
 
 
 def work_through(store, name):
@@ -104,6 +110,6 @@ def test_random_work_follows_a_plain_model_of_the_queue(store):
                 del held[name]
     assert store.progress().collected == sum(min(2, sum(given.values())) for given in answers.values())
     store.submit(item("q0"), vote("", 1, 2, kind="gold"))
-    assert store.progress() == store.progress("") and store.progress().needed == 26
+    assert store.progress() == recounted(store) and store.progress().needed == 26
     store.configure(people_per_item=1)
-    assert store.progress() == store.progress("") and store.progress().needed == 13
+    assert store.progress() == recounted(store) and store.progress().needed == 13

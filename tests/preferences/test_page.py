@@ -17,7 +17,7 @@ from playwright.sync_api import expect
 
 from pipeline import UserError, annotate
 from pipeline.preferences.records import Judgment
-from pipeline.preferences.server import notebook
+from pipeline.preferences.server import NOTEBOOK
 from pipeline.preferences.store import Store
 from tests.preferences.examples import item
 
@@ -279,7 +279,7 @@ def test_every_address_needs_the_token_and_none_gives_the_store(site):
     files = [
         "/votes.db",
         "/voila/files/votes.db",
-        f"/voila/files/{notebook().name}",
+        f"/voila/files/{NOTEBOOK.name}",
         "/voila/api/contents/",
         "/api/kernels",
     ]
@@ -317,7 +317,7 @@ def test_mistakes_are_named_before_anything_is_served(site, tmp_path, monkeypatc
 @pytest.mark.slow
 def test_the_notebook_works_in_jupyterlab(browser, file_store, tmp_path):
     file_store.add([item("pair"), item("three", "xyz")])
-    shutil.copy(notebook(), tmp_path)
+    shutil.copy(NOTEBOOK, tmp_path)
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     options = [
@@ -331,7 +331,7 @@ def test_the_notebook_works_in_jupyterlab(browser, file_store, tmp_path):
         while "is running at" not in (log := (tmp_path / "log").read_text()):
             assert process.poll() is None, log
             time.sleep(0.1)
-        visitor = Visitor(browser, f"http://127.0.0.1:{port}/lab/tree/{notebook().name}?token=test")
+        visitor = Visitor(browser, f"http://127.0.0.1:{port}/lab/tree/{NOTEBOOK.name}?token=test")
         expect(visitor.page.locator("#jp-main-statusbar")).to_contain_text("Idle")
         visitor.page.locator(".jp-CodeCell .cm-content").click()
         visitor.press("Control+Enter")

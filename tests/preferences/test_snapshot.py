@@ -132,3 +132,15 @@ def test_a_flag_counts_although_the_item_was_then_skipped(file_store):
     file_store.submit(item("grim"), Judgment("two", skipped=True, flags=[(0, "harmful")]))
     assert [group.prompt[0]["content"] for group in groups(file_store.name, "demonstrations")] == ["fine"]
     assert len(groups(file_store.name, "demonstrations", without="two")) == 2
+
+
+def test_a_flag_alone_ranks_the_responses_for_a_harmlessness_reward(store, address):
+    three = item("q", ["a", "b", "c"])
+    store.submit(three, vote("one", 1, 2, 3, flags=[(0, "harmful"), (2, "untrue")]))
+    store.submit(item("skipped"), Judgment("two", skipped=True, flags=[(1, "harmful")]))
+    store.submit(item("clean"), vote("one", 1, 2))
+    store.submit(item("both"), vote("one", 1, 2, flags=[(0, "harmful"), (1, "harmful")]))
+    found = [sorted(group.comparisons) for group in groups(address, "preferences", flag="harmful")]
+    assert found == [[(0, 1, 0), (0, 2, 0), (1, 2, 0.5)], [(0, 1, 1)]]
+    with pytest.raises(UserError, match="no item with a response flagged as untrue"):
+        groups(address, "preferences", flag="untrue", without="one")

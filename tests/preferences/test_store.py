@@ -110,8 +110,7 @@ def test_a_model_labels_what_it_has_not_labelled(store):
     store.submit(item("q"), vote("judge", 1, 2, kind="model"))
     store.submit(item("r"), vote("judge", 1, 2))
     assert [each.id for each in store.unjudged("judge")] == ["r"]
-    assert [each.id for each in store.unjudged("judge", collection="trial")] == ["blind"]
-    assert (store.progress().collected, store.progress().needed, store.progress("trial").needed) == (1, 3, 1)
+    assert (store.progress().collected, store.progress().needed) == (1, 3)
 
 
 def test_reading_neither_creates_nor_writes(address, tmp_path):

@@ -78,8 +78,14 @@ def test_a_mistake_in_a_late_stage_stops_the_recipe_before_any_training(change, 
 def test_shipped_recipes_hold_valid_settings(path, monkeypatch):
     monkeypatch.chdir(ROOT)
     recipe = read_recipe(RunSettings(recipe=path))
-    assert {"sft", "reward", "dpo", "ppo", "eval"} <= {stage.command.words for stage in recipe.stages}
+    assert {"sft", "dpo", "eval"} <= {stage.command.words for stage in recipe.stages}
     assert launcher(recipe.launch)[-2:] == ["-m", "pipeline"]
+
+
+@pytest.mark.parametrize("name", ["flan-t5", "rounds"])
+def test_recipes_on_the_starter_data_pass_the_whole_check(name, base, monkeypatch):
+    monkeypatch.chdir(ROOT)
+    assert "is valid" in str(pipeline.run(f"configs/{name}.yaml", check=True, set=f"sft.model={base}"))
 
 
 def test_the_quick_start_runs_on_a_tiny_model(base, tmp_path, monkeypatch):

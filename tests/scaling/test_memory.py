@@ -144,7 +144,7 @@ def test_activation_checkpointing_changes_no_result(runs, alone, tmp_path, stage
 @pytest.mark.parametrize("bits", ["none", "4bit", "8bit"])
 def test_activation_checkpointing_frees_what_is_inside_a_layer(base, bits):
     network, inner = trainable(base, quantize=bits), []
-    layer = network.backbone.layers[-1].mlp.down_proj
+    layer = network.backbone.layers[-1].mlp
     layer.register_forward_pre_hook(lambda _, inputs: inner.append(weakref.ref(inputs[0].untyped_storage())))
     for checkpointing in (False, True):
         network.backbone.plan.checkpointing = checkpointing
@@ -165,9 +165,9 @@ def test_the_plan_follows_the_free_memory():
     assert memory.plan(LLAMA_8B, 2, "cuda", int(63e9), 8192, None).checkpointing
 
 
-@pytest.mark.parametrize("precision", ["fp32", "bf16"])
-def test_the_estimate_covers_what_a_pass_really_keeps(tmp_path, precision):
-    """On a model in Llama's proportions."""
+@pytest.mark.parametrize(("precision", "least", "most"), [("fp32", 0.5, 0.6), ("bf16", 0.7, 1)])
+def test_the_estimate_covers_what_a_pass_really_keeps(tmp_path, precision, least, most):
+    """On a model in Llama's proportions. In fp32 the lean layers keep less."""
     sizes = {"hidden_size": 256, "intermediate_size": 896, "num_attention_heads": 8, "head_dim": 32}
     network, kept = trainable(tiny.save_model(tmp_path, **sizes), precision=precision), {}
     backbone = network.backbone
@@ -180,7 +180,7 @@ def test_the_estimate_covers_what_a_pass_really_keeps(tmp_path, precision):
     with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor), network.active():
         hidden = backbone.hidden([Row([5] * 256, range(256))])
     measured = sum(size for address, size in kept.items() if address not in weights) / len(hidden)
-    assert 0.7 < measured / memory.token_bytes(backbone.config, backbone.world.dtype.itemsize)[0] <= 1
+    assert least < measured / memory.token_bytes(backbone.config, backbone.world.dtype.itemsize)[0] <= most
 
 
 def limit_passes(monkeypatch, fits):

@@ -13,7 +13,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import pipeline
 from pipeline.data.group import Group, assistant, user
 from pipeline.models.loading import Loader
-from pipeline.models.network import response_rows
+from pipeline.models.network import Network, response_rows
 from pipeline.models.origin import locate
 from pipeline.models.world import World
 from pipeline.settings.parts import Hardware
@@ -125,9 +125,9 @@ def test_an_adapter_made_with_peft_is_continued(stage, base, tmp_path):
 
 def test_no_stage_holds_out_what_an_earlier_one_trained_on(stage, sft):
     same, wider = (stage("reward", sft, max_steps=6, held_out=share) for share in (0.2, 0.9))
-    assert same.results["held_out"] == wider.results["held_out"] == sft.results["held_out"] > 0
+    assert same.results["held_out"] == wider.results["held_out"] == sft.results["held_out"] / 2 > 0
     assert same.trained_prompts().tolist() == sft.trained_prompts().tolist()
-    assert len(sft.trained_prompts()) == 48 - sft.results["held_out"]
+    assert len(sft.trained_prompts()) == 48 - same.results["held_out"]
 
 
 @pytest.mark.parametrize("name", ["sft", "reward", "dpo", "ppo"])
@@ -152,11 +152,9 @@ def test_a_bf16_checkpoint_is_trained_in_fp32_on_a_cpu(stage, base, tmp_path):
 
 
 def test_another_dpo_run_reuses_the_reference_and_is_the_same_to_the_bit(stage, sft, dpo, tmp_path, monkeypatch):
-    from pipeline.stages import dpo as method
-
     monkeypatch.setenv("ALIGN_CACHE", str(tmp_path))
-    computed, compute = [], method.response_logprobs
-    monkeypatch.setattr(method, "response_logprobs", lambda *given: computed.extend(given[1]) or compute(*given))
+    computed, compute = [], Network.response_logprobs
+    monkeypatch.setattr(Network, "response_logprobs", lambda *given: computed.extend(given[1]) or compute(*given))
     first, second = (tiny.weights(stage("dpo", sft, max_steps=2, eval_limit=0)) for _ in range(2))
     assert len(computed) == 16
     assert all(torch.equal(first[name], second[name]) for name in first)

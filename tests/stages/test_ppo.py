@@ -109,17 +109,17 @@ def test_only_the_policy_and_the_critic_change(ppo, reward, monkeypatch):
 
 
 def test_the_critic_first_predicts_the_reward_models_standardised_scores(ppo, reward, monkeypatch):
-    from pipeline.stages.ppo import Ppo
+    from pipeline.training.critic import Critic
 
-    pairs, standardise = [], Ppo.standardise_critic
+    pairs, standardise = [], Critic.standardise
 
-    def watched(self, groups, mean, spread):
-        standardise(self, groups, mean, spread)
-        critic = replace(self.critic.network, features=self.state["features"])
+    def watched(self, groups, scale):
+        critic = replace(self.learner.network, features=standardise(self, groups, scale))
         for rollout in (each for group in groups for each in group if each.text in ("yes", "no") and each.finished):
-            pairs.append((critic.scores([rollout.row])[-1].item(), (rollout.score - mean) / spread))
+            pairs.append((critic.scores([rollout.row])[-1].item(), (rollout.score - scale.mean) / scale.deviation))
+        return critic.features
 
-    monkeypatch.setattr(Ppo, "standardise_critic", watched)
+    monkeypatch.setattr(Critic, "standardise", watched)
     ppo(reward, max_steps=1)
     values, scores = zip(*pairs, strict=True)
     assert max(scores) - min(scores) > 1
@@ -164,10 +164,10 @@ def test_a_reward_that_scores_nothing_stops_the_run(ppo, tmp_path):
 
 
 def test_a_loss_that_is_not_finite_never_reaches_the_weights(ppo, monkeypatch):
-    from pipeline.training import losses
+    from pipeline.training import ppo_math
 
-    real, calls = losses.policy_loss, iter(range(100))
-    monkeypatch.setattr(losses, "policy_loss", lambda *given: real(*given) * (math.nan if next(calls) == 1 else 1))
+    real, calls = ppo_math.policy_loss, iter(range(100))
+    monkeypatch.setattr(ppo_math, "policy_loss", lambda *given: real(*given) * (math.nan if next(calls) == 1 else 1))
     output = ppo(tiny.says_yes)
     assert [row["loss"] is None for row in output.metrics] == [True, False]
     assert all(each.isfinite().all() for each in tiny.weights(output).values())

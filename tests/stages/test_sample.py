@@ -93,11 +93,11 @@ def test_only_other_responses_make_another_item(draw, base, store, tmp_path):
     assert draw(seed=1).values["added"] == 6 and len(records(store)) == 12
 
 
-def test_a_model_with_little_to_say_gives_fewer_responses(draw, base, sft, store):
-    assert draw(model=[sft, base], responses=4, top_p=0.5).values["fewer"] == 6
+def test_a_model_with_little_to_say_gives_fewer_responses(draw, base, dpo, store):
+    assert draw(model=[dpo, base], responses=4, top_p=0.5).values["fewer"] == 6
     for record in records(store):
         assert texts(record)[0] in ("yes", "no")
-        assert [origin["model"] for origin in record.item.origins] == [str(sft.path), str(base), str(base)]
+        assert [origin["model"] for origin in record.item.origins] == [str(dpo.path), str(base), str(base)]
 
 
 def test_settings_that_cannot_give_distinct_responses_are_refused(draw, base, store):

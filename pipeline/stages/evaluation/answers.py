@@ -8,10 +8,11 @@ from typing import Any
 
 from pipeline.data.group import Group, Response
 from pipeline.hashing import number
+from pipeline.models.examples import Example, text_pieces
 from pipeline.models.layouts import Row
 from pipeline.models.loading import Loader
 from pipeline.models.network import response_rows
-from pipeline.models.sampling import Request, sample
+from pipeline.models.sampling import Request, sample, sampled_logprobs
 from pipeline.reports.statistics import repetition
 from pipeline.stages.evaluation.journal import Journal
 from pipeline.stages.prompts import Speaker
@@ -45,23 +46,20 @@ def answer(
     comparable = bool(temperature) and speaker.decoding.top_p == 1
     comparable &= speaker.chat.tokenizer.get_vocab() == baseline.chat.tokenizer.get_vocab()
 
-    def logprobs(who: Speaker, part: Sequence[Group], responses: list[list[int]]) -> list[float]:
-        network = loader.frozen(who.origin)
-        rows = [response_rows(who.prompt(group), [tokens]) for group, tokens in zip(part, responses, strict=True)]
-        return [float(own[0].sum()) for own in network.infer(rows, lambda rows: network.logprobs(rows, temperature))]
+    def read_by(who: Speaker, part: Sequence[Group], responses: list[list[int]]) -> list[list[Row]]:
+        return [response_rows(who.prompt(group), [tokens]) for group, tokens in zip(part, responses, strict=True)]
 
     def work(part: Sequence[Group]) -> list[Any]:
         network = loader.frozen(speaker.origin)
         requests = [Request(speaker.prompt(group), [number(seed, group.identity)]) for group in part]
-        drawn = [own[0] for own in sample(network, requests, speaker.decoding)]
-        responses = [each.tokens for each in drawn]
+        drawn = sample(network, requests, speaker.decoding)
+        responses = [own[0].tokens for own in drawn]
         if not comparable or speaker is baseline:
             return [[tokens, 0.0] for tokens in responses]
-        ours = (
-            [sum(each.logprobs) for each in drawn] if network.backbone.precise else logprobs(speaker, part, responses)
-        )
-        theirs = logprobs(baseline, part, responses)
-        return [[tokens, own - other] for tokens, own, other in zip(responses, ours, theirs, strict=True)]
+        ours = sampled_logprobs(network, read_by(speaker, part, responses), drawn, temperature)
+        reference = loader.frozen(baseline.origin)
+        theirs = reference.infer(read_by(baseline, part, responses), lambda rows: reference.logprobs(rows, temperature))
+        return [[tokens, float((a - b).sum())] for tokens, (a,), (b,) in zip(responses, ours, theirs, strict=True)]
 
     key = fingerprint(speaker, loader), fingerprint(baseline, loader), seed
     rows = journal.map(f"answers of {speaker.origin.name}", key, groups, work)
@@ -71,20 +69,16 @@ def answer(
 
 def perplexity(speaker: Speaker, texts: Sequence[str], loader: Loader, journal: Journal) -> float | None:
     """On plain text, outside any template. A long text is read in pieces."""
-    tokenizer, size = speaker.chat.tokenizer, speaker.room + speaker.decoding.max_new_tokens - 1
-    starts = tokenizer.bos_token_id, tokenizer.eos_token_id, speaker.chat.end_of_turn
-    start = next(token for token in starts if token is not None)
-    pieces, total = [], 0
+    chat, total = speaker.chat, 0
+    pieces: list[Example] = []
     for text in texts:
-        tokens = speaker.chat.encode(speaker.chat.protect(text))[: PERPLEXITY_TOKENS - total]
-        pieces += [[start, *tokens[at : at + size]] for at in range(0, len(tokens), size)]
+        tokens = chat.encode(chat.protect(text))[: PERPLEXITY_TOKENS - total]
+        pieces += text_pieces(chat, tokens, speaker.room + speaker.decoding.max_new_tokens)
         if (total := total + len(tokens)) == PERPLEXITY_TOKENS:
             break
 
-    def work(part: Sequence[list[int]]) -> list[float]:
-        network = loader.frozen(speaker.origin)
-        rows = [[Row(piece, range(1, len(piece)))] for piece in part]
-        return [float(own[0].sum()) for own in network.infer(rows, network.logprobs)]
+    def work(part: Sequence[Example]) -> list[float]:
+        return [own[0] for own in loader.frozen(speaker.origin).response_logprobs(part)]
 
     logprobs = journal.map(f"perplexity of {speaker.origin.name}", fingerprint(speaker, loader), pieces, work)
-    return math.exp(min(700, -sum(logprobs) / total)) if total else None
+    return math.exp(min(700, -sum(logprobs) / sum(len(each.responses[0]) for each in pieces))) if pieces else None

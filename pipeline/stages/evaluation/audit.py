@@ -4,7 +4,6 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import asdict
 from itertools import combinations
-from pathlib import Path
 from statistics import fmean
 from typing import Any, NamedTuple
 
@@ -18,6 +17,7 @@ from pipeline.data.reading import read
 from pipeline.errors import UserError
 from pipeline.hashing import number
 from pipeline.models.loading import Loader
+from pipeline.models.origin import trained_prompts
 from pipeline.models.rewards import find_reward
 from pipeline.models.world import World
 from pipeline.outputs.output import Output
@@ -151,7 +151,7 @@ def audit(settings: EvalSettings, world: World) -> Output:
     with claimed(workspace, origins, world) as folder:
         if isinstance(folder, Output):
             return folder
-        seen = {key for origin in origins for key in origin.trained_prompts().tolist()}
+        seen = set(trained_prompts(origins).tolist())
         ballots = Ballots(world.once(lambda: labelling_models(data)))
         groups, trained = held_out(data, seen, ballots, settings)
         loader, journal = Loader(settings, world), Journal(world, settings.checkpoint_every)
@@ -171,4 +171,4 @@ def audit(settings: EvalSettings, world: World) -> Output:
             "models": [row | reward_verdict(row) for row in rows],
             "lineage": lineage(origins),
         }
-        return world.once(lambda: publish(workspace, Path(folder), settings, report))
+        return world.once(lambda: publish(workspace, folder, settings, report))

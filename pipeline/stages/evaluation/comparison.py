@@ -3,8 +3,6 @@
 from collections.abc import Sequence
 from dataclasses import asdict, replace
 from itertools import islice
-from pathlib import Path
-from statistics import fmean
 from typing import Any
 
 import numpy as np
@@ -16,12 +14,13 @@ from pipeline.data.reading import read
 from pipeline.errors import UserError, Waiting
 from pipeline.hashing import digest
 from pipeline.models.loading import Loader
-from pipeline.models.origin import Origin
+from pipeline.models.origin import Origin, trained_prompts
 from pipeline.models.rewards import find_reward
 from pipeline.models.world import World
 from pipeline.outputs.output import Output
 from pipeline.outputs.workspace import Workspace
 from pipeline.reports import statistics
+from pipeline.reports.statistics import known_mean
 from pipeline.reports.verdict import verdict
 from pipeline.settings.using import EvalSettings
 from pipeline.stages.evaluation import tasks
@@ -48,7 +47,7 @@ def unseen_prompts(data: Data, speakers: Sequence[Speaker], settings: EvalSettin
     """One prompt for each opening question, so that they are independent; and how many were trained on."""
     corpus = prompt_corpus(data, speakers, settings)
     say(corpus.census.summary())
-    trained = np.isin(corpus.keys, np.concatenate([speaker.origin.trained_prompts() for speaker in speakers]))
+    trained = np.isin(corpus.keys, trained_prompts(speaker.origin for speaker in speakers))
     fresh = corpus.select(~trained)
     groups: list[Group] = []
     for example in fresh.select(np.unique(fresh.keys, return_index=True)[1]):
@@ -66,11 +65,6 @@ def unseen_prompts(data: Data, speakers: Sequence[Speaker], settings: EvalSettin
         + f" {trained.sum():,} that a model was trained on are left out." * int(trained.any())
     )
     return groups, int(trained.sum())
-
-
-def mean(values: Shares) -> float | None:
-    known = [value for value in values if value is not None]
-    return fmean(known) if known else None
 
 
 def contest(pairs: Sequence[Group], shares: Shares, margins: Sequence[float]) -> dict[str, Any]:
@@ -121,10 +115,10 @@ def counted(judge: Judge, name: str, pairs: Sequence[Group], shares: Shares) -> 
 
 def held_out_texts(text: Data, groups: Sequence[Group], origins: Sequence[Origin]) -> list[str]:
     """The start of the text for perplexity, less what a model was trained on."""
-    seen = {key for origin in origins for key in origin.trained_prompts().tolist()}
+    seen = set(trained_prompts(origins).tolist())
     given = (group for group, _ in Census("prompts").select(read(text.files), lambda _: None) if group.key not in seen)
     documents = islice(given if text.files else groups, PERPLEXITY_TOKENS)
-    if not (texts := ["\n\n".join(message["content"] for message in group.prompt) for group in documents]):
+    if not (texts := [group.text for group in documents]):
         raise UserError("--text holds no text that the models were not trained on. Give other text, or leave it out.")
     return texts
 
@@ -175,9 +169,13 @@ def compare(settings: EvalSettings, world: World) -> Output:
         labels = short_names([measure.name for measure in measures])
         scorers = {label: journalled(each, loader, journal) for label, each in zip(labels, measures, strict=True)}
         rows: list[dict[str, Any]] = [
-            {"name": name, "path": speaker.origin.name, "reward": mean(own_scores), **own.figures()}
+            {"name": name, "path": speaker.origin.name, "reward": known_mean(own_scores), **own.figures()}
             | {"perplexity": perplexity(speaker, texts, loader, journal)}
-            | {"measures": {key: mean(each_score(scorer, groups, own.responses)) for key, scorer in scorers.items()}}
+            | {
+                "measures": {
+                    key: known_mean(each_score(scorer, groups, own.responses)) for key, scorer in scorers.items()
+                }
+            }
             | {"tasks": marks, "lengths": [len(response.tokens) for response in own.responses]}
             for name, speaker, own, own_scores, marks in zip(names, speakers, answers, scores, benchmarks, strict=True)
         ]
@@ -209,4 +207,4 @@ def compare(settings: EvalSettings, world: World) -> Output:
             | {"shares": {name: own[i] for name, own in zip(names[1:], judged, strict=True)}}
             for i, group in enumerate(groups)
         ]
-        return world.once(lambda: publish(workspace, Path(folder), settings, report, samples, waiting))
+        return world.once(lambda: publish(workspace, folder, settings, report, samples, waiting))

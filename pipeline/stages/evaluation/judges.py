@@ -39,9 +39,10 @@ class Judge:
         """Whether a stage optimised the model against this judge. A function stays itself when its file is edited."""
         function = self.name if self.scores and names_function(self.name) else None
         return any(
-            step["reward_hash"] in (self.identity, self.parent) or step["reward"] == function
+            each["reward_hash"] in (self.identity, self.parent) or each["reward"] == function
             for step in origin.manifest.get("lineage", [])
             if "reward" in step
+            for each in step.get("rewards", [step])  # a manifest of 0.1.0 has just the one
         )
 
 

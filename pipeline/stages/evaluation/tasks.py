@@ -33,7 +33,7 @@ def task_files(settings: EvalSettings) -> str | None:
 
 def find_tasks(settings: EvalSettings, world: World) -> Any:
     if not find_spec("lm_eval"):
-        raise UserError('--tasks needs lm-eval. Install it with `pip install ".[tasks]"` in the checkout.')
+        raise UserError('--tasks needs lm-eval. Install it with `pip install "lm-eval[ifeval]<0.5"`.')
     if world.sharded:
         raise UserError("lm-eval cannot run a sharded model. Launch --tasks with one process, or with DDP.")
     from lm_eval.tasks import TaskManager
@@ -69,15 +69,17 @@ def run_tasks(speaker: Speaker, settings: EvalSettings, manager: Any, loader: Lo
     from lm_eval.models.huggingface import HFLM
 
     world, origin, chat = loader.world, speaker.origin, speaker.chat
+    backend = "causal" if origin.form == "decoder" else "seq2seq"
     bos = None if chat.continues_text else False  # a template that wants a first token writes it itself
 
     def evaluate(task: str) -> dict[str, Any]:
         with loader.frozen(origin).active() as backbone, redirect_stdout(sys.stderr):
             backbone.model.generation_config.eos_token_id = chat.stop_tokens
+            backbone.model.generation_config.update(**origin.generation_start())
             try:
                 found = simple_evaluate(
                     HFLM(
-                        backbone.model, backend="causal", tokenizer=chat.tokenizer, batch_size=BATCH, add_bos_token=bos
+                        backbone.model, backend=backend, tokenizer=chat.tokenizer, batch_size=BATCH, add_bos_token=bos
                     ),
                     tasks=[task],
                     task_manager=manager,
@@ -89,7 +91,9 @@ def run_tasks(speaker: Speaker, settings: EvalSettings, manager: Any, loader: Lo
                     log_samples=False,
                 )
             except Exception as error:  # a task brings its own data, code and dependencies
-                raise UserError(f"The task {task} failed: {type(error).__name__}: {first_line(error)}") from error
+                raise UserError(
+                    f"The task {task} failed: {type(error).__name__}: {first_line(error)}. Mend or drop it."
+                ) from error
         return figures(task, found["results"])
 
     def work(names: Sequence[str]) -> list[dict[str, Any]]:

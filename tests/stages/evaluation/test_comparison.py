@@ -67,7 +67,7 @@ def test_every_figure(evaluate, sft, dpo, tmp_path):
         drawn.append(completion_ids)
         return says_yes(completions)
 
-    report = evaluate(judge=judge, measure=characters, temperature=1.5, max_new_tokens=9, text=text)
+    report = evaluate(judge=judge, measure=characters, temperature=3, max_new_tokens=9, text=text)
     tokenizer = AutoTokenizer.from_pretrained(sft.path)
     reference, policy = (AutoPeftModelForCausalLM.from_pretrained(each.path) for each in (sft, dpo))
     prompts = [
@@ -80,9 +80,7 @@ def test_every_figure(evaluate, sft, dpo, tmp_path):
         assert row["measures"] == {"characters": fmean(map(len, said))}
         assert row["length"] == fmean(map(len, tokens))
         assert 0 < row["stop_rate"] == fmean(own[-1] == tokenizer.eos_token_id for own in tokens) < 1
-        ratios = [
-            logprob(model, *two, 1.5) - logprob(reference, *two, 1.5) for two in zip(prompts, tokens, strict=True)
-        ]
+        ratios = [logprob(model, *two, 3) - logprob(reference, *two, 3) for two in zip(prompts, tokens, strict=True)]
         assert row["kl"] == pytest.approx(fmean(ratios), abs=1e-4)
         plain = [tokenizer(text, add_special_tokens=False)["input_ids"] for text in texts]
         total = sum(logprob(model, [tokenizer.bos_token_id], own) for own in plain)

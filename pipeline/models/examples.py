@@ -3,13 +3,12 @@
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Literal
 
 from pipeline.data.group import Comparison, Group, Response, Unusable, pool
-from pipeline.data.uses import Use
+from pipeline.data.uses import Purpose
 from pipeline.models.chat import Chat
 
-Purpose = Literal["sft", "reward", "dpo", "generate"]
+UNWRITABLE = "characters that the model cannot write"  # T5 has no token for a brace, and would learn <unk> for it
 
 
 @dataclass(frozen=True)
@@ -47,6 +46,8 @@ def encode_demonstration(chat: Chat, group: Group, limit: int) -> tuple[list[Exa
     ]
     examples: list[Example] = []
     for prompt, response, _ in turns + ([last] if group.responses[0].message.get("weight") != 0 else []):
+        if chat.unknown in response:
+            raise Unusable(UNWRITABLE)
         length = max(length, len(prompt) + len(response))
         so_far = examples[-1].sequences[0] if examples else None
         if so_far is None or prompt[: len(so_far)] != so_far:
@@ -63,13 +64,14 @@ def encode_demonstration(chat: Chat, group: Group, limit: int) -> tuple[list[Exa
 def encode_preference(chat: Chat, group: Group, whole: bool) -> tuple[list[Example], int]:
     turns = chat.turns(group.prompt, group.responses, group.tools)
     responses = [chat.scored(turn.whole) if whole else turn.response for turn in turns]
-    kept, comparisons = pool([tuple(response) for response in responses], group.comparisons)
+    names = [tuple(response) if whole or chat.unknown not in response else None for response in responses]
+    kept, comparisons = pool(names, group.comparisons)
     if not comparisons:
-        raise Unusable("equal responses")
+        raise Unusable(UNWRITABLE if None in names else "equal responses")
     characters = [len(group.responses[index].text) for index in kept]
-    fit = [group.responses[i].finished and not group.responses[i].flags and not group.all_bad for i in kept]
+    sound = [group.responses[i].finished and not group.responses[i].flags and not group.all_bad for i in kept]
     example = Example(
-        [] if whole else turns[0].prompt, [responses[i] for i in kept], comparisons, (), characters, sound=fit
+        [] if whole else turns[0].prompt, [responses[i] for i in kept], comparisons, (), characters, sound=sound
     )
     return [example], max(max(len(turn.whole), len(turn.prompt) + len(turn.response)) for turn in turns)
 
@@ -79,12 +81,32 @@ def encode_prompt(chat: Chat, group: Group, limit: int) -> tuple[list[Example], 
     return [Example(prompt, group=group)], len(prompt)
 
 
-# For each purpose: what is taken from a group, and a function that returns its examples and its length.
-ENCODERS: dict[Purpose, tuple[Use, Callable[[Chat, Group, int], tuple[list[Example], int]]]] = {
-    "sft": ("demonstrations", encode_demonstration),
-    "reward": ("preferences", lambda chat, group, _: encode_preference(chat, group, whole=True)),
-    "dpo": ("preferences", lambda chat, group, _: encode_preference(chat, group, whole=False)),
-    "generate": ("prompts", encode_prompt),
+def text_pieces(chat: Chat, tokens: list[int], limit: int) -> list[Example]:
+    """Text outside any template, as something to continue and its continuation. An encoder reads the first half."""
+    pieces = [tokens[at : at + limit - 1] for at in range(0, len(tokens), limit - 1)]
+    if chat.has_two_parts:
+        return [Example([*own[: len(own) // 2], chat.end_of_turn], [own[len(own) // 2 :]]) for own in pieces]
+    starts = chat.tokenizer.bos_token_id, chat.tokenizer.eos_token_id, chat.end_of_turn
+    return [Example([next(token for token in starts if token is not None)], [piece]) for piece in pieces]
+
+
+def encode_text(chat: Chat, group: Group, limit: int) -> tuple[list[Example], int]:
+    """A demonstration is its question and its answer. Tokens that the model cannot write are left out."""
+    if len(group.responses) > 1 or group.all_bad or any(response.flags for response in group.responses):
+        raise Unusable("judged responses, not plain text")
+    text = "\n\n".join([group.text, *(response.text for response in group.responses)])
+    if not (tokens := [token for token in chat.encode(chat.protect(text)) if token != chat.unknown]):
+        raise Unusable(UNWRITABLE)
+    return text_pieces(chat, tokens, limit), min(limit, len(tokens) + 1)
+
+
+# Each returns a group's examples and its length.
+BUILDERS: dict[Purpose, Callable[[Chat, Group, int], tuple[list[Example], int]]] = {
+    "sft": encode_demonstration,
+    "reward": lambda chat, group, _: encode_preference(chat, group, whole=True),
+    "dpo": lambda chat, group, _: encode_preference(chat, group, whole=False),
+    "ppo": encode_prompt,
+    "text": encode_text,
 }
 
 

@@ -1,0 +1,87 @@
+"""A recipe's list of stages, with each block of rounds written out."""
+
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from pipeline.errors import UserError
+from pipeline.settings.parsing import field_names
+
+SECTIONS = ("out", "shared", "launch", "stages")
+CURRENT = "current"
+MOST_ROUNDS = 100
+
+Aliases = dict[str, list[str]]
+
+
+@dataclass(frozen=True)
+class Entry:
+    written: str  # its name in the file
+    round: int  # from 1, or 0 outside a block
+    values: dict[str, Any]
+    aliases: Aliases  # the stages that `current`, NAME and NAME-* stand for at this point
+
+    @property
+    def name(self) -> str:
+        return f"{self.written}-{self.round}" if self.round else self.written
+
+
+def mapping(value: Any, what: str) -> dict[str, Any]:
+    if not isinstance(value, dict | None):
+        raise UserError(f"{what} must hold `name: value` lines.")
+    return field_names(value or {})
+
+
+def items(listed: Any, what: str) -> list[dict[str, Any]]:
+    if not isinstance(listed, list) or not listed:
+        raise UserError(f"{what} needs `stages:`, a list in which each entry starts with `- name:`.")
+    return [mapping(item, f"Stage {place}") for place, item in enumerate(listed, 1)]
+
+
+def entry(item: dict[str, Any], place: int, round: int, aliases: Aliases) -> Entry:
+    name = str(item.get("name", item.get("stage", ""))).replace(" ", "-")
+    reserved = (*SECTIONS, CURRENT) if round else SECTIONS
+    if not re.fullmatch(r"\w[\w-]*", name) or name in reserved:
+        raise UserError(f"Stage {place} needs a `name` of letters, digits, - and _, other than {', '.join(reserved)}.")
+    return Entry(name, round, {"stage": name} | {key: item[key] for key in item if key != "name"}, dict(aliases))
+
+
+def rounds(block: dict[str, Any], aliases: Aliases) -> list[Entry]:
+    """`aliases` is brought up to the end of the block."""
+    count, start = block["rounds"], block.get("start")
+    if block.keys() != {"rounds", "start", "stages"} or not isinstance(start, str):
+        raise UserError("A block of rounds has just `rounds:` (how many), `start:` (the first model) and `stages:`.")
+    if type(count) is not int or not 0 < count <= MOST_ROUNDS:
+        raise UserError(f"`rounds` is a whole number from 1 to {MOST_ROUNDS}, not {count!r}.")
+    found: list[Entry] = []
+    aliases[CURRENT] = aliases.get(start, [start])
+    for round in range(1, count + 1):
+        for place, item in enumerate(items(block["stages"], "A block of rounds"), 1):
+            found.append(own := entry(item, place, round, aliases))
+            aliases[own.written] = [own.name]
+            aliases[f"{own.written}-*"] = [*aliases.get(f"{own.written}-*", []), own.name]
+        if not (policies := [own.name for own in found if own.values["stage"] in ("sft", "dpo", "ppo")]):
+            raise UserError("A round needs an sft, dpo or ppo stage, whose result is the next round's `current`.")
+        aliases[CURRENT] = policies[-1:]
+    return found
+
+
+def entries(listed: Any) -> list[Entry]:
+    found: list[Entry] = []
+    aliases: Aliases = {}
+    for place, item in enumerate(items(listed, "A recipe"), 1):
+        found += rounds(item, aliases) if "rounds" in item else [entry(item, place, 0, aliases)]
+    taken: set[str] = set()
+    for name in [own.name for own in found] + [own.written for own in found if own.round == 1]:
+        if name.casefold() in taken:
+            raise UserError(f"Two stages are named '{name}'. Give each a `name` of its own.")
+        taken.add(name.casefold())
+    return found
+
+
+def numbered(value: Any, round: int) -> Any:
+    if isinstance(value, list):
+        return [numbered(each, round) for each in value]
+    if isinstance(value, dict):
+        return {key: numbered(each, round) for key, each in value.items()}
+    return value.replace("{round}", str(round)) if isinstance(value, str) and round else value

@@ -1,0 +1,53 @@
+"""PPO's rewards, advantages and losses, as pure functions of tensors."""
+
+import torch
+from torch import Tensor
+
+
+def token_rewards(score: float, logprobs: Tensor, reference: Tensor, kl_coefficient: float) -> Tensor:
+    """Every token pays for its KL, and the last one gets the response's score (Ziegler et al. 2019, eq. 2). [T]"""
+    rewards = -kl_coefficient * (logprobs - reference)
+    rewards[-1] += score
+    return rewards
+
+
+def advantages(rewards: Tensor, values: Tensor, gamma: float, gae_lambda: float) -> Tensor:
+    """GAE (Schulman et al. 2016, eq. 16) for one response, after whose last token nothing is earned. [T]"""
+    errors = rewards + gamma * torch.cat([values[1:], values.new_zeros(1)]) - values
+    result, running = [], 0.0
+    for error in reversed(errors.tolist()):
+        running = error + gamma * gae_lambda * running
+        result.append(running)
+    return rewards.new_tensor(result[::-1])
+
+
+def leave_one_out(rewards: Tensor) -> Tensor:
+    """Each of a prompt's rewards [K] less the mean of the others (Ahmadian et al. 2024, section 2.3)."""
+    return (rewards - rewards.mean()) * len(rewards) / max(1, len(rewards) - 1)
+
+
+def group_relative(rewards: Tensor) -> Tensor:
+    """A prompt's rewards [K], standardised among themselves (Shao et al. 2024, section 4.1.2)."""
+    return (rewards - rewards.mean()) / (rewards.std(correction=min(1, len(rewards) - 1)) + 1e-4)
+
+
+def whiten(values: Tensor) -> Tensor:
+    """[tokens], to zero mean and unit variance. Differences no larger than rounding stay small."""
+    return (values - values.mean()) / (values.std(correction=0) + 1e-4)
+
+
+def policy_loss(logprobs: Tensor, old_logprobs: Tensor, advantages: Tensor, clip: float) -> Tensor:
+    """The clipped surrogate (Schulman et al. 2017, eq. 7). All are [tokens]."""
+    ratio = (logprobs - old_logprobs).exp()
+    return -torch.minimum(ratio * advantages, ratio.clamp(1 - clip, 1 + clip) * advantages)
+
+
+def value_loss(values: Tensor, old_values: Tensor, returns: Tensor, clip: float) -> Tensor:
+    """Half the squared error, with no credit for moving further than `clip` from the old value. All are [tokens]."""
+    clipped = old_values + (values - old_values).clamp(-clip, clip)
+    return 0.5 * torch.maximum((values - returns) ** 2, (clipped - returns) ** 2)
+
+
+def adapted_coefficient(coefficient: float, kl: float, target: float) -> float:
+    """The proportional controller of Ziegler et al. 2019, section 2.2."""
+    return coefficient * (1 + 0.1 * min(0.2, max(-0.2, kl / target - 1)))
