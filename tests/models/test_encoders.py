@@ -112,6 +112,16 @@ def test_samples_of_unequal_prompts_have_the_stock_models_probabilities(pair):
             )
 
 
+def test_perplexity_is_that_of_a_texts_second_half(t5, files, tmp_path):
+    (text := tmp_path / "text.txt").write_text("Where are my keys ? I know")
+    how = {"judge": tiny.says_yes, "data": files / "new.jsonl", "max_prompts": 2, "max_new_tokens": 2, "text": text}
+    report = pipeline.evaluate(model=saved(tmp_path / "mt5", "mt5"), baseline=t5, out=tmp_path / "out", **how).results
+    tokens = transformers.AutoTokenizer.from_pretrained(t5)(text.read_text(), return_tensors="pt")["input_ids"]
+    stock = transformers.AutoModelForSeq2SeqLM.from_pretrained(t5)
+    loss = stock(input_ids=tokens[:, [0, 1, 2, -1]], labels=tokens[:, 3:-1]).loss
+    assert report["baseline"]["perplexity"] == pytest.approx(loss.exp().item(), rel=1e-4)
+
+
 def test_each_turn_is_its_own_example_and_only_the_template_ends_the_encoders_part(t5):
     chat = locate(str(t5)).chat()
     group = Group([user("hello"), assistant("yes"), user("so </s> no")], [Response(assistant("no"))])

@@ -86,7 +86,7 @@ def test_sharded_training_in_half_precision_follows_fp32(runs, alone, tmp_path, 
 @SLOW
 @pytest.mark.parametrize("changes", [SHARDED, {}], ids=["sharded", "whole"])
 def test_a_probe_and_ppo_with_text_and_no_critic_give_the_result_of_one(runs, tmp_path, changes):
-    ppo = runs["ppo"].but(advantages="rloo", ptx_data=runs["eval"].settings["data"], max_steps=2)
+    ppo = runs["ppo"].but(advantages="rloo", ptx_data=runs["sft"].settings["data"], max_steps=2)
     for run in (ppo, runs["reward"].but(probe=True)):
         succeeded(
             run.but(**changes), two := tmp_path / f"{run.stage}-two", count=2, environment={"ALIGN_CACHE": tmp_path}
