@@ -28,7 +28,7 @@ class Head:
         self.softcap: float | None = getattr(config, "final_logit_softcapping", None)
         self.exact = True
         weight = self.layer.weight  # a frozen reference must round as its fully trained policy does
-        self.streams = weight.is_cpu and weight.dtype == torch.float32 and not full and not self.softcap
+        self.streams = weight.dtype == torch.float32 and not full and not self.softcap
         self.picked = kernels.fused_logprobs if fusing_works(self.layer.weight) else picked
 
     def replace(self, logits: Tensor, row_logits: Tensor, tokens: Sequence[int]) -> Tensor:
@@ -53,7 +53,7 @@ class Head:
         self, hidden: Tensor, row_logits: Tensor, tokens: Sequence[int], targets: Tensor, temperature: float
     ) -> Tensor:
         """log p(targets [N] | hidden [N, H]), as fp32 [N]."""
-        if self.streams:
+        if self.streams and hidden.is_cpu:
             return self.streamed(hidden, row_logits, tokens, targets, self.scale / temperature)
 
         def direct(hidden: Tensor, row_logits: Tensor, targets: Tensor) -> Tensor:
