@@ -1,41 +1,84 @@
-"""What release 0.1.0 stored still opens. releases/README.md says how the files were made."""
+"""What earlier releases stored still opens. releases/README.md says how the files were made."""
 
 import json
 import shutil
+import tarfile
 from pathlib import Path
 
 import pytest
+import torch
 
 import pipeline
+from tests import tiny
 
-SETTINGS = {"model": "base", "data": "votes.db", "device": "cpu", "batch_size": 4, "max_steps": 2, "lora_rank": 1}
-SETTINGS |= {"checkpoint_every": 1, "held_out": 0.3}
+ARCHIVES = Path(__file__).with_name("releases")
+FIRST = {"model": "base", "data": "votes.db", "device": "cpu", "batch_size": 4, "max_steps": 2, "lora_rank": 1}
+FIRST |= {"checkpoint_every": 1, "held_out": 0.3}
 WRITING = {"max_new_tokens": 4}
-STAGES = {"sft": WRITING, "reward": {}, "dpo": WRITING, "ppo": WRITING | {"reward": "finished/reward"}}
+FIRST_STAGES = {"sft": WRITING, "reward": {}, "dpo": WRITING, "ppo": WRITING | {"reward": "finished/reward"}}
+
+with tarfile.open(ARCHIVES / "0.2.0.tar.xz") as archive:
+    RUNS = {
+        "0.1.0": {stage: {"stage": stage, "settings": FIRST | more} for stage, more in FIRST_STAGES.items()},
+        "0.2.0": json.load(archive.extractfile("runs.json")),
+    }
+NEVER_INTERRUPTED = ("probe", "export", "reward-export", "eval")
+TRAINED = [(release, name) for release, runs in RUNS.items() for name in runs if name not in NEVER_INTERRUPTED]
 
 
 @pytest.fixture(autouse=True)
-def stored(tmp_path, monkeypatch):
-    shutil.unpack_archive(Path(__file__).with_name("releases") / "0.1.0.tar.xz", tmp_path, filter="data")
+def stored(release, tmp_path, monkeypatch):
+    shutil.unpack_archive(ARCHIVES / f"{release}.tar.xz", tmp_path, filter="data")
     monkeypatch.chdir(tmp_path)
 
 
-def run(stage, state):
-    return getattr(pipeline, stage)(out=f"{state}/{stage}", **SETTINGS, **STAGES[stage])
+def run(release, name, state, **changes):
+    stored = RUNS[release][name]
+    return getattr(pipeline, stored["stage"])(out=f"{state}/{name}", **stored["settings"] | changes)
 
 
-@pytest.mark.parametrize("stage", STAGES)
-def test_a_finished_stage_is_not_redone_and_an_interrupted_one_resumes(stage, capsys):
-    finished = run(stage, "finished")
+def scores(reward):
+    return [score for row in pipeline.score(reward=reward, data="votes.db") for score in row["scores"]]
+
+
+@pytest.mark.parametrize(("release", "name"), TRAINED)
+def test_a_finished_stage_is_not_redone_and_an_interrupted_one_resumes(release, name, capsys):
+    finished = run(release, name, "finished")
     assert "finished already" in capsys.readouterr().err
-    resumed = run(stage, "interrupted")
+    resumed = run(release, name, "interrupted")
     assert "Resuming after step 1" in capsys.readouterr().err
     assert resumed.metrics[1]["loss"] == pytest.approx(finished.metrics[1]["loss"], rel=1e-3, abs=1e-5)
     assert resumed.results == pytest.approx(finished.results, rel=1e-3, abs=1e-4)
+    torch.testing.assert_close(tiny.weights(resumed), tiny.weights(finished), rtol=1e-3, atol=2e-5)
 
 
-def test_a_reward_model_gives_the_same_scores_and_exports():
+@pytest.mark.parametrize("release", ["0.2.0"])
+@pytest.mark.parametrize("name", NEVER_INTERRUPTED)
+def test_a_probe_an_export_and_a_report_are_not_redone(release, name, capsys):
+    run(release, name, "finished")
+    assert "finished already" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("release", ["0.1.0"])
+def test_the_first_reward_model_gives_the_same_scores_and_exports():
     expected = json.loads(Path("scores.json").read_text())
     for reward in ("finished/reward", pipeline.export(model="finished/reward", out="merged")):
-        scores = [score for row in pipeline.score(reward=reward, data="votes.db") for score in row["scores"]]
-        assert scores == pytest.approx(expected, abs=1e-5)
+        assert scores(reward) == pytest.approx(expected, abs=1e-5)
+
+
+@pytest.mark.parametrize("release", ["0.2.0"])
+def test_reward_models_of_every_kind_give_the_same_scores_and_export():
+    for name, expected in json.loads(Path("scores.json").read_text()).items():
+        for reward in (f"finished/{name}", pipeline.export(model=f"finished/{name}", out=f"merged/{name}")):
+            assert scores(reward) == pytest.approx(expected, abs=1e-4, rel=1e-4), name
+
+
+@pytest.mark.parametrize("release", ["0.2.0"])
+def test_an_export_is_what_its_adapter_merges_to_today():
+    merged = pipeline.export(model="finished/sft-rows", out="merged")
+    torch.testing.assert_close(tiny.weights(merged), tiny.weights("finished/export"))
+
+
+@pytest.mark.parametrize("release", ["0.2.0"])
+def test_a_store_holds_the_same_groups():
+    assert pipeline.convert_data(data="sampled.db", to="groups") == json.loads(Path("sampled.json").read_text())

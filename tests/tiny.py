@@ -76,5 +76,6 @@ def says_yes(completions):
 
 
 def weights(folder):
-    (path,) = Path(folder).glob("*.safetensors")
-    return load_file(path)
+    paths = sorted(Path(folder).glob("*.safetensors"))
+    assert paths
+    return {name: weight for path in paths for name, weight in load_file(path).items()}
