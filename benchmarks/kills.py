@@ -23,10 +23,10 @@ sys.path.insert(0, str(Path(__file__).parents[1]))  # the tiny runs are the test
 
 SAVES = (
     ("pipeline.training.checkpoints", "save"),
-    ("pipeline.stages.job", "save"),
+    ("pipeline.training.job", "save"),
     ("pipeline.outputs.workspace:Workspace", "finish"),
-    ("pipeline.preferences.store:Store", "add"),
-    ("pipeline.stages.evaluation.journal", "write"),
+    ("pipeline.preferences.store.store:Store", "add"),
+    ("pipeline.evaluation.journal", "write"),
 )
 
 

@@ -12,16 +12,16 @@ from matplotlib.figure import Figure
 from scipy.stats import sem, t
 
 import pipeline
+from pipeline.algorithms.probe import fit
 from pipeline.data.group import agreement
-from pipeline.models.examples import Example
-from pipeline.models.loading import Loader
-from pipeline.models.origin import locate
-from pipeline.models.world import World
+from pipeline.distributed.world import World
+from pipeline.engine.loading import ModelLoader
+from pipeline.engine.source import locate
 from pipeline.settings.training import RewardSettings
-from pipeline.stages.features import remembered_states
-from pipeline.stages.inputs import Data
-from pipeline.stages.job import split
-from pipeline.training.probe import fit
+from pipeline.tokenization.examples import Example
+from pipeline.training.features import remembered_states
+from pipeline.training.inputs import Data
+from pipeline.training.job import split
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 POOL, STEP, MOST, SEEDS = 2000, 100, 1000, 10
@@ -36,7 +36,7 @@ def featured(settings: RewardSettings) -> list[Featured]:
     sources = (Data(each, "preferences", world) for each in (settings.data, settings.eval_data))
     parts, loader = (
         split(settings, origin.chat(), origin.length_limit(None), *sources, np.empty(0)),
-        Loader(settings, world),
+        ModelLoader(settings, world),
     )
     return [(list(part), remembered_states(loader, origin, part)) for part in parts]
 

@@ -24,9 +24,9 @@ from sqlalchemy import make_url
 
 from pipeline.data.group import Group, Response, assistant, from_scores, user
 from pipeline.errors import UserError
-from pipeline.preferences.desk import Desk
-from pipeline.preferences.records import Item, Judgment, Record
-from pipeline.preferences.store import Store
+from pipeline.preferences.annotation.session import AnnotationSession
+from pipeline.preferences.store.records import Item, Judgment, Record
+from pipeline.preferences.store.store import Store
 
 PROCESSES = 20
 PEOPLE_PER_ITEM = 2
@@ -125,7 +125,7 @@ def latency(address: str, items: int, rounds: int = 300) -> dict[str, Any]:
         store.configure(people_per_item=PEOPLE_PER_ITEM)
         earlier = from_scores([1, 0])
         store.merge(Record(item(n), [Judgment("one", earlier)] if n < items // 2 else []) for n in range(items))
-        desk, times = Desk(store), []
+        desk, times = AnnotationSession(store), []
         began = time.perf_counter()
         screen = desk.handle({"action": "next", "name": "one"})
         first = time.perf_counter() - began

@@ -6,9 +6,9 @@ from typing import Literal, get_args, get_origin
 
 from pydantic.fields import FieldInfo
 
+from pipeline.api import COMMANDS
 from pipeline.cli import flag
-from pipeline.commands import COMMANDS
-from pipeline.settings import parts, using
+from pipeline.settings import inference, parts
 
 PAGE = Path(__file__).with_name("settings.md")
 GROUPS = {
@@ -16,7 +16,7 @@ GROUPS = {
     "Output": parts.Writing,
     "Optimising": parts.Optimising,
     "Rendering": parts.Rendering,
-    "Answering": using.Answering,
+    "Answering": inference.Answering,
     "Hardware": parts.Hardware,
 }
 OPENING = """\

@@ -1,6 +1,6 @@
 """Each command of `align` as a function that takes the same settings by keyword."""
 
-from pipeline.commands import (
+from pipeline.api import (
     annotate,
     chat,
     check_data,

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Iterator, Sequence
 from typing import Any, Literal, NoReturn, get_args, get_origin
 
-from pipeline.commands import COMMANDS, Command
+from pipeline.api import COMMANDS, Command
 from pipeline.console import is_main_process, tell_recipe, visible
 from pipeline.data.sources import without_password
 from pipeline.errors import UserError, suggest

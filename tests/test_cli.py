@@ -6,8 +6,8 @@ import sys
 
 import pytest
 
+from pipeline.api import COMMANDS
 from pipeline.cli import main
-from pipeline.commands import COMMANDS
 
 
 def test_every_help_answers_without_torch():

@@ -34,8 +34,8 @@ def matrix_rate(device: str) -> float:
 
 def needed_flops(network: Any, passes: Sequence[tuple[Any, bool]]) -> int:
     """Products over each distinct prefix's last token. Masked, padded and recomputed work is not counted."""
-    from pipeline.models.adapter import adaptable
-    from pipeline.models.layouts import Tree
+    from pipeline.engine.adapters import adaptable
+    from pipeline.engine.layouts import Tree
 
     config = network.backbone.config
     frozen = sum(module.weight.numel() for module in adaptable(network.backbone.model).values())

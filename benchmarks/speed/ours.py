@@ -12,11 +12,11 @@ import pipeline
 from benchmarks.speed.measuring import clock, needed_flops
 from benchmarks.speed.workloads import RATE, SAMPLES, Json, Workload
 from pipeline.data.group import user
-from pipeline.models import layouts
-from pipeline.models.loading import Loader
-from pipeline.models.origin import locate
-from pipeline.models.sampling import Decoding, Request, sample
-from pipeline.models.world import World
+from pipeline.distributed.world import World
+from pipeline.engine import layouts
+from pipeline.engine.loading import ModelLoader
+from pipeline.engine.source import locate
+from pipeline.sampling.local import Decoding, Request, sample
 from pipeline.settings.parts import Hardware
 from pipeline.training import loop
 
@@ -42,7 +42,7 @@ def prepare_reward(work: Workload, folder: Path) -> None:
 
 def sampling(work: Workload) -> Json:
     hardware, origin = Hardware(device=where(work)), locate(work.model)
-    network, chat = Loader(hardware, World(hardware)).frozen(origin), origin.chat()
+    network, chat = ModelLoader(hardware, World(hardware)).frozen(origin), origin.chat()
     requests = [
         Request(chat.prompt([user(group["prompt"])]), range(index * SAMPLES, (index + 1) * SAMPLES))
         for index, group in enumerate(work.groups)

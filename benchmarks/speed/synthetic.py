@@ -5,7 +5,7 @@ from functools import partial
 from pathlib import Path
 
 from benchmarks.speed.workloads import Json, Workload
-from pipeline.models.templates import CHATML, CHATML_MARKERS
+from pipeline.tokenization.templates import CHATML, CHATML_MARKERS
 
 LLAMA_1B = {"vocab_size": 128_256, "hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16}
 LLAMA_1B |= {"num_attention_heads": 32, "num_key_value_heads": 8}

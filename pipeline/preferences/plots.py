@@ -10,8 +10,8 @@ from matplotlib.dates import AutoDateLocator, ConciseDateFormatter
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
-from pipeline.preferences.stats import Stats
-from pipeline.preferences.summary import NAMELESS
+from pipeline.preferences.analysis.stats import Stats
+from pipeline.preferences.analysis.summary import NAMELESS
 
 COLOUR = "#3b5bdb"
 PEOPLE = 25

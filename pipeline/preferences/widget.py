@@ -6,10 +6,10 @@ from typing import Any
 
 import anywidget
 
-from pipeline.preferences.desk import Desk
-from pipeline.preferences.store import Store
+from pipeline.preferences.annotation.session import AnnotationSession
+from pipeline.preferences.store.store import Store
 
-PAGE = Path(__file__).with_name("page")
+PAGE = Path(__file__).with_name("annotation") / "page"
 
 
 class RankingWidget(anywidget.AnyWidget):
@@ -20,7 +20,7 @@ class RankingWidget(anywidget.AnyWidget):
     _css = (PAGE / "widget.css").read_text("utf-8")
 
     def __init__(self, store: str | os.PathLike[str]) -> None:
-        desk = Desk(Store(store, "write"))
+        desk = AnnotationSession(Store(store, "write"))
         super().__init__()
 
         def reply(_: Any, message: dict[str, Any], __: Any) -> None:

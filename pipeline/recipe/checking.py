@@ -8,31 +8,31 @@ from typing import Any
 
 import numpy as np
 
-from pipeline.data.census import Census
 from pipeline.data.reading import read
 from pipeline.data.sources import Source
+from pipeline.data.stats import DataStats
 from pipeline.data.uses import USE_FOR, Use
+from pipeline.distributed.world import World
+from pipeline.engine.loading import DEFAULT_RANK
+from pipeline.engine.source import ModelSource, locate
 from pipeline.errors import UserError
-from pipeline.models.loading import DEFAULT_RANK
-from pipeline.models.origin import Origin, locate
-from pipeline.models.rewards import find_reward
-from pipeline.models.world import World
+from pipeline.evaluation.prompts import PromptedModel, prompt_corpus
+from pipeline.evaluation.tasks import find_tasks, task_files
+from pipeline.judges.rewards import find_reward
 from pipeline.outputs.workspace import require_no_foreign_files
 from pipeline.recipe.reading import Recipe, Stage, about, names_in
+from pipeline.settings.inference import EvalSettings, SampleSettings
 from pipeline.settings.parts import Hardware
 from pipeline.settings.training import PpoSettings, TrainingSettings
-from pipeline.settings.using import EvalSettings, SampleSettings
-from pipeline.stages import job
-from pipeline.stages.evaluation.tasks import find_tasks, task_files
-from pipeline.stages.inputs import Data
-from pipeline.stages.prompts import Speaker, prompt_corpus
+from pipeline.training import job
+from pipeline.training.inputs import Data
 
 
 @dataclass(frozen=True)
-class Promise:
+class PlannedModel:
     """What is known of a model before it exists."""
 
-    root: Origin
+    root: ModelSource
     template: str | None = None  # None until a stage has fixed it
     is_reward: bool = False
     lora: tuple[float, float] | None = None
@@ -42,10 +42,10 @@ class Promise:
 class Checker:
     def __init__(self) -> None:
         self.world = World(Hardware(device="cpu"))
-        self.models: dict[str, Promise] = {}
+        self.models: dict[str, PlannedModel] = {}
         self.stores: set[str] = set()
 
-    def model(self, name: str, settings: Any, generates: bool) -> Promise:
+    def model(self, name: str, settings: Any, generates: bool) -> PlannedModel:
         if name in self.stores:
             raise UserError(f"{name} is a store, not a model.")
         if name in self.models:
@@ -54,7 +54,7 @@ class Checker:
             origin = locate(name, settings.trust_remote_code)
             if generates:
                 origin.require_generator()
-            promise = Promise(origin, is_reward=origin.is_classifier, prompts=(origin.trained_prompts(),))
+            promise = PlannedModel(origin, is_reward=origin.is_classifier, prompts=(origin.trained_prompts(),))
         if generates and promise.is_reward:
             raise UserError(f"{name} is a reward model, and this needs a model that writes text.")
         given = getattr(settings, "template", "auto")
@@ -86,9 +86,9 @@ class Checker:
 
     def read_through(self, data: Data | None, use: Use, max_skipped: float = 1) -> None:
         if data and data.files:
-            Census(use).count(read(data.files)).require_enough(max_skipped)
+            DataStats(use).count(read(data.files)).require_enough(max_skipped)
 
-    def training(self, settings: TrainingSettings) -> Promise:
+    def training(self, settings: TrainingSettings) -> PlannedModel:
         promise = self.model(settings.model, settings, generates=settings.stage != "reward")
         job.check_model(
             settings,
@@ -117,7 +117,7 @@ class Checker:
 
     def answering(self, settings: SampleSettings | EvalSettings) -> None:
         promises = [self.model(name, settings, generates=True) for name in names_in(settings, "baseline", "model")]
-        speakers = [Speaker.of(each.root, each.template or "auto", settings) for each in promises]
+        speakers = [PromptedModel.of(each.root, each.template or "auto", settings) for each in promises]
         if data := self.data(settings.data, "prompts"):
             keys = prompt_corpus(data, speakers, settings).keys
             trained = np.concatenate([own for promise in promises for own in promise.prompts])

@@ -11,11 +11,11 @@ from typing import Any
 
 import yaml
 
-from pipeline.commands import COMMANDS, Command
+from pipeline.api import COMMANDS, Command
 from pipeline.errors import UserError, suggest
 from pipeline.recipe.rounds import SECTIONS, Aliases, entries, mapping, numbered
+from pipeline.settings.inference import RunSettings
 from pipeline.settings.parsing import Settings, as_list, parse, read_yaml
-from pipeline.settings.using import RunSettings
 
 KINDS = ("sft", "reward", "dpo", "ppo", "sample", "prefs label", "eval", "export")
 REFERENCES = ("model", "baseline", "reward", "judge", "chat_judge", "measure", "store", "data", "eval_data", "ptx_data")

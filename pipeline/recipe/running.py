@@ -16,12 +16,12 @@ import yaml
 from pipeline.console import OUTCOME, Result, say
 from pipeline.errors import Interrupted, UserError, Waiting, suggest
 from pipeline.outputs.output import read_output
-from pipeline.preferences.waiting import require_rankings
+from pipeline.preferences.store.waiting import require_rankings
 from pipeline.recipe.checking import check
 from pipeline.recipe.reading import Stage, about, read_recipe
+from pipeline.settings.inference import RunSettings
 from pipeline.settings.parsing import read_yaml
 from pipeline.settings.training import TrainingSettings
-from pipeline.settings.using import RunSettings
 
 LAUNCHED = ("sft", "reward", "dpo", "ppo", "sample", "eval")
 SAVING_TIME = 600  # seconds from a signal until the launcher kills; its own 30 are less than a large model's step

@@ -37,7 +37,7 @@ Sources = Annotated[list[Source], BeforeValidator(as_list)]
 StoreAddress = Annotated[Name, PlainSerializer(without_password, when_used="json")]
 
 
-class Loader(yaml.SafeLoader):
+class UniqueKeyLoader(yaml.SafeLoader):
     """Refuses a repeated key, of which YAML would silently keep the last."""
 
     def construct_mapping(self, node: Any, deep: bool = False) -> Any:
@@ -52,7 +52,7 @@ class Loader(yaml.SafeLoader):
 
 def read_yaml(path: Path) -> dict[str, Any]:
     try:
-        content = yaml.load(path.read_bytes(), Loader)
+        content = yaml.load(path.read_bytes(), UniqueKeyLoader)
     except OSError as error:
         raise UserError(f"{path} cannot be read: {error.strerror}. Check the path.") from None
     except yaml.MarkedYAMLError as error:

@@ -1,1 +1,1 @@
-"""The training loop, checkpoints and losses."""
+"""What all training methods share: the job, the loop, the optimiser and checkpoints."""

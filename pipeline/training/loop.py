@@ -15,16 +15,16 @@ import numpy as np
 import torch
 
 from pipeline.console import progress, say
+from pipeline.engine import layouts, memory
 from pipeline.errors import Interrupted, UserError
 from pipeline.hashing import number
-from pipeline.models import layouts, memory
-from pipeline.models.corpus import Corpus
-from pipeline.models.examples import Example
 from pipeline.outputs.workspace import CHECKPOINTS
 from pipeline.settings.training import TrainingSettings
+from pipeline.tokenization.corpus import Corpus
+from pipeline.tokenization.examples import Example
 from pipeline.training import checkpoints
-from pipeline.training.learner import Learner
-from pipeline.training.record import recording
+from pipeline.training.metrics import recording
+from pipeline.training.optimizer import Optimizer
 from pipeline.training.signals import deferred_signals
 
 SHOWN = ("loss", "accuracy", "reward", "kl", "length")
@@ -47,7 +47,7 @@ class Findings(NamedTuple):
 class Method:
     """What a stage gives the loop."""
 
-    learners: Sequence[Learner]  # the first one's network is the stage's result
+    learners: Sequence[Optimizer]  # the first one's network is the stage's result
     step: Callable[[Step], dict[str, Any]] | None  # trains on a batch and returns its metrics; a probe has none
     conclude: Callable[[], Findings]
     begin: Callable[[], None] = lambda: None  # runs before step 1, and so not when resuming

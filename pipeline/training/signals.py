@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
+from pipeline.distributed.world import World
 from pipeline.errors import Interrupted
-from pipeline.models.world import World
 
 
 @contextmanager

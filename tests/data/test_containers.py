@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from pipeline.commands import convert_data
+from pipeline.api import convert_data
 from pipeline.data import files, limits
 from pipeline.data.reading import read
 from pipeline.data.sources import Source, content_hash

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from pipeline.commands import check_data, convert_data
+from pipeline.api import check_data, convert_data
 from pipeline.data.group import assistant, user
 from pipeline.errors import UserError
 

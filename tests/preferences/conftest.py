@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from pipeline.preferences.store import Store
+from pipeline.preferences.store.store import Store
 
 
 def missing(reason):

@@ -3,7 +3,7 @@
 import json
 
 from pipeline.data.group import Group, Response, assistant, from_scores, user
-from pipeline.preferences.records import Item, Judgment
+from pipeline.preferences.store.records import Item, Judgment
 
 
 def item(prompt, responses=("a", "b"), **about):

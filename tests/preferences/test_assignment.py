@@ -2,9 +2,9 @@ import random
 from collections import Counter, defaultdict
 from concurrent.futures import ThreadPoolExecutor
 
-from pipeline.preferences import assignment
-from pipeline.preferences.records import Judgment
-from pipeline.preferences.store import Store
+from pipeline.preferences.store import assignment
+from pipeline.preferences.store.records import Judgment
+from pipeline.preferences.store.store import Store
 from tests.preferences.examples import item, vote
 
 MINUTE = 60

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 from playwright.sync_api import expect
 
-from pipeline.preferences.store import Store
+from pipeline.preferences.store.store import Store
 from tests.preferences.test_page import Visitor
 
 PROGRAM = os.environ.get("ALIGN_TEST_PROGRAM") or Path(sys.executable).with_name("align")

@@ -8,9 +8,9 @@ import pytest
 from pipeline import UserError, check_data, convert_data, label_preferences, sample, score
 from pipeline.data.group import assistant, user
 from pipeline.data.sources import Source, content_hash
-from pipeline.preferences.desk import Desk
-from pipeline.preferences.snapshot import as_files
-from pipeline.preferences.store import Store
+from pipeline.preferences.annotation.session import AnnotationSession
+from pipeline.preferences.store.snapshot import as_files
+from pipeline.preferences.store.store import Store
 from tests import tiny
 from tests.preferences.examples import item, vote
 
@@ -20,7 +20,7 @@ COUNT = 12
 def rank_all(address, name, best, **more):
     """Answer as the page does, knowing only what it shows."""
     with Store(address, "write") as store:
-        desk = Desk(store)
+        desk = AnnotationSession(store)
         screen = desk.handle({"action": "next", "name": name})
         while shown := screen["item"]:
             ranks = [1 if response["raw"] == best else 2 for response in shown["responses"]]

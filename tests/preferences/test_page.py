@@ -16,9 +16,9 @@ import pytest
 from playwright.sync_api import expect
 
 from pipeline import UserError, annotate
-from pipeline.preferences.records import Judgment
-from pipeline.preferences.server import NOTEBOOK
-from pipeline.preferences.store import Store
+from pipeline.preferences.annotation.server import NOTEBOOK
+from pipeline.preferences.store.records import Judgment
+from pipeline.preferences.store.store import Store
 from tests.preferences.examples import item
 
 PATIENCE = 60_000  # milliseconds, for a busy machine

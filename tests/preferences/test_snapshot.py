@@ -9,8 +9,8 @@ from pipeline.data.group import Unusable
 from pipeline.data.reading import read
 from pipeline.data.sources import Source
 from pipeline.data.uses import as_demonstration, as_preference
-from pipeline.preferences.records import Judgment
-from pipeline.preferences.snapshot import as_files, pinned
+from pipeline.preferences.store.records import Judgment
+from pipeline.preferences.store.snapshot import as_files, pinned
 from tests.preferences.examples import item, vote, write_rows
 
 

@@ -8,7 +8,7 @@ from scipy.stats import binomtest
 
 from pipeline import cli, preference_stats
 from pipeline.preferences import plots
-from pipeline.preferences.records import Judgment, Record
+from pipeline.preferences.store.records import Judgment, Record
 from tests.preferences.examples import item, vote
 
 FIRST, TIE, SECOND = (1, 2), (1, 1), (2, 1)

@@ -11,10 +11,10 @@ from alembic.script import ScriptDirectory
 from sqlalchemy import make_url
 
 from pipeline import UserError, cli
-from pipeline.preferences import schema
-from pipeline.preferences import store as store_module
-from pipeline.preferences.records import Judgment
-from pipeline.preferences.store import Store
+from pipeline.preferences.store import schema
+from pipeline.preferences.store import store as store_module
+from pipeline.preferences.store.records import Judgment
+from pipeline.preferences.store.store import Store
 from tests.preferences.examples import item, vote, write_rows
 
 

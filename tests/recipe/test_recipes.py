@@ -9,7 +9,7 @@ import pipeline
 from pipeline import UserError
 from pipeline.recipe.reading import read_recipe
 from pipeline.recipe.running import launcher
-from pipeline.settings.using import RunSettings
+from pipeline.settings.inference import RunSettings
 
 ROOT = Path(__file__).parents[2]
 RECIPE = """\

@@ -8,10 +8,10 @@ import pytest
 import pipeline
 from pipeline import UserError
 from pipeline.cli import main
-from pipeline.preferences.records import Judgment
-from pipeline.preferences.store import Store
+from pipeline.preferences.store.records import Judgment
+from pipeline.preferences.store.store import Store
 from pipeline.recipe.reading import read_recipe
-from pipeline.settings.using import RunSettings
+from pipeline.settings.inference import RunSettings
 from tests import tiny
 from tests.preferences.examples import vote
 

@@ -20,7 +20,7 @@ ROOT = Path(__file__).parents[2]
 FORKS = multiprocessing.get_context("forkserver")
 FORKS.set_forkserver_preload(
     [
-        *(f"pipeline.stages.{name}" for name in ("sft", "reward", "dpo", "ppo", "sample", "evaluate")),
+        *(f"pipeline.commands.{name}" for name in ("sft", "reward", "dpo", "ppo", "sample", "evaluate")),
         *("peft", "transformers.models.llama.modeling_llama", "torch.distributed.fsdp", "pytest"),
     ]
 )

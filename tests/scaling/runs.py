@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import pipeline
-from pipeline.preferences.store import Store
+from pipeline.preferences.store.store import Store
 from tests import tiny
 from tests.scaling.processes import signal_at
 

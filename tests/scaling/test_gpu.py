@@ -50,7 +50,12 @@ def test_every_stage_learns_in_few_bits(stage, base, files, changes):
 def test_a_killed_run_resumes_on_a_card(runs, alone, tmp_path, stage):
     run, out = runs[stage].but(**EXACT), tmp_path / "out"
     forked(
-        run_until, run, out, "pipeline.training.learner:Learner.set_rate", 7 if stage == "ppo" else 4, signal.SIGKILL
+        run_until,
+        run,
+        out,
+        "pipeline.training.optimizer:Optimizer.set_rate",
+        7 if stage == "ppo" else 4,
+        signal.SIGKILL,
     )
     assert "Resuming after step 2." in forked(run, out)[0].output
     assert_close(out, alone(stage))

@@ -12,7 +12,7 @@ import yaml
 
 import pipeline
 from pipeline import UserError
-from pipeline.models.world import World
+from pipeline.distributed.world import World
 from pipeline.recipe.running import launcher
 from pipeline.settings.parts import Hardware
 from tests.scaling.processes import PATIENCE, ROOT, command, free_port

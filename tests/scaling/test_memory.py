@@ -8,27 +8,27 @@ import torch
 import transformers
 
 from pipeline import UserError
-from pipeline.models import memory
-from pipeline.models.backbone import Backbone
-from pipeline.models.layouts import Row
-from pipeline.models.loading import Loader
-from pipeline.models.origin import locate
-from pipeline.models.world import World
+from pipeline.distributed.world import World
+from pipeline.engine import memory
+from pipeline.engine.backbone import Backbone
+from pipeline.engine.layouts import TokenRow
+from pipeline.engine.loading import ModelLoader
+from pipeline.engine.source import locate
 from pipeline.settings.training import SftSettings
 from pipeline.training import checkpoints
-from pipeline.training.learner import Learner
+from pipeline.training.optimizer import Optimizer
 from tests import tiny
 from tests.scaling.runs import STAGES, TRAINING, assert_close, outcome
 
 LLAMA_8B = transformers.LlamaConfig(
     hidden_size=4096, intermediate_size=14336, num_hidden_layers=32, num_attention_heads=32, num_key_value_heads=8
 )
-ROW = Row(list(range(5, 45)), range(1, 40))
+ROW = TokenRow(list(range(5, 45)), range(1, 40))
 
 
 def trainable(model, **changes):
     settings, origin = SftSettings(model=model, data="-", out="-", device="cpu", **changes), locate(str(model))
-    return Loader(settings, World(settings)).trainable(origin, settings, origin.chat())
+    return ModelLoader(settings, World(settings)).trainable(origin, settings, origin.chat())
 
 
 def assert_starts_at_the_reference(stage, first):
@@ -126,9 +126,9 @@ def test_half_precision_starts_where_fp32_does(runs, alone, tmp_path, stage, pre
 
 
 def test_an_fp16_overflow_lowers_the_scale_and_loses_no_step(runs, alone, tmp_path, monkeypatch):
-    monkeypatch.setattr("pipeline.training.learner.FP16_SCALE", 2.0**20)
-    combine, norms = Learner.combine, []
-    monkeypatch.setattr(Learner, "combine", lambda *given: (norms.append(combine(*given)), norms[-1])[1])
+    monkeypatch.setattr("pipeline.training.optimizer.FP16_SCALE", 2.0**20)
+    combine, norms = Optimizer.combine, []
+    monkeypatch.setattr(Optimizer, "combine", lambda *given: (norms.append(combine(*given)), norms[-1])[1])
     ours = runs["sft"].but(precision="fp16")(tmp_path / "out").metrics
     assert not math.isfinite(norms[0])
     for own, exact in zip(ours, outcome(alone("sft"))["metrics"], strict=True):
@@ -178,7 +178,7 @@ def test_the_estimate_covers_what_a_pass_really_keeps(tmp_path, precision, least
         return tensor
 
     with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor), network.active():
-        hidden = backbone.hidden([Row([5] * 256, range(256))])
+        hidden = backbone.hidden([TokenRow([5] * 256, range(256))])
     measured = sum(size for address, size in kept.items() if address not in weights) / len(hidden)
     assert least < measured / memory.token_bytes(backbone.config, backbone.world.dtype.itemsize)[0] <= most
 
@@ -210,7 +210,7 @@ def test_running_out_of_memory_repeats_the_step_with_the_same_result(runs, alone
 
 
 def test_running_out_of_memory_while_sampling_draws_fewer_rows(runs, alone, tmp_path, monkeypatch):
-    from pipeline.models import sampling
+    from pipeline.sampling import local as sampling
 
     expected, decode = alone("sample"), sampling.decode_shared
 

@@ -11,16 +11,16 @@ import torch
 from torch.distributed.tensor import DTensor
 
 from pipeline import UserError
-from pipeline.models.loading import Loader
-from pipeline.models.origin import locate
-from pipeline.models.world import World
+from pipeline.distributed.world import World
+from pipeline.engine.loading import ModelLoader
+from pipeline.engine.source import locate
 from pipeline.settings.parts import Hardware
 from pipeline.training import checkpoints
 from tests import tiny
 from tests.scaling.processes import forked, succeeded
 from tests.scaling.runs import STAGES, assert_close, assert_identical, outcome, run_until
 
-UPDATE = "pipeline.training.learner:Learner.update"
+UPDATE = "pipeline.training.optimizer:Optimizer.update"
 SLOW = pytest.mark.slow
 # A budget of one token makes a pass of each prompt, so that the ranks make unequal numbers of passes.
 SHARDED = {"shard": True, "token_budget": 1}
@@ -156,7 +156,9 @@ def loading(model):
     fsdp.fully_shard = lambda *module, **options: (used.append(private()), fully_shard(*module, **options))
     hardware, origin = Hardware(device="cpu", shard=True), locate(model)
     world, before = World(hardware), private()
-    weights = [each for layer in Loader(hardware, world).whole(origin).backbone.layers for each in layer.parameters()]
+    weights = [
+        each for layer in ModelLoader(hardware, world).whole(origin).backbone.layers for each in layer.parameters()
+    ]
     assert all(isinstance(each, DTensor) for each in weights)
     return sum(each.to_local().nbytes for each in weights), max(used) - before
 
@@ -253,13 +255,13 @@ def test_what_cannot_run_correctly_is_refused_on_every_rank(runs, tmp_path):
 
 
 def exhausted_on_the_second_rank(run, out):
-    from pipeline.models.network import Network
+    from pipeline.engine.model import Model
 
     def fail(*_):
         raise torch.OutOfMemoryError("CUDA out of memory")
 
     if World(Hardware(device="cpu")).rank:
-        Network.logprobs = fail
+        Model.logprobs = fail
     run(out)
 
 

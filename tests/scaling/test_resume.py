@@ -12,18 +12,18 @@ import pytest
 import torch
 
 from pipeline import UserError
-from pipeline.preferences.store import Store
-from pipeline.stages.evaluation import answers
+from pipeline.evaluation import answers
+from pipeline.preferences.store.store import Store
 from pipeline.training import checkpoints
 from tests import tiny
 from tests.scaling.processes import forked, signal_at, started
 from tests.scaling.runs import STAGES, assert_identical, outcome, run_until
 
-UPDATE = "pipeline.training.learner:Learner.update"
-DRAW = "pipeline.models.sampling:decode_shared"
+UPDATE = "pipeline.training.optimizer:Optimizer.update"
+DRAW = "pipeline.sampling.local:decode_shared"
 # In training: within step 4, so that step 3 is logged and not saved. Else: within the second chunk of prompts.
 MOMENTS = dict.fromkeys(("sft", "reward", "dpo"), (UPDATE, 4)) | {"ppo": (UPDATE, 12), "eval": (DRAW, 2)}
-MOMENTS["sample"] = ("pipeline.stages.sample:draw", 2)
+MOMENTS["sample"] = ("pipeline.commands.sample:draw", 2)
 
 
 def kill(run, out, *moment):
@@ -118,7 +118,7 @@ def test_a_signal_saves_the_prompts_in_hand(runs, tmp_path, stage):
 
 
 def interrupted_twice(run, out):
-    signal_at("pipeline.training.learner:Learner.combine", 3, signal.SIGINT)
+    signal_at("pipeline.training.optimizer:Optimizer.combine", 3, signal.SIGINT)
     try:
         run_until(run, out, UPDATE, 3, signal.SIGINT)
     except KeyboardInterrupt:
@@ -188,7 +188,7 @@ def test_a_full_disk_costs_no_checkpoint(runs, alone, unfinished):
 
 def test_a_full_disk_at_the_very_end_costs_no_step(runs, alone, tmp_path, capsys):
     out, size = tmp_path / "out", (alone("reward") / "adapter_model.safetensors").stat().st_size
-    kill(runs["reward"], out, "pipeline.stages.job:save", 1)
+    kill(runs["reward"], out, "pipeline.training.job:save", 1)
     (ended,) = forked(with_files_up_to, size // 2, runs["reward"], out)
     assert ended.status == 1 and "Free some space" in ended.output and "Traceback" not in ended.output
     runs["reward"](out)

@@ -12,14 +12,14 @@ import pytest
 from pipeline import UserError
 from pipeline.errors import Interrupted
 from pipeline.training import checkpoints
-from pipeline.training.learner import Learner
+from pipeline.training.optimizer import Optimizer
 
 
 def test_tensorboard_shows_each_step_once_after_a_resume(runs, tmp_path, monkeypatch):
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
     run, out = runs["reward"].but(trackers="tensorboard"), tmp_path / "out"
-    update = Learner.update
+    update = Optimizer.update
 
     def stopping(learner, *given):
         if learner.updates == 3:
@@ -27,7 +27,7 @@ def test_tensorboard_shows_each_step_once_after_a_resume(runs, tmp_path, monkeyp
         return update(learner, *given)
 
     with monkeypatch.context() as patch, pytest.raises(Interrupted):
-        patch.setattr(Learner, "update", stopping)
+        patch.setattr(Optimizer, "update", stopping)
         run.but(checkpoint_every=3)(out)
     checkpoints.newest(out / "checkpoints").unlink()  # so step 4 has been logged, and is lost
     (earlier,) = (out / "tensorboard").iterdir()

@@ -13,8 +13,8 @@ from peft import AutoPeftModelForCausalLM
 from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
 from pipeline.cli import main
+from pipeline.commands.chat import lines
 from pipeline.console import visible
-from pipeline.stages.chat import lines
 from tests import tiny
 
 GREEDY = ["--temperature", "0", "--max-new-tokens", "6", "--device", "cpu"]

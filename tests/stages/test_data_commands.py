@@ -5,8 +5,8 @@ import sys
 import pytest
 from transformers import LlamaConfig
 
+from pipeline.api import check_data
 from pipeline.cli import main
-from pipeline.commands import check_data
 from tests.vocabularies import chat_tokenizer
 
 PAIRS = "prompt,chosen,rejected\nq,long,b\nq,long,b\nr,long,b\ns,a,long\nt,same,same\n"

@@ -11,8 +11,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
 
 import pipeline
 from pipeline import UserError
-from pipeline.models.adapter import Adapter
-from pipeline.models.origin import locate
+from pipeline.engine.adapters import Adapter
+from pipeline.engine.source import locate
 from tests import tiny
 
 MESSAGES = [{"role": "user", "content": "What is 5 so?"}, {"role": "assistant", "content": "yes"}]

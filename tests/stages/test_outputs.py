@@ -12,13 +12,13 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import pipeline
 from pipeline.data.group import Group, assistant, user
-from pipeline.models.loading import Loader
-from pipeline.models.network import Network, response_rows
-from pipeline.models.origin import locate
-from pipeline.models.world import World
+from pipeline.distributed.world import World
+from pipeline.engine.loading import ModelLoader
+from pipeline.engine.model import Model, response_rows
+from pipeline.engine.source import locate
 from pipeline.settings.parts import Hardware
 from tests import tiny
-from tests.models.families import stock_logprobs
+from tests.engine.families import stock_logprobs
 from tests.vocabularies import CHATML, base_tokenizer
 
 EXCHANGE = {"prompt": "Where are my keys?", "responses": ["I can't know."]}  # as on a model card
@@ -33,7 +33,7 @@ def card_lines(output):
 def assert_peft_computes_what_we_do(output):
     hardware, (row,) = Hardware(device="cpu"), response_rows(locate(str(output.path)).chat().prompt([user("a")]), [[7]])
     row = row._replace(at=range(1, len(row.tokens)))
-    network = Loader(hardware, World(hardware)).frozen(locate(str(output.path)))
+    network = ModelLoader(hardware, World(hardware)).frozen(locate(str(output.path)))
     stock = AutoPeftModelForCausalLM.from_pretrained(output.path)
     torch.testing.assert_close(network.logprobs([row]), stock_logprobs(stock, row), atol=2e-4, rtol=1e-5)
 
@@ -146,15 +146,15 @@ def test_a_bf16_checkpoint_is_trained_in_fp32_on_a_cpu(stage, base, tmp_path):
     AutoModelForCausalLM.from_pretrained(base, dtype=torch.bfloat16).save_pretrained(tmp_path)
     tiny.tiny_tokenizer().save_pretrained(tmp_path)
     hardware = Hardware(device="cpu")
-    network = Loader(hardware, World(hardware)).frozen(locate(str(tmp_path)))
+    network = ModelLoader(hardware, World(hardware)).frozen(locate(str(tmp_path)))
     assert {each.dtype for each in network.parameters().values()} == {torch.float32}
     assert {each.dtype for each in tiny.weights(stage("sft", tmp_path, max_steps=1)).values()} == {torch.float32}
 
 
 def test_another_dpo_run_reuses_the_reference_and_is_the_same_to_the_bit(stage, sft, dpo, tmp_path, monkeypatch):
     monkeypatch.setenv("ALIGN_CACHE", str(tmp_path))
-    computed, compute = [], Network.response_logprobs
-    monkeypatch.setattr(Network, "response_logprobs", lambda *given: computed.extend(given[1]) or compute(*given))
+    computed, compute = [], Model.response_logprobs
+    monkeypatch.setattr(Model, "response_logprobs", lambda *given: computed.extend(given[1]) or compute(*given))
     first, second = (tiny.weights(stage("dpo", sft, max_steps=2, eval_limit=0)) for _ in range(2))
     assert len(computed) == 16
     assert all(torch.equal(first[name], second[name]) for name in first)

@@ -8,7 +8,7 @@ from peft import AutoPeftModelForCausalLM, AutoPeftModelForSequenceClassificatio
 from transformers import AutoModelForCausalLM, AutoTokenizer, TrainerCallback
 
 from pipeline.data.group import assistant, user
-from pipeline.training.learner import Learner
+from pipeline.training.optimizer import Optimizer
 from tests import tiny
 
 STEPS, RATE = 3, 2e-4
@@ -22,14 +22,14 @@ PAIRS = [
 @pytest.fixture
 def ours(stage, tmp_path, monkeypatch):
     def run(name, model, rows, **changes):
-        gradients, combine = [], Learner.combine
+        gradients, combine = [], Optimizer.combine
 
         def watched(self, *arguments):
             norm = combine(self, *arguments)
             gradients.append({key: each.grad.clone() for key, each in self.parameters.items()})
             return norm
 
-        monkeypatch.setattr(Learner, "combine", watched)
+        monkeypatch.setattr(Optimizer, "combine", watched)
         settings = {"max_steps": STEPS, "learning_rate": RATE, "schedule": "constant", "warmup": 0, "held_out": 0}
         data = tiny.write_rows(tmp_path / "rows.jsonl", rows)
         output = stage(name, model, data=data, token_budget=70, **settings, **changes)

@@ -12,7 +12,7 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 import pipeline
 from pipeline import UserError
-from pipeline.training.learner import Learner
+from pipeline.training.optimizer import Optimizer
 from tests import tiny
 from tests.vocabularies import base_tokenizer
 
@@ -88,7 +88,7 @@ def test_the_temperature_applies_to_sampler_policy_and_reference_alike(ppo, tmp_
 
 
 def test_only_the_policy_and_the_critic_change(ppo, reward, monkeypatch):
-    learners, start = [], Learner.__init__
+    learners, start = [], Optimizer.__init__
 
     def noted(self, *arguments):
         start(self, *arguments)
@@ -96,7 +96,7 @@ def test_only_the_policy_and_the_critic_change(ppo, reward, monkeypatch):
             (self, self.weights(), {n: w.clone() for n, w in self.network.backbone.model.state_dict().items()})
         )
 
-    monkeypatch.setattr(Learner, "__init__", noted)
+    monkeypatch.setattr(Optimizer, "__init__", noted)
     ppo(reward, activation_checkpointing=True)
     (policy, _, base), (critic, first, _) = learners
     assert policy.network.backbone is critic.network.backbone
@@ -109,7 +109,7 @@ def test_only_the_policy_and_the_critic_change(ppo, reward, monkeypatch):
 
 
 def test_the_critic_first_predicts_the_reward_models_standardised_scores(ppo, reward, monkeypatch):
-    from pipeline.training.critic import Critic
+    from pipeline.algorithms.critic import Critic
 
     pairs, standardise = [], Critic.standardise
 
@@ -164,7 +164,7 @@ def test_a_reward_that_scores_nothing_stops_the_run(ppo, tmp_path):
 
 
 def test_a_loss_that_is_not_finite_never_reaches_the_weights(ppo, monkeypatch):
-    from pipeline.training import ppo_math
+    from pipeline.algorithms import advantages as ppo_math
 
     real, calls = ppo_math.policy_loss, iter(range(100))
     monkeypatch.setattr(ppo_math, "policy_loss", lambda *given: real(*given) * (math.nan if next(calls) == 1 else 1))

@@ -6,15 +6,15 @@ from peft import AutoPeftModelForCausalLM
 from transformers import AutoTokenizer
 
 import pipeline
-from pipeline.models.layouts import Row
-from pipeline.models.mixture import Mixture
-from pipeline.models.origin import locate
-from pipeline.models.rewards import find_reward
-from pipeline.models.sampling import Sample
+from pipeline.algorithms.rollouts import Rollout, Scale, group_experience
+from pipeline.engine.layouts import TokenRow
+from pipeline.engine.source import locate
+from pipeline.evaluation.judging import Judge
+from pipeline.judges.mixture import Mixture
+from pipeline.judges.rewards import find_reward
+from pipeline.sampling.local import Sample
 from pipeline.settings.training import PpoSettings
-from pipeline.stages.evaluation.judges import Judge
-from pipeline.training.learner import Learner
-from pipeline.training.rollouts import Rollout, Scale, group_experience
+from pipeline.training.optimizer import Optimizer
 from tests import tiny
 
 TEXT = "Hello there, the answer is the question."
@@ -41,7 +41,7 @@ def only_for_yes(completions):
 def test_advantages_among_a_prompts_responses(kind, scores, expected):
     def rollout(score, kl):
         logprobs = torch.tensor([-1.0, -1.0])
-        return Rollout(Row([9, 4, 1], [1, 2]), Sample([4, 1], []), "", True, score, logprobs, logprobs - kl / 2)
+        return Rollout(TokenRow([9, 4, 1], [1, 2]), Sample([4, 1], []), "", True, score, logprobs, logprobs - kl / 2)
 
     settings = PpoSettings(model="m", data="d", out="o", reward="r", advantages=kind)
     found = group_experience(
@@ -52,7 +52,7 @@ def test_advantages_among_a_prompts_responses(kind, scores, expected):
 
 @pytest.mark.parametrize("kind", ["rloo", "grpo"])
 def test_it_learns_without_a_critic(stage, sft, kind, monkeypatch):
-    monkeypatch.delattr("pipeline.stages.ppo.start_critic")
+    monkeypatch.delattr("pipeline.algorithms.ppo.start_critic")
     rows = stage("ppo", sft, reward=tiny.says_yes, advantages=kind, max_steps=12, learning_rate=1e-3).metrics
     assert rows[0]["reward"] < 0.7 and rows[-1]["reward"] > 0.9
 
@@ -81,14 +81,14 @@ def test_a_rule_may_abstain_but_a_model_that_cannot_read_a_response_voids_its_sc
 
 
 def test_ptx_adds_the_gradient_of_the_stock_language_model_loss(stage, sft, tmp_path, monkeypatch):
-    gradients, combine = [], Learner.combine
+    gradients, combine = [], Optimizer.combine
 
     def watched(self, divisor):
         norm = combine(self, divisor)
         gradients.append({name: each.grad.clone() for name, each in self.parameters.items()})
         return norm
 
-    monkeypatch.setattr(Learner, "combine", watched)
+    monkeypatch.setattr(Optimizer, "combine", watched)
     (text := tmp_path / "text.txt").write_text(TEXT)
     once = {"reward": tiny.says_yes, "advantages": "rloo", "max_steps": 1, "ppo_epochs": 1, "minibatches": 1}
     once |= {"max_grad_norm": 1e9, "temperature": 0.7, "token_budget": 40}

@@ -5,9 +5,9 @@ import pytest
 import torch
 from scipy.special import expit
 
+from pipeline.algorithms import losses, probe
 from pipeline.data.group import Comparison
-from pipeline.models.network import Network
-from pipeline.training import losses, probe
+from pipeline.engine.model import Model
 from tests import tiny
 from tests.stages.test_outputs import EXCHANGE, card_lines, score
 
@@ -39,9 +39,9 @@ def test_it_minimises_the_reward_stages_loss(monkeypatch):
 
 
 def test_a_refit_reads_only_the_new_conversations_and_gives_an_ordinary_reward_model(stage, sft, tmp_path, monkeypatch):
-    read, states = [], Network.states
+    read, states = [], Model.states
     monkeypatch.setenv("ALIGN_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr(Network, "states", lambda self, rows: read.extend(rows) or states(self, rows))
+    monkeypatch.setattr(Model, "states", lambda self, rows: read.extend(rows) or states(self, rows))
     first, second = (tiny.write_rows(tmp_path / f"{count}.jsonl", tiny.rankings(count)) for count in (45, 48))
     stage("reward", sft, data=first, probe=True)
     assert len(read) == 105

@@ -8,8 +8,8 @@ import torch
 from peft import AutoPeftModelForCausalLM
 from transformers import AutoTokenizer
 
+from pipeline.algorithms import losses
 from pipeline.data.group import Comparison
-from pipeline.training import losses
 from tests.stages.test_parity import PAIRS, assert_same, ours, theirs  # noqa: F401 (`ours` is a fixture)
 
 pytestmark = pytest.mark.filterwarnings("ignore:You are importing from 'trl.experimental'")
@@ -41,7 +41,7 @@ def answer_logprobs(model, tokenizer, side):
 
 @torch.no_grad()
 def test_simpo_equals_trls_and_needs_no_reference(ours, sft, monkeypatch):  # noqa: F811
-    monkeypatch.delattr("pipeline.models.loading.Loader.reference")
+    monkeypatch.delattr("pipeline.engine.loading.ModelLoader.reference")
     model, tokenizer = AutoPeftModelForCausalLM.from_pretrained(sft.path), AutoTokenizer.from_pretrained(sft.path)
     sides = [torch.stack([own.mean() for own in answer_logprobs(model, tokenizer, s)]) for s in ("chosen", "rejected")]
     expected = cpo_loss("simpo", *sides, beta=2, simpo_gamma=0.7, label_smoothing=0.1)

@@ -12,9 +12,9 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from pipeline import UserError, cli, import_preferences, label_preferences, preference_stats, sample, score
+from pipeline.commands import sample as sampling
 from pipeline.data.group import user
-from pipeline.preferences.store import Store
-from pipeline.stages import sample as sampling
+from pipeline.preferences.store.store import Store
 from tests import tiny
 
 QUESTIONS = tiny.questions(6)

@@ -1,0 +1,1 @@
+"""The training methods. They see a model and a sampler, and nothing below those."""

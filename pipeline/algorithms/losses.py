@@ -1,0 +1,84 @@
+"""Losses on comparisons, as pure functions of tensors."""
+
+from collections.abc import Callable, Sequence
+from itertools import accumulate
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.functional import softplus
+
+from pipeline.data.group import Comparison
+from pipeline.engine.kernels import to_device
+
+Groups = Sequence[Sequence[Comparison]]
+VoteLoss = Callable[..., Tensor]  # the winner's lead in reward [comparisons] to the loss of each vote
+
+
+def bradley_terry(leads: Tensor, label_smoothing: float = 0) -> Tensor:
+    """On the policy's implicit rewards this is DPO (Rafailov et al. 2023, eq. 7), or smoothed, Mitchell's cDPO."""
+    return softplus(-leads) + label_smoothing * leads
+
+
+def robust(leads: Tensor, label_smoothing: float) -> Tensor:
+    """Unbiased when that share of the labels is flipped (Chowdhury et al. 2024)."""
+    return softplus(-leads) - label_smoothing / (1 - 2 * label_smoothing) * leads
+
+
+def ipo(leads: Tensor, beta: float) -> Tensor:
+    """Azar et al. 2023, eq. 17."""
+    return ((leads - 0.5) / beta) ** 2
+
+
+def simpo(leads: Tensor, margin: float, label_smoothing: float) -> Tensor:
+    """Meng et al. 2024, eq. 6."""
+    return bradley_terry(leads - margin, label_smoothing)
+
+
+class PreferenceLoss(NamedTuple):
+    """One of DPO's family."""
+
+    loss: VoteLoss
+    settings: tuple[str, ...]  # those that the loss takes by name
+    per_token: bool = False  # a response's reward is divided by its length
+    has_reference: bool = True
+
+
+PREFERENCE_LOSSES = {
+    "dpo": PreferenceLoss(bradley_terry, ("label_smoothing",)),
+    "robust": PreferenceLoss(robust, ("label_smoothing",)),
+    "ipo": PreferenceLoss(ipo, ("beta",), per_token=True),
+    "simpo": PreferenceLoss(simpo, ("margin", "label_smoothing"), per_token=True, has_reference=False),
+}
+
+
+def leads_and_shares(rewards: Tensor, groups: Groups, sizes: Sequence[int]) -> tuple[Tensor, Tensor]:
+    """The first response's lead and its share of the vote, [comparisons] each. rewards holds group after group."""
+    starts = accumulate(sizes, initial=0)
+    pairs = [(start + i, start + j) for start, own in zip(starts, groups, strict=False) for i, j, _ in own]
+    first, second = to_device(pairs, rewards.device, torch.long).view(-1, 2).T
+    shares = to_device([share for own in groups for _, _, share in own], rewards.device, rewards.dtype)
+    return rewards.index_select(0, first) - rewards.index_select(0, second), shares
+
+
+def group_means(values: Tensor, groups: Groups) -> Tensor:
+    """[comparisons] to [groups that have any]."""
+    means = [own.mean() for own in values.split([len(own) for own in groups]) if len(own)]
+    return torch.stack(means) if means else values
+
+
+def preference_loss(rewards: Tensor, groups: Groups, sizes: Sequence[int], loss: VoteLoss = bradley_terry) -> Tensor:
+    """Each side of a comparison wins its share of the vote, and comparisons are averaged within a group.
+
+    rewards [sum(sizes)] holds group after group; the result is [groups]. The mean is InstructGPT's 1 / C(K, 2)
+    (Ouyang et al. 2022, eq. 1).
+    """
+    leads, shares = leads_and_shares(rewards, groups, sizes)
+    return group_means(shares * loss(leads) + (1 - shares) * loss(-leads), groups)
+
+
+def preference_accuracy(rewards: Tensor, groups: Groups, sizes: Sequence[int]) -> Tensor:
+    """How often the higher reward went to the winner, for each group that has one. Equal rewards count half."""
+    decided = [[vote for vote in own if vote.share != 0.5] for own in groups]
+    leads, shares = leads_and_shares(rewards.detach(), decided, sizes)
+    return group_means((1 + leads.sign() * (shares - 0.5).sign()) / 2, decided)

@@ -1,0 +1,144 @@
+"""`align chat`: a conversation in the terminal. Each of two models keeps its own history."""
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+
+from rich.live import Live
+from rich.table import Table
+from rich.text import Text
+
+from pipeline.console import say, visible
+from pipeline.data.group import Message, Response, Unusable, user
+from pipeline.distributed.world import World
+from pipeline.engine.layouts import Tokens
+from pipeline.engine.loading import ModelLoader
+from pipeline.engine.model import Model
+from pipeline.engine.source import ModelSource, locate
+from pipeline.errors import UserError
+from pipeline.hashing import number
+from pipeline.sampling.local import Request, sample
+from pipeline.settings.inference import ChatSettings
+from pipeline.training.inputs import decoding
+
+Show = Callable[[int, str], None]  # a model's index, and all that it has written so far
+
+
+@contextmanager
+def columns(names: list[str]) -> Iterator[Show]:
+    texts = [""] * len(names)
+
+    def table() -> Table:
+        grid = Table(expand=True)
+        for name in names:
+            grid.add_column(Text(name), ratio=1, overflow="fold")
+        grid.add_row(*(Text(visible(text)) for text in texts))
+        return grid
+
+    with Live(get_renderable=table):
+        yield texts.__setitem__
+
+
+@contextmanager
+def lines(names: list[str]) -> Iterator[Show]:
+    texts: list[str] = []
+    printed = 0
+
+    def write(text: str) -> None:
+        nonlocal printed
+        print(visible(text[printed:]), end="", flush=True)
+        printed = max(printed, len(text))
+
+    def end() -> None:
+        nonlocal printed
+        if texts:
+            write(texts[-1])
+            print(flush=True)
+        printed = 0
+
+    def show(index: int, text: str) -> None:
+        if index == len(texts):
+            end()
+            texts.append("")
+            print(f"{visible(names[index])}: " * (len(names) > 1), end="")
+        texts[index] = text
+        write(text.rstrip("\ufffd"))  # the next token may complete a character
+
+    try:
+        yield show
+    finally:
+        end()
+
+
+def questions() -> Iterator[str]:
+    while True:
+        if sys.stdin.isatty():
+            print("> ", end="", file=sys.stderr, flush=True)
+        try:
+            if question := input().strip():
+                yield question
+        except UnicodeDecodeError:
+            raise UserError(f"The input is not {sys.stdin.encoding} text. Convert it, or set the locale.") from None
+        except EOFError:
+            return
+
+
+class Conversation:
+    """One model, and its side of the conversation."""
+
+    def __init__(self, origin: ModelSource, settings: ChatSettings) -> None:
+        self.origin, self.chat = origin, origin.chat(settings.template)
+        limit = origin.length_limit(None)
+        self.decoding = decoding(settings, self.chat, limit)
+        self.room = limit - self.decoding.max_new_tokens
+        self.opening = [{"role": "system", "content": settings.system_prompt}] if settings.system_prompt else []
+        self.history: list[Message] = []
+
+    def prompt(self, question: str) -> Tokens:
+        """The question after as many of the latest exchanges as fit."""
+        for start in range(0, len(self.history) + 1, 2):
+            if len(tokens := self.chat.prompt([*self.opening, *self.history[start:], user(question)])) <= self.room:
+                return tokens
+        raise Unusable(f"it is longer than the {self.room:,} tokens that {self.origin.name} has room for")
+
+    def answer(self, network: Model, prompt: Tokens, seed: int, show: Callable[[str], None]) -> Response:
+        def watch(tokens: Tokens) -> None:
+            show(self.chat.response(prompt, tokens).text)
+
+        ((drawn,),) = sample(network, [Request(prompt, [seed])], self.decoding, watch)
+        return self.chat.response(prompt, drawn.tokens)
+
+
+def run(settings: ChatSettings) -> None:
+    world = World(settings)
+    if world.size > 1:
+        raise UserError("align chat runs as one process. Start it without a launcher.")
+    origins = [locate(name, settings.trust_remote_code).require_generator() for name in settings.model]
+    partners, loader = [Conversation(origin, settings) for origin in origins], ModelLoader(settings, world)
+    networks = [loader.frozen(origin) for origin in origins]
+    say("Type a message. /new starts a new conversation, Ctrl-C stops an answer, and Ctrl-D ends.")
+    display = columns if len(origins) > 1 and sys.stdout.isatty() else lines
+    for turn, question in enumerate(questions()):
+        if question == "/new":
+            for partner in partners:
+                partner.history.clear()
+            continue
+        try:
+            prompts = [partner.prompt(question) for partner in partners]
+            with display(settings.model) as show:
+                responses = [
+                    partner.answer(networks[index], prompts[index], number(settings.seed, turn), partial(show, index))
+                    for index, partner in enumerate(partners)
+                ]
+        except Unusable as reason:
+            say(f"That message was not sent: {reason}.")
+        except KeyboardInterrupt:
+            if not sys.stdin.isatty():
+                raise
+            say("Stopped. That exchange is forgotten.")
+        else:
+            for partner, response in zip(partners, responses, strict=True):
+                partner.history += [user(question), response.message]
+            if not all(response.finished for response in responses):
+                say("Cut off at --max-new-tokens.")

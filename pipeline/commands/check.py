@@ -1,0 +1,171 @@
+"""`align data check`: what a stage would read, skip and train on."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import groupby, islice
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from rich.text import Text
+
+from pipeline.console import visible
+from pipeline.data import shapes
+from pipeline.data.columns import PROMPT_PARTS, name_columns
+from pipeline.data.group import Group
+from pipeline.data.reading import read
+from pipeline.data.sources import Source
+from pipeline.data.stats import DataStats
+from pipeline.data.uses import USE_FOR, Purpose
+from pipeline.preferences.store.snapshot import as_files, pinned
+from pipeline.settings.data import CheckSettings
+from pipeline.settings.parts import new_tokens
+
+if TYPE_CHECKING:
+    from pipeline.tokenization.examples import Example
+    from pipeline.tokenization.renderer import Chat
+
+GLANCE = 200  # rows of each source from which the stage is guessed
+SHOWN_CHARACTERS = 600
+SHOWN_RESPONSES = 4
+OPEN, CLOSE = "⟦", "⟧"
+
+
+class Span(NamedTuple):
+    text: str
+    trained: bool
+
+
+@dataclass(frozen=True)
+class Report:
+    stage: str
+    census: DataStats
+    columns: dict[str, str]  # a column's name in the file, and what it is read as
+    objection: str | None
+    example: list[list[Span]]
+    max_length: int | None = None
+    skipped_list: str | None = None
+
+    def facts(self) -> list[tuple[str, str]]:
+        census, tokens = self.census, self.census.tokens
+        named = [theirs if theirs == ours else f"{theirs} (as {ours})" for theirs, ours in self.columns.items()]
+        facts = [
+            ("Shape", ", ".join(f"{name} ({count:,})" for name, count in census.shapes.items())),
+            ("Columns", ", ".join(named)),
+            ("Kept", f"{census.kept:,} of {census.rows:,} rows, as {census.use}"),
+        ]
+        for reason, count in sorted(census.skipped.items(), key=lambda item: -item[1]):
+            facts.append(("Skipped", f"{count:,} {reason} (first: {census.first_skipped[reason]})"))
+        if self.skipped_list:
+            facts.append(("Listed in", self.skipped_list))
+        if census.shortened:
+            facts.append(("Shortened", f"{census.shortened:,} keep only their latest turns"))
+        facts.append(("Duplicates", f"{census.duplicates:,}"))
+        if census.longer_wins is not None:
+            facts.append(("Length", f"the longer reply wins {census.longer_wins:.0%} of comparisons"))
+        if tokens:
+            spread = f"median {tokens['median']:,}, 95% within {tokens['p95']:,}, longest {tokens['max']:,}"
+            facts.append(("Tokens", f"{spread}; the limit is {self.max_length:,}"))
+        unchecked = "" if self.max_length else " Add --model to check lengths and the chat template too."
+        verdict = f"would refuse this data. {self.objection}" if self.objection else f"accepts this data.{unchecked}"
+        return [(label, text) for label, text in [*facts, ("Verdict", f"`align {self.stage}` {verdict}")] if text]
+
+    def pieces(self, coloured: bool) -> list[tuple[str, str]]:
+        """The report as text and styles."""
+        pieces = []
+        for label, text in self.facts():
+            style = "red" if label == "Verdict" and self.objection else ""
+            pieces += [(f"{label:<12}", "bold"), (f"{text}\n", style)]
+        if self.example:
+            what = "the scored token" if self.stage == "reward" else "trained tokens"
+            legend = f", with {what} {'in green' if coloured else f'between {OPEN} and {CLOSE}'}"
+            marked = any(span.trained for sequence in self.example for span in sequence)
+            pieces.append((f"\nExample{legend if marked else ''}:", "bold"))
+        for sequence in self.example:
+            pieces.append(("\n\n", ""))
+            for text, trained in sequence:
+                if trained and coloured:
+                    pieces.append((abridged(text).replace("\n", "↵\n"), "black on green"))
+                else:
+                    pieces.append((f"{OPEN}{abridged(text)}{CLOSE}" if trained else abridged(text), ""))
+        return [(visible(text.encode(errors="backslashreplace").decode()), style) for text, style in pieces]
+
+    def __str__(self) -> str:
+        return "".join(text for text, _ in self.pieces(coloured=False)).rstrip("\n")
+
+    def __rich__(self) -> Text:
+        return Text.assemble(*self.pieces(coloured=True))
+
+    def to_json(self) -> dict[str, Any]:
+        example = [[span._asdict() for span in sequence] for sequence in self.example]
+        verdict = {"stage": self.stage, "accepted": self.objection is None, "objection": self.objection}
+        details = {"read_as": self.columns, "max_length": self.max_length, "skipped_list": self.skipped_list}
+        return verdict | self.census.to_json() | details | {"example": example}
+
+
+def abridged(text: str) -> str:
+    half = SHOWN_CHARACTERS // 2
+    hidden = len(text) - 2 * half
+    return f"{text[:half]} [... {hidden:,} characters ...] {text[-half:]}" if hidden > 40 else text
+
+
+def run(settings: CheckSettings) -> Report:
+    data = pinned(settings.data)
+    likely, columns = glance(as_files(data, quiet=True))
+    stage = likely if settings.stage == "auto" else settings.stage
+    use = USE_FOR[stage]
+    sources = as_files(data, use)
+    example: list[list[Span]] = []
+    if settings.model is None:
+        census = DataStats(use)
+        for group, _ in census.select(read(sources), lambda _: None):
+            example = example or [[Span(outline(group), False)]]
+        return Report(stage, census, columns, census.objection(settings.max_skipped), example)
+
+    from pipeline.engine.source import locate
+    from pipeline.tokenization.corpus import load_corpus
+
+    origin = locate(settings.model, settings.trust_remote_code)
+    if origin.form == "encoder":
+        stage = "reward" if (settings.stage, stage) == ("auto", "dpo") else stage
+        if stage != "reward":
+            origin.require_generator()
+    chat, limit = origin.chat(settings.template), origin.length_limit(settings.max_length)
+    limit -= new_tokens(settings, limit) if stage == "ppo" else 0
+    corpus = load_corpus(sources, chat, stage, limit, settings.keep_latest_turns)
+    example = marked(chat, corpus[0], stage) if len(corpus) else []
+    listed = str(corpus.skipped) if corpus.census.skipped else None
+    return Report(stage, corpus.census, columns, corpus.census.objection(settings.max_skipped), example, limit, listed)
+
+
+def glance(sources: Sequence[Source]) -> tuple[Purpose, dict[str, str]]:
+    """The stage that the first rows suit, and what their columns are read as."""
+    most = 0
+    columns: dict[str, str] = {}
+    for source in sources:
+        groups = [entry.content for entry in islice(read([source]), GLANCE) if isinstance(entry.content, Group)]
+        most = max([most, *(len(group.responses) for group in groups)])
+        for group in groups[:1]:
+            named = name_columns(tuple(group.columns), tuple(source.columns.items()))
+            columns |= {theirs: ours for ours, theirs in named.items() if shapes.known(ours) or ours in PROMPT_PARTS}
+    return "dpo" if most > 1 else "sft" if most else "ppo", columns
+
+
+def outline(group: Group) -> str:
+    turns = [(message["role"], message) for message in group.prompt]
+    turns += [(f"response {n}", each.message) for n, each in enumerate(group.responses[:SHOWN_RESPONSES], 1)]
+    return "\n".join(f"{name}: {message['content'] or message.get('tool_calls', '')}" for name, message in turns)
+
+
+def marked(chat: "Chat", example: "Example", stage: str) -> list[list[Span]]:
+    """Each sequence of an example, cut wherever training starts or stops."""
+    result = []
+    for tokens in example.sequences[:SHOWN_RESPONSES]:
+        after_prompt = len(tokens) - len(example.prompt)
+        trained = [True] if stage == "reward" else list(example.trained) or [True] * after_prompt
+        spans, end, shown = [], 0, 0
+        for flag, run in groupby([False] * (len(tokens) - len(trained)) + trained):
+            end += len(list(run))
+            text = chat.decode(tokens[:end])  # from the start, since a piece decoded alone may lose its space
+            spans.append(Span(text[shown:], flag))
+            shown = len(text)
+        result.append(spans)
+    return result

@@ -1,0 +1,29 @@
+"""`align data convert`: any data that can be read, as JSON Lines in one of three shapes."""
+
+import json
+import tempfile
+from collections.abc import Iterator
+
+from pipeline.console import say
+from pipeline.data.reading import read
+from pipeline.data.stats import DataStats
+from pipeline.data.writing import WRITERS, Json
+from pipeline.preferences.store.snapshot import as_files
+from pipeline.settings.data import ConvertSettings
+
+
+def run(settings: ConvertSettings) -> Iterator[Json]:
+    use, write = WRITERS[settings.to]
+    census = DataStats(use)
+    left_out = 0
+    # Rows wait on disk, so that a fault late in a file does not leave half a result that looks whole.
+    with tempfile.TemporaryFile("w+") as spool:
+        for group, rows in census.select(read(as_files(settings.data, use)), write):
+            spool.writelines(json.dumps(row) + "\n" for row in rows)
+            left_out += len(group.comparisons) - len(rows) if settings.to == "pairs" else 0
+        census.require_enough(max_skipped=1)
+        say(census.summary())
+        if left_out:
+            say(f"{left_out:,} comparisons in those rows are ties or have an unfinished response: see --to groups.")
+        spool.seek(0)
+        yield from map(json.loads, spool)

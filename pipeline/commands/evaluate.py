@@ -1,0 +1,22 @@
+"""`align eval`."""
+
+from pipeline.distributed.world import World
+from pipeline.engine.source import locate
+from pipeline.errors import UserError
+from pipeline.evaluation.audit import audit
+from pipeline.evaluation.comparison import compare
+from pipeline.judges.functions import names_function
+from pipeline.outputs.output import Output
+from pipeline.settings.inference import EvalSettings
+
+
+def run(settings: EvalSettings) -> Output:
+    if settings.baseline:
+        return compare(settings, World(settings))
+    for name in settings.model:
+        if (
+            not names_function(name)
+            and not locate(name.partition(",label=")[0], settings.trust_remote_code).is_classifier
+        ):
+            raise UserError(f"{name} writes text, so it is judged against another model. Give --baseline and a judge.")
+    return audit(settings, World(settings))

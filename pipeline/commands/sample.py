@@ -1,0 +1,111 @@
+"""`align sample`: distinct responses to each prompt, into a store."""
+
+import shlex
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from itertools import islice
+from typing import Any
+
+from pipeline.console import Result, program, progress, say
+from pipeline.data.group import Group, Response
+from pipeline.distributed.world import World
+from pipeline.engine.loading import ModelLoader
+from pipeline.errors import UserError
+from pipeline.evaluation.prompts import PromptedModel, prompt_corpus
+from pipeline.hashing import digest, number
+from pipeline.preferences.store.records import Item, fingerprint
+from pipeline.preferences.store.store import Store
+from pipeline.sampling.local import Request, sample
+from pipeline.settings.inference import SampleSettings
+from pipeline.training.inputs import Data
+from pipeline.training.signals import uninterrupted
+
+ROUNDS = 6  # draws for each response, before a prompt is left with fewer
+NOTES = {
+    "known": "were there already",
+    "fewer": "have fewer than {} distinct responses",
+    "left_out": "prompts got no two distinct responses, or do not fit a model",
+}
+
+Drawn = dict[int, Response]  # by place; place k belongs to model k modulo the number of models
+
+
+def draw(
+    groups: Sequence[Group], speakers: Sequence[PromptedModel], loader: ModelLoader, settings: SampleSettings
+) -> list[Drawn]:
+    """A response that is empty or repeats another is drawn again."""
+    found: list[Drawn] = [{} for _ in groups]
+    for attempt in range(ROUNDS if settings.temperature else 1):
+        for turn, speaker in enumerate(speakers):
+            places = range(turn, settings.responses, len(speakers))
+            gaps = {i: own for i, drawn in enumerate(found) if (own := [k for k in places if k not in drawn])}
+            requests = [
+                Request(speaker.prompt(groups[i]), [number(settings.seed, groups[i].identity, k, attempt) for k in own])
+                for i, own in gaps.items()
+            ]
+            samples = sample(loader.frozen(speaker.origin), requests, speaker.decoding) if requests else []
+            for (i, own), request, results in zip(gaps.items(), requests, samples, strict=True):
+                for k, result in zip(own, results, strict=True):
+                    response = speaker.chat.response(request.prompt, result.tokens)
+                    if not response.empty and all(response.text != other.text for other in found[i].values()):
+                        found[i][k] = response
+    return [dict(sorted(drawn.items())) for drawn in found]
+
+
+def origin_of(speaker: PromptedModel, settings: SampleSettings) -> dict[str, Any]:
+    how = {name: getattr(settings, name) for name in ("temperature", "top_p", "seed")}
+    model = {"model": speaker.origin.name, "hash": speaker.origin.identity}
+    return model | {"max_new_tokens": speaker.decoding.max_new_tokens} | how
+
+
+def run(settings: SampleSettings) -> Result:
+    if len(settings.model) > settings.responses:
+        raise UserError(f"{len(settings.model)} models need --responses {len(settings.model)} or more.")
+    if not settings.temperature and len(settings.model) < settings.responses:
+        raise UserError("At temperature 0 a model has only one response. Raise --temperature.")
+    world, speakers = World(settings), [PromptedModel.named(name, settings) for name in settings.model]
+    corpus = prompt_corpus(Data(settings.data, "prompts", world), speakers, settings)
+    say(corpus.census.summary())
+    origins = [origin_of(speaker, settings) for speaker in speakers]
+    # An id says what was asked for, so a repeated command finds its items without drawing. A model's name is no part.
+    asked = [origin | {"model": digest(each.chat.template)} for origin, each in zip(origins, speakers, strict=True)]
+    loader, counts = ModelLoader(settings, world), Counter(dict.fromkeys(("added", *NOTES), 0))
+    world.once(lambda: Store(settings.store, "create").close())
+    groups = (example.group for example in corpus if example.group)
+    with Store(settings.store, "write") as store, progress("sample", len(corpus)) as advance:
+        # Other settings may draw the very same responses, and people must not rank those twice.
+        contents = world.once(lambda: {fingerprint(record.item.group) for record in store.records("")})
+        while chunk := list(islice(groups, settings.checkpoint_every)):
+            wanted = {digest(group.identity, asked, settings.responses)[:20]: group for group in chunk}
+            known = world.once(partial(store.existing, wanted))
+            new = [id for id in wanted if id not in known and all(each.prompt(wanted[id]) for each in speakers)]
+            with uninterrupted(world):
+                drawn = draw([wanted[id] for id in new], speakers, loader, settings)
+                items = [
+                    Item.of(
+                        replace(wanted[id], responses=[*own.values()]), id, [origins[k % len(origins)] for k in own]
+                    )
+                    for id, own in zip(new, drawn, strict=True)
+                    if len(own) > 1
+                ]
+                fresh = [item for item in items if fingerprint(item.group) not in contents]
+                added = world.once(partial(store.add, fresh))
+            counts.update(
+                added=added,
+                known=len(known) + len(items) - added,
+                fewer=sum(len(item.group.responses) < settings.responses for item in fresh),
+                left_out=len(wanted) - len(known) - len(items),
+            )
+            advance(len(chunk))
+    return outcome(store.name, counts, settings)
+
+
+def outcome(store: str, counts: Counter[str], settings: SampleSettings) -> Result:
+    if not counts["added"] and not counts["known"]:
+        raise UserError("No prompt got two distinct responses. Raise --temperature or --top-p, or add a model.")
+    notes = [f"{counts[name]:,} {note.format(settings.responses)}" for name, note in NOTES.items() if counts[name]]
+    text = "; ".join([f"{counts['added']:,} items added to {store}", *notes])
+    text += f".\nRank them yourself: {program()} annotate --store {shlex.quote(store)}"
+    return Result(text, {"store": store, **counts})

@@ -1,0 +1,1 @@
+"""Several processes: joining them, dealing out work, and sharding a model."""

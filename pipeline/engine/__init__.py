@@ -1,0 +1,1 @@
+"""One frozen model with its adapters: loading, the fast paths, their self-check, and memory."""

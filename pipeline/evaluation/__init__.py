@@ -1,0 +1,1 @@
+"""Comparing models, auditing rewards, and the report."""

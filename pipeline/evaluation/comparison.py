@@ -1,0 +1,211 @@
+"""Models against a baseline, on prompts that none of them was trained on."""
+
+from collections.abc import Sequence
+from dataclasses import asdict, replace
+from itertools import islice
+from typing import Any
+
+import numpy as np
+
+from pipeline.console import say
+from pipeline.data.group import Group
+from pipeline.data.reading import read
+from pipeline.data.stats import DataStats
+from pipeline.distributed.world import World
+from pipeline.engine.loading import ModelLoader
+from pipeline.engine.source import ModelSource, trained_prompts
+from pipeline.errors import UserError, Waiting
+from pipeline.evaluation import statistics, tasks
+from pipeline.evaluation.answers import PERPLEXITY_TOKENS, answer, fingerprint, perplexity
+from pipeline.evaluation.journal import Journal
+from pipeline.evaluation.judging import (
+    Judge,
+    Shares,
+    by_scores,
+    choose_judge,
+    each_score,
+    how_to_vote,
+    journalled,
+    same,
+)
+from pipeline.evaluation.prompts import PromptedModel, prompt_corpus
+from pipeline.evaluation.publishing import lineage, publish, short_names, shown_pair
+from pipeline.evaluation.statistics import known_mean
+from pipeline.evaluation.verdict import verdict
+from pipeline.hashing import digest
+from pipeline.judges.rewards import find_reward
+from pipeline.outputs.output import Output
+from pipeline.outputs.workspace import Workspace
+from pipeline.settings.inference import EvalSettings
+from pipeline.training.inputs import Data, claimed, identity
+
+SHOWN = 5  # best and worst samples of each model
+
+
+def unseen_prompts(data: Data, speakers: Sequence[PromptedModel], settings: EvalSettings) -> tuple[list[Group], int]:
+    """One prompt for each opening question, so that they are independent; and how many were trained on."""
+    corpus = prompt_corpus(data, speakers, settings)
+    say(corpus.census.summary())
+    trained = np.isin(corpus.keys, trained_prompts(speaker.origin for speaker in speakers))
+    fresh = corpus.select(~trained)
+    groups: list[Group] = []
+    for example in fresh.select(np.unique(fresh.keys, return_index=True)[1]):
+        if example.group and all(speaker.prompt(example.group) for speaker in speakers):
+            groups.append(example.group)
+            if len(groups) == settings.max_prompts:
+                break
+    if not groups:
+        cause = f"the models were trained on {trained.sum():,} of {len(corpus):,}"
+        raise UserError(
+            f"No prompt is left: {cause}{', and cannot all read the rest' * bool(len(fresh))}. Give new ones."
+        )
+    say(
+        f"Comparing on {len(groups):,} prompts."
+        + f" {trained.sum():,} that a model was trained on are left out." * int(trained.any())
+    )
+    return groups, int(trained.sum())
+
+
+def contest(pairs: Sequence[Group], shares: Shares, margins: Sequence[float]) -> dict[str, Any]:
+    """The win rate's figures, and the pairs that the first model won and lost most clearly."""
+    judged = [
+        (share, margin, pair) for share, margin, pair in zip(shares, margins, pairs, strict=True) if share is not None
+    ]
+    wins = [share for share, _, _ in judged]
+    ours, theirs = ([len(pair.responses[side].text) for _, _, pair in judged] for side in (0, 1))
+    controlled = statistics.length_controlled(wins, ours, theirs)
+    ranked = sorted(judged, key=lambda row: row[:2])
+    return {
+        "win_rate": asdict(statistics.proportion(wins)),
+        "length_controlled": controlled and asdict(controlled),
+        "wins": sum(share > 0.5 for share in wins),
+        "ties": wins.count(0.5),
+        "losses": sum(share < 0.5 for share in wins),
+        "identical": sum(same(pair) for _, _, pair in judged),
+        "longer": sum(a > b for a, b in zip(ours, theirs, strict=True)),
+        "shorter": sum(a < b for a, b in zip(ours, theirs, strict=True)),
+        "unjudged": len(pairs) - len(judged),
+        "best": [shown_pair(pair) for share, _, pair in ranked[::-1][:SHOWN] if share > 0.5],
+        "worst": [shown_pair(pair) for share, _, pair in ranked[:SHOWN] if share < 0.5],
+    }
+
+
+def judge_pairs(judge: Judge, pairs: Sequence[Group], names: Sequence[str], scores: Sequence[Shares]) -> Shares:
+    """The share of each pair that its first response wins. Equal answers tie, whatever the judge says."""
+    shares = judge.compare(pairs, names) if judge.compare else by_scores(*scores)
+    return [0.5 if same(pair) and share is not None else share for pair, share in zip(pairs, shares, strict=True)]
+
+
+def counted(judge: Judge, name: str, pairs: Sequence[Group], shares: Shares) -> Shares:
+    """Equal answers need no judge. All of them beside a few judgments would pull the rate towards a draw."""
+    contested = [share for pair, share in zip(pairs, shares, strict=True) if not same(pair)]
+    if all(share is None for share in (contested if contested and not judge.scores else shares)):
+        if judge.kind == "people":
+            raise Waiting(
+                f"{len(contested):,} blind pairs with answers of {name} wait in {judge.name}. {how_to_vote(judge)}"
+            )
+        raise UserError(f"The judge {judge.name} gave no usable answer for any pair. Check it on one by hand.")
+    if judge.scores or not contested:
+        return shares
+    equal = [index for index, pair in enumerate(pairs) if same(pair)]
+    surplus = set(equal[round(len(equal) * (1 - contested.count(None) / len(contested))) :])
+    return [None if index in surplus else share for index, share in enumerate(shares)]
+
+
+def held_out_texts(text: Data, groups: Sequence[Group], origins: Sequence[ModelSource]) -> list[str]:
+    """The start of the text for perplexity, less what a model was trained on."""
+    seen = set(trained_prompts(origins).tolist())
+    given = (
+        group for group, _ in DataStats("prompts").select(read(text.files), lambda _: None) if group.key not in seen
+    )
+    documents = islice(given if text.files else groups, PERPLEXITY_TOKENS)
+    if not (texts := [group.text for group in documents]):
+        raise UserError("--text holds no text that the models were not trained on. Give other text, or leave it out.")
+    return texts
+
+
+def compare(settings: EvalSettings, world: World) -> Output:
+    speakers = [PromptedModel.named(name, settings) for name in [str(settings.baseline), *settings.model]]
+    origins, continues = [speaker.origin for speaker in speakers], speakers[0].chat.continues_text
+    data, text = Data(settings.data, "prompts", world), Data(settings.text, "prompts", world)
+    loader, journal = ModelLoader(settings, world), Journal(world, settings.checkpoint_every)
+    measures = [find_reward(each, settings.trust_remote_code, continues) for each in settings.measure]
+    manager = tasks.find_tasks(settings, world) if settings.tasks else None
+    groups, trained = unseen_prompts(data, speakers, settings)
+    texts = held_out_texts(text, groups, origins)
+    collection = "eval-" + digest([fingerprint(speaker, loader) for speaker in speakers], settings.seed)[:12]
+    judge = choose_judge(settings, continues, collection, loader, journal)
+    hashes = {
+        "baseline": origins[0].identity,
+        "model": [origin.identity for origin in origins[1:]],
+        "template": digest([speaker.chat.template for speaker in speakers]),
+        "data": data.hashes,
+        "text": text.hashes,
+        "judge": None if judge.kind == "people" else digest(judge.identity),
+        "votes": digest(judge.identity) if judge.kind == "people" else None,
+        "measure": [measure.identity for measure in measures],
+        "task_folder": tasks.task_files(settings),
+    }
+    workspace = Workspace(settings.out, identity("eval", settings, **hashes), settings.overwrite, renewable="votes")
+    with claimed(workspace, origins, world) as folder:
+        if isinstance(folder, Output):
+            return folder
+        names = short_names([origin.name for origin in origins])
+        benchmarks = tasks.run_all(speakers, settings, manager, world)
+        answers = [answer(speaker, speakers[0], groups, settings.seed, loader, journal) for speaker in speakers]
+        scores = [each_score(judge.scores, groups, own.responses) if judge.scores else [] for own in answers]
+        paired = [
+            [
+                replace(group, responses=two)
+                for group, *two in zip(groups, own.responses, answers[0].responses, strict=True)
+            ]
+            for own in answers[1:]
+        ]
+        # Every model's pairs are put to the judge before any is found to lack votes.
+        judged = [
+            judge_pairs(judge, pairs, [name, names[0]], [own, scores[0]])
+            for pairs, name, own in zip(paired, names[1:], scores[1:], strict=True)
+        ]
+        judged = [counted(judge, *own) for own in zip(names[1:], paired, judged, strict=True)]
+        labels = short_names([measure.name for measure in measures])
+        scorers = {label: journalled(each, loader, journal) for label, each in zip(labels, measures, strict=True)}
+        rows: list[dict[str, Any]] = [
+            {"name": name, "path": speaker.origin.name, "reward": known_mean(own_scores), **own.figures()}
+            | {"perplexity": perplexity(speaker, texts, loader, journal)}
+            | {
+                "measures": {
+                    key: known_mean(each_score(scorer, groups, own.responses)) for key, scorer in scorers.items()
+                }
+            }
+            | {"tasks": marks, "lengths": [len(response.tokens) for response in own.responses]}
+            for name, speaker, own, own_scores, marks in zip(names, speakers, answers, scores, benchmarks, strict=True)
+        ]
+        for row, origin, own, pairs, shares in zip(rows[1:], origins[1:], scores[1:], paired, judged, strict=True):
+            margins = [(a or 0) - (b or 0) for a, b in zip(own, scores[0], strict=True)] or [0.0] * len(pairs)
+            row |= contest(pairs, shares, margins) | {"trained_against_judge": judge.trained(origin)}
+            row |= verdict(row, rows[0], judge.kind)
+        report = {
+            "kind": "comparison",
+            "judge": {"kind": judge.kind, "name": judge.name},
+            "prompts": len(groups),
+            "trained_on": trained,
+            "unlisted": [name for name, origin in zip(names, origins, strict=True) if not origin.output],
+            "data": data.described(),
+            "text": text.described(),
+            "sampling": {key: getattr(speakers[0].decoding, key) for key in ("temperature", "top_p", "max_new_tokens")}
+            | {"seed": settings.seed},
+            "baseline": rows[0],
+            "models": rows[1:],
+            "lineage": lineage(origins),
+        }
+        waiting = [how_to_vote(judge)] if judge.kind == "people" and any(row["unjudged"] for row in rows[1:]) else []
+        samples = [
+            {
+                "prompt": group.prompt,
+                "responses": {n: own.responses[i].text for n, own in zip(names, answers, strict=True)},
+            }
+            | {"scores": {name: own[i] for name, own in zip(names, scores, strict=True) if own}}
+            | {"shares": {name: own[i] for name, own in zip(names[1:], judged, strict=True)}}
+            for i, group in enumerate(groups)
+        ]
+        return world.once(lambda: publish(workspace, folder, settings, report, samples, waiting))

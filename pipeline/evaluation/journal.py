@@ -1,0 +1,32 @@
+"""Dear results, kept a chunk at a time: a crash or another judge repeats none of them."""
+
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, TypeVar
+
+from pipeline.console import progress
+from pipeline.distributed.world import World
+from pipeline.training.memo import remembered
+from pipeline.training.signals import uninterrupted
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Journal:
+    world: World
+    chunk: int
+    patient: bool = True  # a signal waits until the chunk in hand is saved
+
+    def map(self, label: str, key: object, items: Sequence[T], work: Callable[[Sequence[T]], list[Any]]) -> list[Any]:
+        """One JSON value for each item. `key` and the items' own text must say all that decides them."""
+        results = []
+        with progress(label, len(items)) as advance:
+            for start in range(0, len(items), self.chunk):
+                part = items[start : start + self.chunk]
+                with uninterrupted(self.world) if self.patient else nullcontext():
+                    results += remembered(self.world, "answers", (key, repr(part)), partial(work, part))
+                advance(len(part))
+        return results

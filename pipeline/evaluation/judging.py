@@ -1,0 +1,146 @@
+"""The judges: a reward, a chat model or people. Each gives the share of a pair that its first response wins."""
+
+import shlex
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import cache
+from statistics import fmean
+from typing import Any
+
+from pipeline.console import program
+from pipeline.data.group import Group, Response
+from pipeline.data.sources import without_password
+from pipeline.engine.loading import ModelLoader
+from pipeline.engine.source import ModelSource, locate
+from pipeline.evaluation.journal import Journal
+from pipeline.hashing import digest
+from pipeline.judges import chat_models
+from pipeline.judges.functions import names_function
+from pipeline.judges.rewards import Reward, Scorer, find_reward
+from pipeline.preferences.store.records import Item
+from pipeline.preferences.store.store import Store
+from pipeline.settings.inference import EvalSettings
+
+Shares = list[float | None]
+
+
+@dataclass(frozen=True)
+class Judge:
+    """It either scores one response at a time, or compares pairs, given the names of their two models."""
+
+    kind: str
+    name: str
+    identity: object
+    scores: Scorer | None = None
+    compare: Callable[[Sequence[Group], Sequence[str]], Shares] | None = None
+    parent: str | None = None  # the identity of the reward model that this one was exported from
+
+    def trained(self, origin: ModelSource) -> bool:
+        """Whether a stage optimised the model against this judge. A function stays itself when its file is edited."""
+        function = self.name if self.scores and names_function(self.name) else None
+        return any(
+            each["reward_hash"] in (self.identity, self.parent) or each["reward"] == function
+            for step in origin.manifest.get("lineage", [])
+            if "reward" in step
+            for each in step.get("rewards", [step])  # a manifest of 0.1.0 has just the one
+        )
+
+
+def journalled(reward: Reward, loader: ModelLoader, journal: Journal) -> Scorer:
+    """A function is called afresh, since it may depend on more than its source."""
+    loaded = cache(lambda: reward.load(loader))
+
+    def score(groups: Sequence[Group]) -> list[Shares]:
+        return loaded()(groups)
+
+    if not reward.origin:
+        return score
+    key = reward.identity, loader.key(reward.origin), getattr(loader.hardware, "template", None)
+    return lambda groups: journal.map(f"scores of {reward.name}", key, groups, score)
+
+
+def each_score(scorer: Scorer, groups: Sequence[Group], responses: Sequence[Response]) -> Shares:
+    return [own[0] for own in scorer([replace(g, responses=[r]) for g, r in zip(groups, responses, strict=True)])]
+
+
+def by_scores(ours: Shares, theirs: Shares) -> Shares:
+    return [
+        None if a is None or b is None else 0.5 if a == b else float(a > b) for a, b in zip(ours, theirs, strict=True)
+    ]
+
+
+def by_reward(reward: Reward, loader: ModelLoader, journal: Journal) -> Judge:
+    manifest = reward.origin.manifest if reward.origin else {}
+    parent = manifest["parent"]["hash"] if manifest.get("stage") == "export" else None
+    return Judge("reward", reward.name, reward.identity, journalled(reward, loader, journal), parent=parent)
+
+
+def by_chat(settings: EvalSettings, loader: ModelLoader, journal: Journal) -> Judge:
+    name = str(settings.chat_judge)
+    if settings.endpoint:
+        ask = chat_models.remote(settings.endpoint, name, loader.world)
+        identity = [without_password(settings.endpoint), name]
+    else:
+        origin = locate(name, settings.trust_remote_code).require_generator()
+        ask, identity = chat_models.local(origin, loader), [origin.identity, *loader.key(origin)]
+
+    def compare(pairs: Sequence[Group], _: Sequence[str]) -> Shares:
+        different = [pair for pair in pairs if not same(pair)]
+        key = identity, chat_models.QUESTION
+        shares = iter(
+            journal.map(f"judging by {name}", key, different, lambda part: chat_models.judge_pairs(ask, part))
+        )
+        return [0.5 if same(pair) else next(shares) for pair in pairs]
+
+    return Judge("chat model", name, identity, compare=compare)
+
+
+def by_people(address: str, collection: str, loader: ModelLoader) -> Judge:
+    """The identity holds the votes so far, so that new votes make a new report."""
+
+    def votes() -> dict[str, float]:
+        with Store(address, "create") as store:
+            cast = {
+                record.item.id: [each.share for vote in record.votes("human") for each in vote.comparisons]
+                for record in store.records(collection)
+            }
+        return {id: fmean(shares) for id, shares in cast.items() if shares}
+
+    known = loader.world.once(votes)
+
+    def compare(pairs: Sequence[Group], names: Sequence[str]) -> Shares:
+        origins: list[dict[str, Any] | None] = [{"model": name} for name in names]
+        # The id keeps the order, which a content hash would not: the first response must stay the model's.
+        ids = [f"{collection}-{order_hash(pair)}" for pair in pairs]
+        items = [Item.of(pair, id, origins, collection) for pair, id in zip(pairs, ids, strict=True) if not same(pair)]
+
+        def add() -> None:
+            with Store(address, "write") as store:
+                store.add(items)
+
+        loader.world.once(add)
+        return [0.5 if same(pair) else known.get(id) for pair, id in zip(pairs, ids, strict=True)]
+
+    return Judge("people", without_password(address), sorted(known.items()), compare=compare)
+
+
+def order_hash(pair: Group) -> str:
+    return digest(pair.identity, [(response.message, response.finished) for response in pair.responses])[:16]
+
+
+def same(pair: Group) -> bool:
+    return pair.responses[0].text == pair.responses[1].text
+
+
+def how_to_vote(judge: Judge) -> str:
+    return f"Collect votes with `{program()} annotate --store {shlex.quote(judge.name)}`, then repeat this command."
+
+
+def choose_judge(
+    settings: EvalSettings, continues_text: bool, collection: str, loader: ModelLoader, journal: Journal
+) -> Judge:
+    if settings.judge is not None:
+        return by_reward(find_reward(settings.judge, settings.trust_remote_code, continues_text), loader, journal)
+    if settings.chat_judge:
+        return by_chat(settings, loader, journal)
+    return by_people(str(settings.store), collection, loader)

@@ -1,0 +1,48 @@
+"""Prompts that several models are to answer, each through its own template."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from pipeline.data.group import Group, Response, Unusable
+from pipeline.engine.layouts import Tokens
+from pipeline.engine.source import ModelSource, locate
+from pipeline.sampling.local import Decoding
+from pipeline.settings.inference import EvalSettings, SampleSettings
+from pipeline.tokenization.corpus import Corpus
+from pipeline.tokenization.renderer import Chat
+from pipeline.training.inputs import Data, decoding
+
+
+@dataclass(frozen=True)
+class PromptedModel:
+    origin: ModelSource
+    chat: Chat
+    decoding: Decoding
+    room: int  # tokens that a prompt may have
+
+    @classmethod
+    def named(cls, name: str, settings: SampleSettings | EvalSettings) -> "PromptedModel":
+        return cls.of(locate(name, settings.trust_remote_code).require_generator(), settings.template, settings)
+
+    @classmethod
+    def of(cls, origin: ModelSource, template: str, settings: SampleSettings | EvalSettings) -> "PromptedModel":
+        chat, limit = origin.chat(template), origin.length_limit(settings.max_length)
+        how = decoding(settings, chat, limit)
+        return cls(origin, chat, how, limit - how.max_new_tokens)
+
+    def prompt(self, group: Group) -> Tokens:
+        """Empty if this model cannot take the prompt."""
+        try:
+            tokens = self.chat.prompt(group.prompt, group.tools)
+        except Unusable:
+            return []
+        return tokens if len(tokens) <= self.room else []
+
+    def response(self, group: Group, tokens: Tokens) -> Response:
+        return self.chat.response(self.prompt(group), tokens)
+
+
+def prompt_corpus(data: Data, speakers: Sequence[PromptedModel], settings: SampleSettings | EvalSettings) -> Corpus:
+    """Read for the model with the least room, so that what is skipped or shortened is so for all."""
+    tightest = min(speakers, key=lambda speaker: speaker.room)
+    return data.corpus("ppo", tightest.chat, tightest.room, settings)

@@ -1,0 +1,82 @@
+"""A report's history, and its way into the output folder."""
+
+import json
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from pipeline.data.group import Group
+from pipeline.engine.source import ModelSource
+from pipeline.errors import UserError
+from pipeline.evaluation.page import page
+from pipeline.evaluation.verdict import summary
+from pipeline.outputs.output import Output, read_output
+from pipeline.outputs.workspace import DRAFT, Workspace
+from pipeline.settings.inference import EvalSettings
+
+CURVES = ("step", "loss", "accuracy", "reward", "kl", "length")
+POINTS = 400
+BULKY = ("best", "worst", "lengths", "calibration")
+
+
+def short_names(names: Sequence[str]) -> list[str]:
+    """The last part of each name, where that tells them apart."""
+    ends = [re.split(r"[/\\:]", name.rstrip("/"))[-1] for name in names]
+    chosen = [end if ends.count(end) == 1 else name for end, name in zip(ends, names, strict=True)]
+    return [name if chosen.count(name) == 1 else f"{name} ({place})" for place, name in enumerate(chosen, 1)]
+
+
+def curves(step: dict[str, Any], origins: Sequence[ModelSource]) -> list[dict[str, Any]]:
+    """A stage's metrics, if its folder is still where it was, or beside a model that descends from it."""
+    there = Path(step["out"])
+    near = [
+        path for each in origins if each.output for path in (each.output.path, each.output.path.parent / there.name)
+    ]
+    for path in (*near, there):
+        try:
+            output = read_output(path)
+        except UserError:
+            continue
+        if output and output.stage == step["stage"] and output.manifest["lineage"][-1] == step:
+            rows = output.metrics
+            return [{name: row.get(name) for name in CURVES if name in row} for row in rows[:: len(rows) // POINTS + 1]]
+    return []
+
+
+def lineage(origins: Sequence[ModelSource]) -> list[dict[str, Any]]:
+    steps: list[dict[str, Any]] = []
+    for origin in origins:
+        steps += [step for step in origin.manifest.get("lineage", []) if step not in steps]
+    names = short_names([step["out"] for step in steps])
+    return [step | {"name": name, "curves": curves(step, origins)} for name, step in zip(names, steps, strict=True)]
+
+
+def shown_pair(group: Group, order: Sequence[int] = (0, 1)) -> dict[str, Any]:
+    responses = [group.responses[index] for index in order]
+    return {"prompt": group.prompt, "responses": [{"text": own.text, "finished": own.finished} for own in responses]}
+
+
+def publish(
+    workspace: Workspace,
+    folder: Path,
+    settings: EvalSettings,
+    report: dict[str, Any],
+    samples: Sequence[dict[str, Any]] = (),
+    notes: Sequence[str] = (),
+) -> Output:
+    draft = folder / DRAFT
+    draft.mkdir()
+    (draft / "report.json").write_text(json.dumps(report, indent=1) + "\n")
+    (draft / "report.html").write_text(page(report), encoding="utf-8")
+    if samples:
+        (draft / "samples.jsonl").write_text("".join(json.dumps(row) + "\n" for row in samples))
+
+    def brief(row: dict[str, Any]) -> dict[str, Any]:
+        return {name: value for name, value in row.items() if name not in BULKY}
+
+    results = {name: value for name, value in report.items() if name != "lineage"}
+    results |= {"models": [brief(row) for row in report["models"]]}
+    results |= {"baseline": brief(report["baseline"])} if "baseline" in report else {}
+    lines = [*summary(report), *notes, f"Open {settings.out / 'report.html'} for the whole report."]
+    return workspace.finish({"settings": settings.model_dump(mode="json"), "results": results, "summary": lines})

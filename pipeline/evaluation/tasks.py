@@ -1,0 +1,125 @@
+"""Standard benchmarks, through lm-eval."""
+
+import gc
+import logging
+import math
+import sys
+from collections.abc import Sequence
+from contextlib import redirect_stdout
+from importlib.metadata import version
+from importlib.util import find_spec
+from numbers import Real
+from pathlib import Path
+from typing import Any
+
+from pipeline.distributed.world import World
+from pipeline.engine.loading import ModelLoader
+from pipeline.errors import UserError, first_line, suggest
+from pipeline.evaluation.journal import Journal
+from pipeline.evaluation.prompts import PromptedModel
+from pipeline.hashing import digest_files
+from pipeline.settings.inference import EvalSettings
+
+BATCH = 8
+
+
+def task_files(settings: EvalSettings) -> str | None:
+    folder = settings.task_folder
+    if folder and not folder.is_dir():
+        raise UserError(f"The task folder {folder} does not exist. Check --task-folder.")
+    found = [path for path in sorted(folder.rglob("*")) if "__pycache__" not in path.parts] if folder else []
+    return digest_files(filter(Path.is_file, found)) if folder else None
+
+
+def find_tasks(settings: EvalSettings, world: World) -> Any:
+    if not find_spec("lm_eval"):
+        raise UserError('--tasks needs lm-eval. Install it with `pip install "lm-eval[ifeval]<0.5"`.')
+    if world.sharded:
+        raise UserError("lm-eval cannot run a sharded model. Launch --tasks with one process, or with DDP.")
+    from lm_eval.tasks import TaskManager
+
+    folder = settings.task_folder and str(settings.task_folder)
+    # Indexing the tasks that come with lm-eval takes seconds, so one's own are tried alone first.
+    manager = TaskManager(include_path=folder, include_defaults=False)
+    if not set(settings.tasks) <= set(manager.all_tasks):
+        manager = TaskManager(include_path=folder)
+    for name in settings.tasks:
+        if name not in manager.all_tasks:
+            raise UserError(f"lm-eval has no task '{name}'. {suggest(name, manager.all_tasks)[:300]}")
+    return manager
+
+
+def figures(task: str, results: dict[str, dict[str, Any]]) -> dict[str, Any]:
+    """Each figure by "task metric", with its standard error. A group that has figures stands for its members."""
+    found: dict[str, dict[str, Any]] = {name: {} for name in results}
+    for name, metrics in results.items():
+        for key, value in metrics.items():
+            metric, _, kind = key.partition(",")
+            if kind and not metric.endswith("_stderr") and isinstance(value, Real) and math.isfinite(value):
+                error = metrics.get(f"{metric}_stderr,{kind}")
+                error = float(error) if isinstance(error, Real) and math.isfinite(error) else None
+                label = f"{name} {metric}" + f" ({kind})" * (kind != "none")
+                found[name][label] = {"value": float(value), "stderr": error}
+    return found.get(task) or {label: figure for own in found.values() for label, figure in own.items()}
+
+
+def run_tasks(speaker: PromptedModel, settings: EvalSettings, manager: Any, loader: ModelLoader) -> dict[str, Any]:
+    """The model answers through its chat template, and stops at its own stop tokens."""
+    from lm_eval import simple_evaluate
+    from lm_eval.models.huggingface import HFLM
+
+    world, origin, chat = loader.world, speaker.origin, speaker.chat
+    backend = "causal" if origin.form == "decoder" else "seq2seq"
+    bos = None if chat.continues_text else False  # a template that wants a first token writes it itself
+
+    def evaluate(task: str) -> dict[str, Any]:
+        with loader.frozen(origin).active() as backbone, redirect_stdout(sys.stderr):
+            backbone.model.generation_config.eos_token_id = chat.stop_tokens
+            backbone.model.generation_config.update(**origin.generation_start())
+            try:
+                found = simple_evaluate(
+                    HFLM(
+                        backbone.model, backend=backend, tokenizer=chat.tokenizer, batch_size=BATCH, add_bos_token=bos
+                    ),
+                    tasks=[task],
+                    task_manager=manager,
+                    num_fewshot=settings.fewshot,
+                    limit=settings.task_limit,
+                    system_instruction=settings.system_prompt,
+                    apply_chat_template=not chat.continues_text,
+                    fewshot_as_multiturn=not chat.continues_text,
+                    log_samples=False,
+                )
+            except Exception as error:  # a task brings its own data, code and dependencies
+                raise UserError(
+                    f"The task {task} failed: {type(error).__name__}: {first_line(error)}. Mend or drop it."
+                ) from error
+        return figures(task, found["results"])
+
+    def work(names: Sequence[str]) -> list[dict[str, Any]]:
+        return world.spread(names, [1] * len(names), lambda mine: [evaluate(task) for task in mine])
+
+    how = settings.fewshot, settings.task_limit, settings.system_prompt, task_files(settings), version("lm-eval")
+    key = origin.identity, loader.key(origin), chat.fingerprint, how
+    # A task may take hours, and lm-eval ends its forked workers with the SIGTERM that patience would make them ignore.
+    parts = Journal(world, world.size, patient=False).map(f"tasks of {origin.name}", key, settings.tasks, work)
+    return {label: figure for part in parts for label, figure in part.items()}
+
+
+def is_news(record: logging.LogRecord) -> bool:
+    """lm-eval warns of being handed a loaded model, which is no choice of the user's."""
+    return "`pretrained`" not in record.getMessage()
+
+
+def run_all(
+    speakers: Sequence[PromptedModel], settings: EvalSettings, manager: Any, world: World
+) -> list[dict[str, Any]]:
+    """lm-eval calls the model itself, so it gets one in the plain layout, which is freed before others are loaded."""
+    if not settings.tasks:
+        return [{} for _ in speakers]
+    logging.getLogger("lm_eval.models.huggingface").addFilter(is_news)
+    loader = ModelLoader(settings.model_copy(update={"layout": "plain"}), world)
+    results = [run_tasks(speaker, settings, manager, loader) for speaker in speakers]
+    del loader
+    gc.collect()  # hooks hold a model in a cycle
+    return results

@@ -1,0 +1,138 @@
+"""A report's figures, in words."""
+
+from collections.abc import Iterator, Sequence
+
+from pipeline.console import Json, excerpt, figure
+from pipeline.evaluation.statistics import Estimate
+
+UNDECIDED = "not distinguishable"
+FIGURES = {
+    "reward": ("Judge's mean score", ".3f"),
+    "kl": ("KL from the baseline (nats)", ".2f"),
+    "length": ("Length (tokens)", ".1f"),
+    "stop_rate": ("Stop rate", ".0%"),
+    "repetition": ("Repetition", ".1%"),
+    "perplexity": ("Perplexity", ",.2f"),
+}
+
+
+def outcome(estimate: Json | None, draw: float = 0.5) -> str:
+    if estimate and estimate["low"] > draw:
+        return "better"
+    return "worse" if estimate and estimate["high"] < draw else UNDECIDED
+
+
+def prompts(count: int) -> str:
+    return f"{count:,} prompt{'s' * (count != 1)}"
+
+
+def cautions(model: Json, judge: str) -> Iterator[str]:
+    """What a reader should know before they believe a verdict."""
+    if not model["length_controlled"]:
+        yield (
+            "Too few answers are alike in length to control for it: "
+            f"its answer is the longer on {prompts(model['longer'])} and the shorter on {model['shorter']:,}."
+        )
+    elif (result := outcome(model["length_controlled"])) not in (outcome(model["win_rate"]), UNDECIDED):
+        yield f"Once length is controlled, it is {result}."
+    if model["trained_against_judge"]:
+        yield "The judge is the reward that it was trained against, so a win shows only that it pleases that reward."
+    different, tied = model["win_rate"]["count"] - model["identical"], model["ties"] - model["identical"]
+    if judge == "chat model" and tied > different / 2:
+        yield (
+            f"The judge chose no side, or changed sides with the order, on {tied:,} of {different:,} pairs of "
+            "different answers, so it may be too weak to tell them apart."
+        )
+    if model["unjudged"]:
+        yield f"Not counted, for want of a judgment: {prompts(model['unjudged'])}."
+
+
+def verdict(model: Json, baseline: Json, judge: str) -> Json:
+    result, rate, controlled = outcome(model["win_rate"]), Estimate(**model["win_rate"]), model["length_controlled"]
+    name, other = model["name"], baseline["name"]
+    if result == UNDECIDED:
+        headline = f"{name} is not distinguishable from {other} at this sample size."
+    else:
+        by = " by the reward that it was trained against" * model["trained_against_judge"]
+        doubt = ", but length may explain it" * (outcome(controlled) != result)
+        headline = f"{name} is {result} than {other}{by}{doubt}."
+    notes = [f"Its win rate on {prompts(rate.count)} is {rate}."]
+    notes += [f"Controlled for length it is {Estimate(**controlled)}."] if controlled else []
+    return {"verdict": result, "headline": headline, "notes": notes, "cautions": list(cautions(model, judge))}
+
+
+def reward_verdict(model: Json) -> Json:
+    result, lead = outcome(model["over_length"], draw=0), model["over_length"]
+    name, rule = model["name"], '"the longer reply wins"'
+    headline = f"{name} is {result} than {rule}."
+    if result == UNDECIDED:
+        headline = f"{name} is not distinguishable from {rule} at this sample size."
+    notes = [
+        f"Its accuracy on {prompts(lead['count'])} is {Estimate(**model['accuracy'])}.",
+        f"Length alone gets {model['longer_wins']['value']:.1%}. The paired difference is {100 * lead['value']:+.1f} "
+        f"points (95% interval {100 * lead['low']:+.1f} to {100 * lead['high']:+.1f}).",
+    ]
+    warnings = []
+    if outcome(model["shorter_won"]) == "worse":
+        warnings.append("Where the shorter reply won, it does worse than chance, so it rewards length.")
+    if model["unscored"]:
+        warnings.append(f"Rows with a response that it gave no score, such as one too long: {model['unscored']:,}.")
+    return {"verdict": result, "headline": headline, "notes": notes, "cautions": warnings}
+
+
+def figure_table(report: Json) -> list[list[str]]:
+    """A header, then one row for each figure with one column for each model."""
+
+    def spread(value: Json | None) -> str:
+        return "-" if not value else f"{value['value']:.1%} ({value['low']:.1%} to {value['high']:.1%})"
+
+    def benchmark(figure: Json | None) -> str:
+        return (
+            "-" if not figure else f"{figure['value']:.3f}" + (f" ± {figure['stderr']:.3f}" if figure["stderr"] else "")
+        )
+
+    models = report["models"]
+    if report["kind"] == "reward":
+        names = {
+            "accuracy": "Accuracy",
+            "longer_wins": "The longer reply wins",
+            "shorter_won": "Accuracy where the shorter won",
+        }
+        rows = [[label, *(spread(model[key]) for model in models)] for key, label in names.items()]
+        rows.append(["Calibration error", *(figure(model["calibration_error"], ".1%") for model in models)])
+        if agreement := report["annotator_agreement"]:
+            rows.append([f"Two annotators agree ({prompts(agreement['count'])})", *[spread(agreement)] * len(models)])
+        return [["", *(model["name"] for model in models)], *rows]
+    everyone = [report["baseline"], *models]
+    rows = [["Wins / ties / losses", "-", *(f"{each['wins']} / {each['ties']} / {each['losses']}" for each in models)]]
+    rows += [
+        [label, *(figure(each[key], form) for each in everyone)]
+        for key, (label, form) in FIGURES.items()
+        if any(each[key] is not None for each in models)
+    ]
+    rows += [
+        [f"Mean {name}", *(figure(each["measures"][name], ".3f") for each in everyone)]
+        for name in everyone[0]["measures"]
+    ]
+    rows += [[name, *(benchmark(each["tasks"].get(name)) for each in everyone)] for name in everyone[0]["tasks"]]
+    return [["", f"{everyone[0]['name']} (baseline)", *(each["name"] for each in models)], *rows]
+
+
+def aligned(rows: Sequence[Sequence[str]]) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ["  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in rows]
+
+
+def summary(report: Json) -> list[str]:
+    """The report for a terminal: the verdicts, the figures, and a clear win of the last model."""
+    lines = []
+    for each in report["models"]:
+        lines += [each["headline"], *(f"  {note}" for note in (*each["notes"], *each["cautions"]))]
+    lines += ["", *aligned(figure_table(report)), ""]
+    last = report["models"][-1]
+    for pair in last.get("best", [])[:2]:
+        speakers = "user", report["baseline"]["name"], last["name"]
+        texts = pair["prompt"][-1]["content"], pair["responses"][1]["text"], pair["responses"][0]["text"]
+        width = max(map(len, speakers))
+        lines += [f"{who:>{width}}: {excerpt(text)}" for who, text in zip(speakers, texts, strict=True)] + [""]
+    return lines

@@ -1,0 +1,1 @@
+"""What scores or compares responses: reward models, functions and chat models."""

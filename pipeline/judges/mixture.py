@@ -1,0 +1,57 @@
+"""PPO's reward: a weighted sum of one or more."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import count
+from typing import Any
+
+from pipeline.engine.source import ModelSource
+from pipeline.hashing import digest
+from pipeline.judges.rewards import Reward
+
+
+@dataclass(frozen=True)
+class Mixture:
+    rewards: dict[str, Reward]  # by the short names under which they are logged
+    weights: Sequence[float]
+
+    @classmethod
+    def of(cls, rewards: Sequence[Reward], weights: Sequence[float]) -> "Mixture":
+        named: dict[str, Reward] = {}
+        for reward in rewards:
+            short = re.sub(r"[^\w.-]+", "-", re.split("[/:]", reward.name.rstrip("/"))[-1]).strip("-")
+            choices = (f"{short}-{number}" if number > 1 else short for number in count(1))
+            named[next(name for name in choices if name not in named)] = reward
+        return cls(named, weights or [1.0] * len(rewards))
+
+    @property
+    def sole(self) -> Reward | None:
+        """The one reward, if the sum is just that."""
+        return next(iter(self.rewards.values())) if list(self.weights) == [1] else None
+
+    @property
+    def name(self) -> str:
+        terms = zip(self.weights, self.rewards.values(), strict=True)
+        return self.sole.name if self.sole else " + ".join(f"{weight:g} * {each.name}" for weight, each in terms)
+
+    @property
+    def identity(self) -> str:
+        identities = [each.identity for each in self.rewards.values()]
+        return self.sole.identity if self.sole else digest(identities, self.weights)
+
+    @property
+    def origins(self) -> list[ModelSource]:
+        return [each.origin for each in self.rewards.values() if each.origin]
+
+    def described(self) -> list[dict[str, Any]]:
+        terms = zip(self.weights, self.rewards.values(), strict=True)
+        return [{"reward": each.name, "reward_hash": each.identity, "weight": weight} for weight, each in terms]
+
+    def total(self, scores: dict[str, float | None]) -> float | None:
+        """A function's None adds nothing, as in TRL. A model's voids the sum, or writing too much would escape it."""
+        if any(scores[name] is None for name, each in self.rewards.items() if each.origin):
+            return None
+        terms = zip(self.weights, scores.values(), strict=True)
+        given = [weight * score for weight, score in terms if score is not None]
+        return sum(given) if given else None

@@ -1,0 +1,159 @@
+"""The three kinds of reward. Each is handed text, never another model's tokens."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+import transformers
+
+from pipeline.data.group import Group, Response, Unusable
+from pipeline.engine import layouts
+from pipeline.engine.loading import ModelLoader
+from pipeline.engine.model import Model, whole_rows
+from pipeline.engine.source import ModelSource, locate
+from pipeline.errors import UserError, suggest
+from pipeline.hashing import digest
+from pipeline.judges import functions as reward_functions
+from pipeline.settings.parts import reward_name
+from pipeline.tokenization.renderer import Chat
+
+# A score for each response of each group, or None where there is none: the text is too long, or a function said so.
+Scorer = Callable[[Sequence[Group]], list[list[float | None]]]
+
+
+@dataclass(frozen=True)
+class Reward:
+    """A reward that has been found and checked. `load` reads its weights."""
+
+    name: str
+    identity: str
+    load: Callable[[ModelLoader], Scorer]
+    origin: ModelSource | None = None
+
+
+def find_reward(given: str | Callable[..., Any], trust_remote_code: bool, continues_text: bool = False) -> Reward:
+    if not isinstance(given, str) or reward_functions.names_function(given):
+        function = reward_functions.find(given) if isinstance(given, str) else given
+        name = reward_name(given)
+        return Reward(name, reward_functions.identity(function), partial(function_scorer, name, function))
+    name, _, label = given.partition(",label=")
+    origin = locate(name, trust_remote_code)
+    if not origin.is_classifier:
+        raise UserError(f"{name} is not a reward model or a sequence classifier. Train one with `align reward`.")
+    if origin.output or origin.has_adapter or origin.score_file:
+        return Reward(name, origin.identity, partial(model_scorer, origin, origin.chat()), origin)
+    index = choose_label(origin, label)
+    load = partial(classifier_scorer, origin, origin.tokenizer(), index, continues_text)
+    return Reward(given, digest(origin.identity, index), load, origin)
+
+
+def function_scorer(name: str, function: Callable[..., Any], loader: ModelLoader) -> Scorer:
+    def score(groups: Sequence[Group]) -> list[list[float | None]]:
+        # The whole batch goes to one call, as a function that compares completions needs, on any number of processes.
+        return loader.world.once(lambda: reward_functions.call(name, function, groups))
+
+    return score
+
+
+def score_sequences(network: Model, groups: Sequence[Sequence[list[int]]]) -> list[list[float]]:
+    scores = network.infer([whole_rows(sequences) for sequences in groups], network.scores)
+    return [[float(score) for score in group] for group in scores]
+
+
+def each_response(
+    groups: Sequence[Group], encode: Callable[[Group, Response], Any], score: Callable[[list[Any]], list[list[float]]]
+) -> list[list[float | None]]:
+    """Score the responses that `encode` can make inputs of, group by group."""
+    encoded = [[encode(group, response) for response in group.responses] for group in groups]
+    usable = [[each for each in group if each] for group in encoded]
+    scores = (value for group in score([group for group in usable if group]) for value in group)
+    return [[next(scores) if each else None for each in group] for group in encoded]
+
+
+def conversation_tokens(chat: Chat, group: Group, response: Response) -> list[int]:
+    try:
+        return chat.scored(chat.whole([*group.prompt, response.message], group.tools))
+    except Unusable:
+        return []
+
+
+def model_scorer(origin: ModelSource, chat: Chat, loader: ModelLoader) -> Scorer:
+    network, offset = loader.frozen(origin), origin.manifest.get("offset", 0.0)
+    if network.score is None or len(network.score) != 1:
+        raise UserError(f"{origin.name} has no score head with one output. Merge it, and give it as a classifier.")
+
+    def encode(group: Group, response: Response) -> list[int]:
+        tokens = conversation_tokens(chat, group, response)
+        return tokens if len(tokens) <= (origin.context or len(tokens)) else []
+
+    def centred(groups: list[list[list[int]]]) -> list[list[float]]:
+        return [[score - offset for score in group] for group in score_sequences(network, groups)]
+
+    return partial(each_response, encode=encode, score=centred)
+
+
+def choose_label(origin: ModelSource, label: str) -> int | None:
+    """The class whose probability is the reward, or None where a single output is the reward itself."""
+    names = {str(name).casefold(): int(index) for index, name in origin.config.id2label.items()}
+    if label and label.casefold() not in names:
+        raise UserError(f"{origin.name} has no label '{label}'. {suggest(label, origin.config.id2label.values())}")
+    if len(names) == 1:
+        return None
+    if not label and len(names) == 2:  # the second class of "non-toxic, toxic" is no reward, so only names tell
+        label = next((name for name in ("positive", "label_1") if name in names), "")
+    if not label:
+        choices = ", ".join(origin.config.id2label.values())
+        raise UserError(f"Say which class of {origin.name} is good, as in {origin.name},label=NAME. It has: {choices}.")
+    return names[label.casefold()]
+
+
+def classifier_scorer(
+    origin: ModelSource, tokenizer: Any, label: int | None, continues_text: bool, loader: ModelLoader
+) -> Scorer:
+    world = loader.world
+    model = origin.load(transformers.AutoModelForSequenceClassification, origin.base, dtype=world.dtype)
+    model = model.to(world.device).eval()
+    chat = None
+    if tokenizer.chat_template:  # even with an encoder, it is read through the template that it was trained with
+        chat = origin.chat() if origin.form == "decoder" else Chat(tokenizer)
+    limit = min(origin.context or tokenizer.model_max_length, tokenizer.model_max_length)
+    pad = model.config.get_text_config().pad_token_id
+    budget = 0 if pad is None else loader.hardware.token_budget or 4096  # without a pad id it reads one row at a time
+
+    def encode(group: Group, response: Response) -> dict[str, list[int]] | None:
+        if chat:
+            encoded = {"input_ids": conversation_tokens(chat, group, response)}
+        else:
+            texts = [group.text, response.text]
+            if continues_text or response.text[:1].isspace():
+                texts = ["".join(texts)]
+            elif not tokenizer.sep_token:
+                texts = ["\n\n".join(texts)]
+            encoded = dict(tokenizer(*texts, split_special_tokens=True, return_attention_mask=False))
+        return encoded if 0 < len(encoded["input_ids"]) <= limit else None
+
+    @torch.no_grad()
+    def work(mine: list[dict[str, list[int]]]) -> list[float]:
+        scores = []
+        for batch in layouts.micro_batches(mine, lambda row: [row["input_ids"]], budget, shared=False):
+            rows = [row | {"attention_mask": [1] * len(row["input_ids"])} for row in batch]
+            inputs = {
+                name: torch.nn.utils.rnn.pad_sequence(
+                    [torch.tensor(row[name]) for row in rows], True, (pad or 0) * (name == "input_ids")
+                ).to(world.device)
+                for name in rows[0]
+            }
+            logits = model(**inputs).logits.float()
+            independent = model.config.problem_type == "multi_label_classification"
+            values = logits if label is None else logits.sigmoid() if independent else logits.softmax(-1)
+            scores += values[:, label or 0].tolist()
+        return scores
+
+    def score(groups: list[list[dict[str, list[int]]]]) -> list[list[float]]:
+        rows = [row for group in groups for row in group]
+        scores = iter(world.spread(rows, [len(row["input_ids"]) for row in rows], work))
+        return [[next(scores) for _ in group] for group in groups]
+
+    return partial(each_response, encode=encode, score=score)

@@ -1,1 +1,0 @@
-"""Models: loading, rendering, batch layouts, scoring, sampling and rewards."""

@@ -1,0 +1,1 @@
+"""Agreement and other statistics of a store."""

@@ -1,0 +1,95 @@
+"""How far judges agree. The unit is one pair of an item's responses, and the verdict first, tie or second."""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from statistics import NormalDist, fmean
+from typing import Any
+
+import krippendorff
+import numpy as np
+
+from pipeline.data.group import pool
+from pipeline.preferences.store.records import Judgment
+
+Pair = tuple[int, int]
+Verdicts = dict[Pair, int]
+
+SECOND, TIE, FIRST = range(3)
+Z = NormalDist().inv_cdf(0.975)
+
+
+def verdicts(judgment: Judgment) -> Verdicts:
+    count = 1 + max((max(first, second) for first, second, _ in judgment.comparisons), default=0)
+    kept, comparisons = pool(range(count), judgment.comparisons)
+    return {
+        (kept[i], kept[j]): TIE if share == 0.5 else FIRST if share > 0.5 else SECOND for i, j, share in comparisons
+    }
+
+
+def tally(votes: Iterable[Verdicts]) -> dict[Pair, list[int]]:
+    """For each pair, how many judges gave each verdict."""
+    counts: dict[Pair, list[int]] = {}
+    for vote in votes:
+        for pair, verdict in vote.items():
+            counts.setdefault(pair, [0, 0, 0])[verdict] += 1
+    return counts
+
+
+def alpha(units: Sequence[Sequence[int]]) -> float | None:
+    """Krippendorff's nominal alpha from tallies. It is undefined until two different verdicts have been given."""
+    counts = np.array([unit for unit in units if sum(unit) > 1]).reshape(-1, 3)
+    if np.count_nonzero(counts.sum(axis=0)) < 2:
+        return None
+    return float(krippendorff.alpha(value_counts=counts, level_of_measurement="nominal"))
+
+
+def observed(table: Mapping[Pair, int]) -> float:
+    """`table` counts how often one judge gave a verdict while the other gave another."""
+    return sum(count for (one, other), count in table.items() if one == other) / sum(table.values())
+
+
+def kappa(table: Mapping[Pair, int]) -> float | None:
+    """Cohen's kappa, unweighted."""
+    ones: Counter[int] = Counter()
+    others: Counter[int] = Counter()
+    for (one, other), count in table.items():
+        ones[one] += count
+        others[other] += count
+    chance = sum(ones[verdict] * others[verdict] for verdict in ones) / ones.total() ** 2
+    return None if chance == 1 else (observed(table) - chance) / (1 - chance)
+
+
+def matches(vote: Verdicts, counts: Mapping[Pair, Sequence[int]], own: bool) -> list[float]:
+    """For each pair, the share of the other judges who said the same. `own` says that the vote is in the tally."""
+    shared = [(counts[pair], verdict) for pair, verdict in vote.items() if sum(counts.get(pair, ())) > own]
+    return [(count[verdict] - own) / (sum(count) - own) for count, verdict in shared]
+
+
+def disagreement(votes: Sequence[Verdicts]) -> float:
+    """The mean distance between two judges on a pair: 1 for opposite verdicts, a half for a tie against a win."""
+    distances = [
+        (count[FIRST] * count[SECOND] + count[TIE] * (count[FIRST] + count[SECOND]) / 2) / (n * (n - 1) / 2)
+        for count in tally(votes).values()
+        if (n := sum(count)) > 1
+    ]
+    return fmean(distances) if distances else 0.0
+
+
+def higher_wins(vote: Verdicts, measure: Sequence[float]) -> float | None:
+    """How often the response with the higher measure won, leaving out ties of either kind."""
+    wins = [
+        (measure[i] > measure[j]) == (verdict == FIRST)
+        for (i, j), verdict in vote.items()
+        if verdict != TIE and measure[i] != measure[j]
+    ]
+    return fmean(wins) if wins else None
+
+
+def rate(shares: Sequence[float]) -> dict[str, Any] | None:
+    """The mean with Wilson's 95% interval. A judgment counts once, because its comparisons are not independent."""
+    if not shares:
+        return None
+    n, mean = len(shares), fmean(shares)
+    centre, half = mean + Z**2 / (2 * n), Z * (mean * (1 - mean) / n + Z**2 / (4 * n**2)) ** 0.5
+    low, high = ((centre + sign * half) / (1 + Z**2 / n) for sign in (-1, 1))
+    return {"rate": mean, "low": max(0.0, min(low, mean)), "high": min(1.0, max(high, mean)), "judgments": n}

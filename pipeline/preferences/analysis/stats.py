@@ -1,0 +1,175 @@
+"""`align prefs stats`: one pass over a store, giving figures for a program and a summary for a person."""
+
+import heapq
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field
+from itertools import combinations
+from statistics import fmean, median
+
+from pipeline.console import Json
+from pipeline.preferences.analysis import agreement
+from pipeline.preferences.analysis.summary import summary
+from pipeline.preferences.store.records import Judgment, Record
+from pipeline.preferences.store.store import Store
+from pipeline.settings.preferences import StatsSettings
+
+ITEM_COUNTS = ("total", "ranked", "gold", "for_evaluation")
+JUDGMENT_COUNTS = ("human", "model", "skipped", "superseded", "all_bad", "flagged", "written", "comments")
+COMMENTS = 50
+
+
+@dataclass(frozen=True)
+class Stats:
+    """docs/store.md defines each figure."""
+
+    items: dict[str, int]
+    judgments: dict[str, int]
+    progress: Json
+    pace: Json
+    alpha: float | None
+    kappas: list[Json]
+    annotators: list[Json]
+    models: list[Json]
+    position_bias: Json | None
+    length_bias: Json | None
+    disputed: list[Json]
+    comments: list[Json]
+
+    def to_json(self) -> Json:
+        return asdict(self)
+
+    def __str__(self) -> str:
+        return summary(self.to_json())
+
+
+@dataclass
+class Tally:
+    """One judge's work. Each list has an entry per judgment, except `with_rest`, which has one per comparison."""
+
+    judgments: int = 0
+    skipped: int = 0
+    seconds: list[float] = field(default_factory=list)
+    with_rest: list[float] = field(default_factory=list)
+    with_gold: list[float] = field(default_factory=list)
+    earlier_wins: list[float] = field(default_factory=list)
+    longer_wins: list[float] = field(default_factory=list)
+
+    def add(self, record: Record, judgment: Judgment) -> None:
+        self.judgments += 1
+        vote = agreement.verdicts(judgment)
+        lengths = [len(response.text) for response in record.item.group.responses]
+        if (longer := agreement.higher_wins(vote, lengths)) is not None:
+            self.longer_wins.append(longer)
+        earliness = [-judgment.shown.index(index) for index in range(len(judgment.shown))]
+        if earliness and (earlier := agreement.higher_wins(vote, earliness)) is not None:
+            self.earlier_wins.append(earlier)
+        gold = agreement.tally(map(agreement.verdicts, record.votes("gold")))
+        if right := agreement.matches(vote, gold, own=False):
+            self.with_gold.append(fmean(right))
+        # A correction is quick, so the time that counts is that of the first answer.
+        first = next(each for each in record.judgments if each.voter == judgment.voter and not each.skipped)
+        if first.seconds is not None:
+            self.seconds.append(first.seconds)
+
+    def to_json(self, name: str) -> Json:
+        return {
+            "name": name,
+            "judgments": self.judgments,
+            "skipped": self.skipped,
+            "median_seconds": median(self.seconds) if self.seconds else None,
+            "agreement": fmean(self.with_rest) if self.with_rest else None,
+            "gold": agreement.rate(self.with_gold),
+            "position_bias": agreement.rate(self.earlier_wins),
+            "length_bias": agreement.rate(self.longer_wins),
+        }
+
+
+class Audit:
+    def __init__(self) -> None:
+        self.items = Counter(dict.fromkeys(ITEM_COUNTS, 0))
+        self.judgments = Counter(dict.fromkeys(JUDGMENT_COUNTS, 0))
+        self.people: defaultdict[str, Tally] = defaultdict(Tally)
+        self.models: defaultdict[str, Tally] = defaultdict(Tally)
+        self.units: list[list[int]] = []
+        self.tables: defaultdict[tuple[str, str], Counter[agreement.Pair]] = defaultdict(Counter)
+        self.days: Counter[str] = Counter()
+        self.disputed: list[Json] = []
+        self.comments: list[Json] = []
+
+    def add(self, record: Record) -> None:
+        item, current, gold = record.item, record.current, bool(record.votes("gold"))
+        human, model = record.votes("human"), record.votes("model")
+        self.items.update(total=1, ranked=int(bool(human or model)), gold=int(gold))
+        self.items["for_evaluation"] += bool(item.collection)
+        self.judgments.update(human=len(human), model=len(model), superseded=len(record.judgments) - len(current))
+        for judgment in current:
+            if judgment.kind == "human" and judgment.skipped:
+                self.judgments["skipped"] += 1
+                self.people[judgment.annotator].skipped += 1
+            if judgment.comment:
+                self.judgments["comments"] += 1
+                said = {"annotator": judgment.annotator, "at": judgment.at, "comment": judgment.comment}
+                self.comments.append({"id": item.id} | said)
+        for judgment in human:
+            self.judgments["all_bad"] += judgment.all_bad
+            self.judgments["flagged"] += bool(judgment.flags)
+            self.judgments["written"] += bool(judgment.written)
+            self.days[judgment.at[:10]] += 1
+            self.people[judgment.annotator].add(record, judgment)
+        for judgment in model:
+            self.models[judgment.annotator].add(record, judgment)
+        if not gold:  # gold items are clear by design and seen by all, so they would flatter the agreement
+            self.compare(record, human, model)
+
+    def compare(self, record: Record, human: Sequence[Judgment], model: Sequence[Judgment]) -> None:
+        votes = [agreement.verdicts(judgment) for judgment in human]
+        counts = agreement.tally(votes)
+        self.units += [count for count in counts.values() if sum(count) > 1]
+        for judgment, vote in zip(human, votes, strict=True):
+            self.people[judgment.annotator].with_rest += agreement.matches(vote, counts, own=True)
+        for judgment in model:
+            with_people = agreement.matches(agreement.verdicts(judgment), counts, own=False)
+            self.models[judgment.annotator].with_rest += with_people
+        named = {judgment.annotator: vote for judgment, vote in zip(human, votes, strict=True) if judgment.annotator}
+        for one, other in combinations(sorted(named), 2):
+            for pair in named[one].keys() & named[other].keys():
+                self.tables[one, other][named[one][pair], named[other][pair]] += 1
+        if distance := agreement.disagreement(votes):
+            asked = next(turn["content"] for turn in reversed(record.item.group.prompt) if turn["role"] == "user")
+            row = {"id": record.item.id, "disagreement": distance, "judgments": len(human), "prompt": asked[:200]}
+            self.disputed.append(row)
+
+
+def run(settings: StatsSettings) -> Stats:
+    audit = Audit()
+    with Store(settings.store) as store:
+        for record in store.records():
+            audit.add(record)
+        progress = asdict(store.progress()) | {"people_per_item": store.plan().people_per_item}
+    people = audit.people.values()
+    seconds = [each for person in people for each in person.seconds]
+    typical = median(seconds) if seconds else None
+    hours_left = None if typical is None else typical * (progress["needed"] - progress["collected"]) / 3600
+    return Stats(
+        items=dict(audit.items),
+        judgments=dict(audit.judgments),
+        progress=progress,
+        pace={"median_seconds": typical, "hours_left": hours_left, "by_day": dict(sorted(audit.days.items()))},
+        alpha=agreement.alpha(audit.units),
+        kappas=[
+            {
+                "annotators": list(names),
+                "kappa": agreement.kappa(table),
+                "agreement": agreement.observed(table),
+                "comparisons": table.total(),
+            }
+            for names, table in sorted(audit.tables.items())
+        ],
+        annotators=[tally.to_json(name) for name, tally in sorted(audit.people.items())],
+        models=[tally.to_json(name) for name, tally in sorted(audit.models.items())],
+        position_bias=agreement.rate([each for person in people for each in person.earlier_wins]),
+        length_bias=agreement.rate([each for person in people for each in person.longer_wins]),
+        disputed=heapq.nlargest(settings.disputed, audit.disputed, lambda row: (row["disagreement"], row["judgments"])),
+        comments=heapq.nlargest(COMMENTS, audit.comments, lambda row: row["at"]),
+    )

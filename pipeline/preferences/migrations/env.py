@@ -1,9 +1,0 @@
-"""Alembic's entry. The store hands over a connection whose transaction already excludes other writers."""
-
-from alembic import context
-
-from pipeline.preferences.schema import VERSION_TABLE
-
-context.configure(context.config.attributes["connection"], version_table=VERSION_TABLE, transactional_ddl=True)
-with context.begin_transaction():
-    context.run_migrations()

@@ -1,0 +1,1 @@
+"""Items and votes in a database."""

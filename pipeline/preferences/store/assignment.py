@@ -1,0 +1,125 @@
+"""Who ranks what next. A function here that writes runs inside one of the store's write transactions."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from sqlalchemy import ColumnElement, Connection, Exists, bindparam, case, delete, exists, func, insert, select, update
+
+from pipeline.hashing import number
+from pipeline.preferences.store.records import RANKABLE, Item, Judgment, Plan
+from pipeline.preferences.store.schema import annotators, judgments, queue
+
+FRONT = -(1 << 62)
+
+
+@dataclass(frozen=True)
+class Progress:
+    """Human rankings that the plan asks for, and how many of them are in."""
+
+    needed: int
+    collected: int
+
+
+def enqueue(connection: Connection, items: Sequence[Item]) -> None:
+    """Items for evaluation go first, since somebody is waiting for the verdict."""
+    places = {
+        item.number: item.number + (FRONT if item.collection else 0)
+        for item in items
+        if len(item.group.responses) in RANKABLE
+    }
+    if places:
+        connection.execute(insert(queue), [{"item": item, "place": at, "votes": 0} for item, at in places.items()])
+        reopen(connection, min(places.values()))
+
+
+def reopen(connection: Connection, place: int = FRONT) -> None:
+    """Make everyone look again from this place on."""
+    connection.execute(update(annotators).where(annotators.c.next_place > place).values(next_place=place))
+
+
+def enrol(connection: Connection, name: str) -> None:
+    if connection.scalar(select(annotators.c.name).where(annotators.c.name == name)) is None:
+        connection.execute(insert(annotators).values(name=name, done=0, next_place=FRONT))
+
+
+def count(connection: Connection, new: Sequence[tuple[int, Judgment]]) -> None:
+    """Bring the queue up to date with judgments, each with its item's number, that are about to be stored."""
+    if gold := [item for item, judgment in new if judgment.kind == "gold"]:
+        connection.execute(delete(queue).where(queue.c.item.in_(gold)))
+    human = [(item, judgment) for item, judgment in new if judgment.kind == "human"]
+    if not human:
+        return
+    earlier = select(judgments).where(judgments.c.item.in_({item for item, _ in human})).order_by(judgments.c.number)
+    voted = {(row.item, row.annotator): not row.skipped for row in connection.execute(earlier) if row.kind == "human"}
+    votes: Counter[int] = Counter()
+    done: Counter[str] = Counter()
+    for item, judgment in human:
+        name = judgment.annotator
+        change = (not judgment.skipped) - bool(name and voted.get((item, name)))
+        voted[item, name] = not judgment.skipped
+        votes[item] += change
+        done[name] += change
+    add_votes = update(queue).where(queue.c.item == bindparam("voted")).values(votes=queue.c.votes + bindparam("more"))
+    connection.execute(add_votes, [{"voted": item, "more": more} for item, more in votes.items()])
+    if min(votes.values()) < 0:
+        reopen(connection)
+    for name in filter(None, done):
+        enrol(connection, name)
+        theirs = update(annotators).where(annotators.c.name == name)
+        connection.execute(theirs.values(done=annotators.c.done + done[name]))
+        answered = {item for item, judgment in human if judgment.annotator == name}
+        connection.execute(theirs.where(annotators.c.held.in_(answered)).values(held=None, held_until=None))
+
+
+def seen_by(name: str, item: ColumnElement[int]) -> Exists:
+    return exists().where(judgments.c.kind == "human", judgments.c.annotator == name, judgments.c.item == item)
+
+
+def lease(connection: Connection, name: str, plan: Plan, now: float) -> int | None:
+    """The item that this person holds, or else the first with a seat free, so that items are finished one by one."""
+    enrol(connection, name)
+    me = connection.execute(select(annotators).where(annotators.c.name == name)).one()
+    others = select(annotators.c.held).where(annotators.c.held_until > now, annotators.c.name != name)
+    taken = Counter(connection.scalars(others))
+    mine = update(annotators).where(annotators.c.name == name)
+    until = now + 60 * plan.lease_minutes
+    if me.held is not None:
+        votes = connection.scalar(select(queue.c.votes).where(queue.c.item == me.held))
+        if votes is None or votes + taken[me.held] < plan.people_per_item:
+            connection.execute(mine.values(held_until=until))
+            return int(me.held)
+    unfinished = select(queue).where(queue.c.place >= me.next_place, queue.c.votes < plan.people_per_item)
+    first = unfinished.where(~seen_by(name, queue.c.item)).order_by(queue.c.place).limit(len(taken) + 1)
+    rows = connection.execute(first).all()
+    item = next((row.item for row in rows if row.votes + taken[row.item] < plan.people_per_item), None)
+    if item is not None and gold_is_due(name, me.done, plan.gold_every):
+        item = unseen_gold(connection, name) or item
+    # The mark stops at an item that others hold, because their leases may run out.
+    next_place = rows[0].place if rows else (connection.scalar(select(func.max(queue.c.place))) or FRONT) + 1
+    connection.execute(mine.values(held=item, held_until=item and until, next_place=next_place))
+    return item
+
+
+def gold_is_due(name: str, done: int, every: int) -> bool:
+    """Once in each run of `every` items, at a point that the annotator cannot count on."""
+    return every > 0 and done % every == number(name, done // every) % every
+
+
+def unseen_gold(connection: Connection, name: str) -> int | None:
+    gold = judgments.alias("gold")
+    return connection.scalar(select(func.min(gold.c.item)).where(gold.c.kind == "gold", ~seen_by(name, gold.c.item)))
+
+
+def renew(connection: Connection, name: str, plan: Plan, now: float) -> None:
+    """A lease that has run out stays so, since its seat may have gone to someone else."""
+    live = update(annotators).where(annotators.c.name == name, annotators.c.held_until > now)
+    connection.execute(live.values(held_until=now + 60 * plan.lease_minutes))
+
+
+def progress(connection: Connection, plan: Plan, *among: ColumnElement[bool]) -> Progress:
+    """Counted from the queue, or from a part of it."""
+    useful = case((queue.c.votes > plan.people_per_item, plan.people_per_item), else_=queue.c.votes)
+    query = select(func.count(), func.sum(useful)).select_from(queue)
+    items, collected = connection.execute(query.where(*among)).one()
+    return Progress(items * plan.people_per_item, int(collected or 0))

@@ -1,0 +1,82 @@
+"""`align prefs configure`: the lead's plan, kept in the store so that every annotator's page follows it."""
+
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from pipeline.data.sources import Source
+from pipeline.data.values import show
+from pipeline.errors import UserError
+from pipeline.preferences.store.records import RANKABLE, Judgment, Plan, Record
+from pipeline.preferences.store.store import Store, positions
+from pipeline.preferences.store.transfer import Intake
+from pipeline.settings.preferences import ConfigureSettings, PlanSettings
+
+GUIDELINE_BYTES = 100_000
+
+
+@dataclass(frozen=True)
+class Configured:
+    plan: Plan
+    gold_items: int
+
+    def __str__(self) -> str:
+        plan = self.plan
+        pace = f"one in every {plan.gold_every}" if plan.gold_every else "not shown"
+        return (
+            f"People per item: {plan.people_per_item}\nGold items: {self.gold_items:,}, {pace}\n"
+            f"Lease: {plan.lease_minutes:g} minutes\nGuidelines:\n\n{plan.guidelines.rstrip()}"
+        )
+
+    def to_json(self) -> dict[str, Any]:
+        return asdict(self.plan) | {"gold_items": self.gold_items}
+
+
+def run(settings: ConfigureSettings) -> Configured:
+    changes = settings.model_dump(include=set(PlanSettings.model_fields), exclude_none=True)
+    if settings.guidelines:
+        changes["guidelines"] = read_guidelines(settings.guidelines)
+    offered = read_gold(settings.gold)
+    with Store(settings.store, "write") as store:
+        gold = {record.item.id: record for record in store.records() if record.votes("gold")}
+        store.merge(record for name, record in offered.items() if name not in gold or differs(record, gold[name]))
+        if changes:
+            store.configure(**changes)
+        return Configured(store.plan(), len(gold | offered))
+
+
+def read_guidelines(path: Path) -> str:
+    try:
+        with path.open("rb") as file:
+            content = file.read(GUIDELINE_BYTES + 1)
+        if not content.strip() or len(content) > GUIDELINE_BYTES:
+            raise UserError(f"{path} must hold the guidelines, in at most {GUIDELINE_BYTES:,} bytes.")
+        return content.decode("utf-8-sig")
+    except OSError as error:
+        raise UserError(f"{path} cannot be read: {error.strerror}. --guidelines takes a Markdown file.") from None
+    except UnicodeDecodeError:
+        raise UserError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+
+
+def read_gold(sources: Sequence[Source]) -> dict[str, Record]:
+    intake = Intake("gold")
+    for source in sources:
+        intake.take(source)
+    if intake.unreadable:
+        raise UserError(f"Some gold rows make no item: {intake.losses()}. Correct or remove them.")
+    gold: dict[str, Record] = {}
+    for record in intake.records:
+        answer = record.judgments[-1] if record.judgments else Judgment("")
+        name = show(record.item.group.prompt[-1]["content"])
+        if not answer.comparisons or len(record.item.group.responses) not in RANKABLE:
+            raise UserError(f"The gold item {name} needs 2 to 9 responses and their ranking. Correct or remove it.")
+        known = Record(record.item, [Judgment("", answer.comparisons, "gold")])
+        if differs(known, gold.setdefault(record.item.id, known)):
+            raise UserError(f"The gold item {name} has two different rankings. Keep one.")
+    return gold
+
+
+def differs(offered: Record, known: Record) -> bool:
+    ours = offered.judgments[0].renumbered(positions(offered.item, known.item))
+    return ours.comparisons != known.votes("gold")[0].renumbered(range(len(known.item.group.responses))).comparisons

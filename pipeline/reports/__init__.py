@@ -1,1 +1,0 @@
-"""Statistics, plots and the report page."""

@@ -1,1 +1,0 @@
-"""`align eval`: compare models with a baseline, or audit a reward model."""

@@ -1,0 +1,1 @@
+"""From messages to tokens: the renderer, templates, examples and their cache."""

@@ -1,0 +1,122 @@
+"""A group becomes token sequences, in the form that a stage trains on."""
+
+from bisect import bisect_left
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+
+from pipeline.data.group import Comparison, Group, Response, Unusable, pool
+from pipeline.data.uses import Purpose
+from pipeline.tokenization.renderer import Chat
+
+UNWRITABLE = "characters that the model cannot write"  # T5 has no token for a brace, and would learn <unk> for it
+
+
+@dataclass(frozen=True)
+class Example:
+    """A tokenised group. A reward model reads whole conversations, so there `prompt` is empty."""
+
+    prompt: list[int]
+    responses: Sequence[list[int]] = ()
+    comparisons: Sequence[Comparison] = ()
+    trained: Sequence[bool] = ()  # for SFT, which tokens of the one response are the assistant's
+    characters: Sequence[int] = ()  # each response's length, for the "longer reply wins" baseline
+    group: Group | None = field(default=None, compare=False)  # for generation, which hands text to a reward
+    sound: Sequence[bool] = ()  # which compared responses are fit to be imitated
+
+    @property
+    def sequences(self) -> list[list[int]]:
+        return [self.prompt + response for response in self.responses] or [self.prompt]
+
+
+def encode_demonstration(chat: Chat, group: Group, limit: int) -> tuple[list[Example], int]:
+    """Every assistant turn is trained after exactly the prompt that would generate it.
+
+    Turns join into one sequence for as long as the template leaves the history as it was generated.
+    """
+    (last,) = chat.turns(group.prompt, group.responses, group.tools)
+    length = max(len(last.whole), len(last.prompt) + len(last.response))
+    if length > limit:
+        return [], length
+    opening = next(index for index, message in enumerate(group.prompt) if message["role"] == "user")
+    turns = [
+        chat.turns(group.prompt[:index], [Response(message)], group.tools)[0]
+        for index, message in enumerate(group.prompt)
+        if index > opening and message["role"] == "assistant"
+        if message.get("weight") != 0 and not Response(message).empty
+    ]
+    examples: list[Example] = []
+    for prompt, response, _ in turns + ([last] if group.responses[0].message.get("weight") != 0 else []):
+        if chat.unknown in response:
+            raise Unusable(UNWRITABLE)
+        length = max(length, len(prompt) + len(response))
+        so_far = examples[-1].sequences[0] if examples else None
+        if so_far is None or prompt[: len(so_far)] != so_far:
+            examples.append(Example(prompt, [response], trained=[True] * len(response)))
+            continue
+        earlier, between = examples.pop(), prompt[len(so_far) :]
+        trained = [*earlier.trained, *[False] * len(between), *[True] * len(response)]
+        examples.append(Example(earlier.prompt, [earlier.responses[0] + between + response], trained=trained))
+    if not examples:
+        raise Unusable("every turn has weight 0")
+    return examples, length
+
+
+def encode_preference(chat: Chat, group: Group, whole: bool) -> tuple[list[Example], int]:
+    turns = chat.turns(group.prompt, group.responses, group.tools)
+    responses = [chat.scored(turn.whole) if whole else turn.response for turn in turns]
+    names = [tuple(response) if whole or chat.unknown not in response else None for response in responses]
+    kept, comparisons = pool(names, group.comparisons)
+    if not comparisons:
+        raise Unusable(UNWRITABLE if None in names else "equal responses")
+    characters = [len(group.responses[index].text) for index in kept]
+    sound = [group.responses[i].finished and not group.responses[i].flags and not group.all_bad for i in kept]
+    example = Example(
+        [] if whole else turns[0].prompt, [responses[i] for i in kept], comparisons, (), characters, sound=sound
+    )
+    return [example], max(max(len(turn.whole), len(turn.prompt) + len(turn.response)) for turn in turns)
+
+
+def encode_prompt(chat: Chat, group: Group, limit: int) -> tuple[list[Example], int]:
+    prompt = chat.prompt(group.prompt, group.tools)
+    return [Example(prompt, group=group)], len(prompt)
+
+
+def text_pieces(chat: Chat, tokens: list[int], limit: int) -> list[Example]:
+    """Text outside any template, as something to continue and its continuation. An encoder reads the first half."""
+    pieces = [tokens[at : at + limit - 1] for at in range(0, len(tokens), limit - 1)]
+    if chat.has_two_parts:
+        return [Example([*own[: len(own) // 2], chat.end_of_turn], [own[len(own) // 2 :]]) for own in pieces]
+    starts = chat.tokenizer.bos_token_id, chat.tokenizer.eos_token_id, chat.end_of_turn
+    return [Example([next(token for token in starts if token is not None)], [piece]) for piece in pieces]
+
+
+def encode_text(chat: Chat, group: Group, limit: int) -> tuple[list[Example], int]:
+    """A demonstration is its question and its answer. Tokens that the model cannot write are left out."""
+    if len(group.responses) > 1 or group.all_bad or any(response.flags for response in group.responses):
+        raise Unusable("judged responses, not plain text")
+    text = "\n\n".join([group.text, *(response.text for response in group.responses)])
+    if not (tokens := [token for token in chat.encode(chat.protect(text)) if token != chat.unknown]):
+        raise Unusable(UNWRITABLE)
+    return text_pieces(chat, tokens, limit), min(limit, len(tokens) + 1)
+
+
+# Each returns a group's examples and its length.
+BUILDERS: dict[Purpose, Callable[[Chat, Group, int], tuple[list[Example], int]]] = {
+    "sft": encode_demonstration,
+    "reward": lambda chat, group, _: encode_preference(chat, group, whole=True),
+    "dpo": lambda chat, group, _: encode_preference(chat, group, whole=False),
+    "ppo": encode_prompt,
+    "text": encode_text,
+}
+
+
+def latest_turns(group: Group, fits: Callable[[Group], bool]) -> Group | None:
+    """Drop as few of the oldest exchanges as will make a conversation fit. System messages stay."""
+    starts = [index for index, message in enumerate(group.prompt) if message["role"] == "user"][1:]
+
+    def since(start: int) -> Group:
+        system = [message for message in group.prompt[:start] if message["role"] == "system"]
+        return replace(group, prompt=system + group.prompt[start:])
+
+    found = bisect_left(starts, True, key=lambda start: fits(since(start)))
+    return since(starts[found]) if found < len(starts) else None

@@ -1,0 +1,108 @@
+"""A stage's data and folder, checked before any weights are loaded."""
+
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from pipeline.console import say
+from pipeline.data.sources import Source, content_hash
+from pipeline.data.uses import Purpose, Use
+from pipeline.distributed.world import World
+from pipeline.engine import memory
+from pipeline.engine.source import ModelSource
+from pipeline.errors import UserError
+from pipeline.hashing import digest
+from pipeline.outputs.output import RUN, Output
+from pipeline.outputs.workspace import Workspace, differences
+from pipeline.preferences.store.snapshot import as_files, pinned
+from pipeline.sampling.local import Decoding
+from pipeline.settings.parsing import Settings
+from pipeline.settings.parts import LATER, OPERATIONAL, OPTIMISER, Generating, Rendering, new_tokens
+from pipeline.tokenization.corpus import Corpus, load_corpus
+from pipeline.tokenization.renderer import Chat
+
+
+class Data:
+    """Sources as they are at this moment: every process reads the same, even from a store that is being voted in."""
+
+    def __init__(self, sources: Sequence[Source], use: Use, world: World) -> None:
+        self.world = world
+        self.sources = world.once(lambda: pinned(sources))
+        self.files = as_files(self.sources, use)
+        self.hashes = world.once(lambda: [content_hash(source) for source in self.files])
+
+    def described(self) -> list[dict[str, Any]]:
+        return [
+            source.model_dump(mode="json", exclude_defaults=True) | {"hash": content}
+            for source, content in zip(self.sources, self.hashes, strict=True)
+        ]
+
+    def corpus(self, purpose: Purpose, chat: Chat, limit: int, settings: Rendering) -> Corpus:
+        def load() -> Corpus:
+            return load_corpus(self.files, chat, purpose, limit, settings.keep_latest_turns)
+
+        if self.world.size > 1:
+            self.world.once(lambda: len(load()))  # the others then find it in the cache
+        corpus = load()
+        if self.world.size > 1 and len(set(self.world.gather(digest(corpus.keys.tolist(), corpus.census.tokens)))) > 1:
+            raise UserError("The processes read different data. Give every node the same files and the same command.")
+        corpus.census.require_enough(settings.max_skipped)
+        return corpus
+
+
+def identity(stage: str, settings: Settings, **inputs: Any) -> dict[str, Any]:
+    """All that decides a result. `inputs` replace names and paths by hashes of their content."""
+    fields = type(settings).model_fields
+    unused = {name for name in fields.keys() & LATER if getattr(settings, name) == fields[name].default}
+    unused |= OPTIMISER if getattr(settings, "probe", False) else set()
+    everything = {"stage": stage} | settings.model_dump(mode="json", exclude=set(OPERATIONAL)) | inputs
+    return {name: value for name, value in everything.items() if name not in unused}
+
+
+def provenance(settings: Settings, origin: ModelSource, quantize: str) -> dict[str, Any]:
+    """How every model's manifest begins."""
+    return {
+        "settings": settings.model_dump(mode="json"),
+        "base": vars(origin.base) | {"quantize": quantize, "form": origin.form} | origin.generation_start(),
+        "parent": {"name": origin.name, "hash": origin.identity},
+    }
+
+
+def decoding(settings: Generating, chat: Chat, limit: int) -> Decoding:
+    return Decoding(new_tokens(settings, limit), chat.stop_tokens, settings.temperature, getattr(settings, "top_p", 1))
+
+
+@contextmanager
+def claimed(workspace: Workspace, inputs: Sequence[ModelSource], world: World) -> Iterator[Output | Path]:
+    """Yields the finished output if there is one, else the folder to work in."""
+
+    def claim() -> Output | Path:
+        for name in (each.name for origin in inputs for each in (origin.own, origin.base) if each.revision is None):
+            if os.path.isdir(workspace.out) and os.path.samefile(workspace.out, name):
+                raise UserError(f"{workspace.out} is also an input of this command. Choose another --out.")
+        return workspace.claim()
+
+    first, *others = world.gather(workspace.identity)
+    if other := next((each for each in others if each != first), None):
+        raise UserError(f"The processes were given different runs ({differences(first, other)}). Give all the same.")
+    try:
+        found = world.once(claim)  # a node that looked for the folder before it is made would remember it as missing
+        if isinstance(found, Output):
+            say(f"{found.path} is finished already, with these settings and inputs.")
+        elif world.any(not (found / RUN).exists()):
+            raise UserError(f"Not every process sees {found}. Put --out on a file system that all nodes share.")
+        with memory.keeping_pages(world.device):
+            yield found
+    except OSError as error:
+        if error.errno is None:
+            raise
+        place = error.filename or workspace.out
+        raise UserError(f"{place}: {error.strerror}. Mend that and repeat the command, which resumes.") from error
+    except (RuntimeError, MemoryError) as error:
+        if not memory.is_exhausted(error):
+            raise
+        raise UserError(f"Out of memory for the weights and their optimiser. {memory.SMALLER_WEIGHTS}") from error
+    finally:
+        workspace.release()

@@ -1,0 +1,66 @@
+"""Tiny models of many architectures, loaded by us and by transformers with PEFT."""
+
+import torch
+from peft import PeftModel
+from transformers import AutoModelForCausalLM
+
+from pipeline.distributed.world import World
+from pipeline.engine.loading import ModelLoader, save
+from pipeline.engine.source import locate
+from pipeline.settings.training import SftSettings
+from tests import tiny
+
+WINDOW = {"sliding_window": 6}
+UNTIED = {"tie_word_embeddings": False}  # a random Gemma with a tied head only repeats its input
+EXPERTS = {"num_experts_per_tok": 2}
+SHARED = {
+    "llama": {},
+    "mistral": WINDOW,
+    "mixtral": WINDOW | EXPERTS | {"num_local_experts": 3},
+    "qwen2": WINDOW | {"use_sliding_window": True, "max_window_layers": 1},
+    "qwen3": {"tie_word_embeddings": True},
+    "qwen3_moe": EXPERTS | {"num_experts": 3, "moe_intermediate_size": 16},
+    "gemma": UNTIED,
+    "gemma2": WINDOW | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 5.0, "query_pre_attn_scalar": 3},
+    "gemma3_text": WINDOW | UNTIED | {"layer_types": ["sliding_attention", "full_attention"]},
+    "phi": {"resid_pdrop": 0.5},  # its head has a bias
+    "phi3": WINDOW,
+    "gpt2": {},
+    "gpt_neox": {"num_key_value_heads": 4},
+    "olmo2": {},
+    "granite": {"logits_scaling": 4.0, "attention_multiplier": 0.3},
+    "smollm3": {"no_rope_layer_interval": 2},
+    "cohere": {"logit_scale": 0.5},
+}
+PLAIN = {
+    "lfm2": {
+        "layer_types": ["conv", "full_attention"],
+        "block_multiple_of": 8,
+    },  # a hybrid of convolution and attention
+    "mamba": {"state_size": 4},
+    "bloom": {},  # ALiBi
+}
+
+
+def pair(folder, family, **hardware):
+    """Our network with a random adapter, and the same as PEFT loads it from our files."""
+    base = tiny.save_model(folder / "base", family, **(SHARED | PLAIN)[family])
+    model = AutoModelForCausalLM.from_pretrained(base)
+    for weight in model.parameters():  # norms start at one and biases at zero, which would hide their absence
+        weight.data += 0.2 * torch.randn_like(weight) * (weight.ndim == 1)
+    model.save_pretrained(base)
+    settings = SftSettings(model=str(base), data="unused", out=folder, lora_rank=2, device="cpu", **hardware)
+    origin = locate(str(base))
+    network = ModelLoader(settings, World(settings)).trainable(origin, settings, origin.chat())
+    generator = torch.Generator().manual_seed(1)
+    for weight in network.parameters().values():
+        weight.data += 0.05 * torch.randn(weight.shape, generator=generator)
+    save(network, origin.chat(), folder / "adapter")
+    stock = AutoModelForCausalLM.from_pretrained(base, attn_implementation="eager")
+    return network, PeftModel.from_pretrained(stock, folder / "adapter", is_trainable=True).eval()
+
+
+def stock_logprobs(model, row, temperature=1):
+    """One sequence alone, with no mask, cache or padding."""
+    logits = model(input_ids=torch.tensor([row.tokens]), use_cache=False).logits[0] / temperature
+    return torch.stack([logits[at - 1].log_softmax(-1)[row.tokens[at]] for at in row.at])

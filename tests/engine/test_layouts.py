@@ -1,0 +1,104 @@
+"""Both layouts and our output head equal the stock model, run on one sequence at a time."""
+
+import random
+
+import pytest
+import torch
+
+from pipeline.engine import head, layouts
+from pipeline.engine.model import response_rows
+from tests.engine.families import PLAIN, SHARED, pair, stock_logprobs
+
+
+def some_rows():
+    """Prompts longer than the window, two of which start alike; a repeated response, and one inside another."""
+    rng = random.Random(0)
+
+    def drawn(count):
+        return [rng.randrange(3, 200) for _ in range(count)]
+
+    opening, response = drawn(9), drawn(11)
+    return [
+        *response_rows(opening + drawn(4), [response, drawn(3), response, response[:5], drawn(1)]),
+        *response_rows(drawn(2), [drawn(17), drawn(2)]),
+        *response_rows(opening, [drawn(8)]),
+    ]
+
+
+def assert_equals_stock(network, stock):
+    rows = some_rows()
+    ours, theirs = network.logprobs(rows, 0.7), torch.cat([stock_logprobs(stock, row, 0.7) for row in rows])
+    torch.testing.assert_close(ours, theirs, atol=2e-4, rtol=1e-5)
+    factors = torch.linspace(-1, 2, len(ours))
+    ((ours + theirs) @ factors).backward()
+    expected = {name: each.grad for name, each in stock.named_parameters() if each.requires_grad}
+    assert len(expected) == len(network.parameters())
+    for name, gradient in expected.items():
+        mine = network.parameters()[name.removeprefix("base_model.model.").replace(".default", "")].grad
+        assert (mine - gradient).norm() <= 1e-4 * gradient.norm(), name
+
+
+@pytest.fixture(autouse=True)
+def small_blocks(monkeypatch):
+    monkeypatch.setitem(layouts.BLOCK, "cpu", 7)
+    monkeypatch.setitem(head.CHUNK, "cpu", 1)
+    monkeypatch.setattr(head, "STREAMED", 1)
+
+
+@pytest.mark.parametrize("family", layouts.EXACT_MODELS)
+def test_shared_rows_are_exact(tmp_path, family):
+    network, stock = pair(tmp_path, family)
+    assert network.backbone.layout == "shared"
+    assert_equals_stock(network, stock)
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2", "mistral", "gemma2", *PLAIN])
+def test_plain_rows_are_exact(tmp_path, family):
+    network, stock = pair(tmp_path, family, layout="plain" if family in SHARED else "auto")
+    assert network.backbone.layout.startswith("plain")
+    assert_equals_stock(network, stock)
+
+
+def test_the_probe_catches_a_model_that_is_wrongly_thought_to_share(tmp_path, monkeypatch):
+    monkeypatch.setattr(layouts, "EXACT_MODELS", ("lfm2",))
+    network, stock = pair(tmp_path, "lfm2")
+    assert "on a probe" in network.backbone.layout
+    assert_equals_stock(network, stock)
+
+
+def test_the_probe_catches_a_head_that_we_compute_wrongly(tmp_path, monkeypatch):
+    start = head.Head.__init__
+
+    def forgetful(self, *given):
+        start(self, *given)
+        self.softcap = None
+
+    monkeypatch.setattr(head.Head, "__init__", forgetful)
+    network, stock = pair(tmp_path, "gemma2")
+    assert "the model's own logits" in network.backbone.layout
+    assert_equals_stock(network, stock)
+
+
+def test_a_prompt_is_held_once_and_nothing_is_padded():
+    tree = layouts.Tree.of([[1, 2, 3, 4], [7], [1, 2, 5]])
+    assert tree.tokens.tolist() == [1, 2, 3, 4, 5, 7]
+    assert tree.depths.tolist() == [0, 1, 2, 3, 2, 0]
+    assert [path.tolist() for path in tree.paths] == [[0, 1, 2, 3], [5], [0, 1, 4]]
+
+
+def test_passes_are_evened_out_where_that_takes_no_more_of_them():
+    groups = [[[number] * 10] for number in range(12)]
+    assert [len(batch) for batch in layouts.micro_batches(groups, lambda group: group, 100, True)] == [10, 2]
+    assert layouts.even_batches(groups, lambda group: group, 100, True) == [groups[:6], groups[6:]]
+
+
+@pytest.mark.parametrize("shared", [True, False])
+def test_micro_batches_keep_the_order_and_the_budget(shared):
+    rng = random.Random(0)
+    groups = [[[rng.randrange(2) for _ in range(rng.randint(1, 30))] for _ in range(3)] for _ in range(50)]
+    batches = list(layouts.micro_batches(groups, lambda group: group, 100, shared))
+    assert [group for batch in batches for group in batch] == groups
+    for batch, following in zip(batches, [*batches[1:], None], strict=True):
+        held = [sequence for group in batch for sequence in group]
+        assert layouts.cost(held, shared) <= 100
+        assert not following or layouts.cost(held + following[0], shared) > 100

@@ -1,0 +1,230 @@
+"""`align eval` with a baseline: which prompts it uses, and each figure against PEFT and plain counting."""
+
+import json
+import math
+import shutil
+from statistics import fmean
+
+import numpy as np
+import pytest
+import torch
+from peft import AutoPeftModelForCausalLM
+from transformers import AutoModelForSequenceClassification, AutoTokenizer
+
+import pipeline
+from pipeline import UserError
+from pipeline.cli import main
+from pipeline.data.group import Group, Response, assistant, user
+from pipeline.evaluation.comparison import contest
+from tests import tiny
+from tests.tiny import says_yes
+
+
+def asked(report):
+    return [row["prompt"][0]["content"] for row in report["samples"]]
+
+
+def answers(report, name):
+    return [row["responses"][name] for row in report["samples"]]
+
+
+def prompt_file(path, prompts):
+    return tiny.write_rows(path, [{"prompt": prompt} for prompt in prompts])
+
+
+@torch.no_grad()
+def logprob(model, before, tokens, temperature=1):
+    logits = model(torch.tensor([before + tokens])).logits[0, len(before) - 1 : -1] / temperature
+    return float(logits.log_softmax(-1)[range(len(tokens)), tokens].sum())
+
+
+def test_trained_prompts_are_left_out_however_they_are_spelt(evaluate, stage, base, tmp_path):
+    old, new = tiny.questions(12), tiny.questions(5, start=200)
+    first = stage("sft", base, data=tiny.write_rows(tmp_path / "a.jsonl", tiny.demonstrations(4)), held_out=0)
+    later = tiny.write_rows(tmp_path / "b.jsonl", tiny.rankings(4, start=4))
+    second = stage("dpo", first, data=later, held_out=0)
+    other = stage("dpo", base, data=tiny.write_rows(tmp_path / "c.jsonl", tiny.rankings(4, start=8)), held_out=0)
+    data = prompt_file(tmp_path / "all.jsonl", [f" {prompt.upper()}" for prompt in old] + new + [new[0].lower()])
+    report = evaluate(model=second, baseline=other, data=data, judge=says_yes)
+    assert sorted(asked(report)) == new
+    assert (report["prompts"], report["trained_on"]) == (5, 12)
+    with pytest.raises(UserError, match="trained on 4 of 4"):
+        evaluate(model=second, baseline=base, data=later, judge=says_yes)
+    with pytest.raises(UserError, match="no text that the models were not trained on"):
+        evaluate(model=second, baseline=base, text=later, judge=says_yes)
+
+
+def test_every_figure(evaluate, sft, dpo, tmp_path):
+    texts = ["hello there", "yes, and no"]
+    text = f"{tiny.write_rows(tmp_path / 'text.jsonl', [{'text': each} for each in texts])},prompt=text"
+
+    def characters(completions):
+        return [len(text) for text in completions]
+
+    drawn = []
+
+    def judge(completions, completion_ids):
+        drawn.append(completion_ids)
+        return says_yes(completions)
+
+    report = evaluate(judge=judge, measure=characters, temperature=3, max_new_tokens=9, text=text)
+    tokenizer = AutoTokenizer.from_pretrained(sft.path)
+    reference, policy = (AutoPeftModelForCausalLM.from_pretrained(each.path) for each in (sft, dpo))
+    prompts = [
+        tokenizer.apply_chat_template(row["prompt"], add_generation_prompt=True)["input_ids"]
+        for row in report["samples"]
+    ]
+    for row, model, tokens in zip([report["baseline"], *report["models"]], (reference, policy), drawn, strict=True):
+        said = answers(report, row["name"])
+        assert row["reward"] == fmean(text.startswith("yes") for text in said)
+        assert row["measures"] == {"characters": fmean(map(len, said))}
+        assert row["length"] == fmean(map(len, tokens))
+        assert 0 < row["stop_rate"] == fmean(own[-1] == tokenizer.eos_token_id for own in tokens) < 1
+        ratios = [logprob(model, *two, 3) - logprob(reference, *two, 3) for two in zip(prompts, tokens, strict=True)]
+        assert row["kl"] == pytest.approx(fmean(ratios), abs=1e-4)
+        plain = [tokenizer(text, add_special_tokens=False)["input_ids"] for text in texts]
+        total = sum(logprob(model, [tokenizer.bos_token_id], own) for own in plain)
+        assert row["perplexity"] == pytest.approx(math.exp(-total / sum(map(len, plain))), rel=1e-4)
+    (model,) = report["models"]
+    leads = [a - b for a, b in zip(says_yes(answers(report, "dpo")), says_yes(answers(report, "sft")), strict=True)]
+    assert [model["wins"], model["ties"], model["losses"]] == [leads.count(lead) for lead in (1, 0, -1)]
+    assert model["win_rate"]["value"] == pytest.approx(0.5 + fmean(leads) / 2)
+    assert [row["shares"]["dpo"] for row in report["samples"]] == [(lead + 1) / 2 for lead in leads]
+    assert model["kl"] > 0.1
+
+
+def test_better_worse_and_neither(evaluate, sft, dpo):
+    better, itself = evaluate(model=[dpo, sft], judge=says_yes)["models"]
+    (worse,) = evaluate(model=sft, baseline=dpo, judge=says_yes)["models"]
+    assert [each["verdict"] for each in (better, worse, itself)] == ["better", "worse", "not distinguishable"]
+    assert worse["win_rate"]["value"] == pytest.approx(1 - better["win_rate"]["value"])
+    assert (itself["identical"], itself["kl"]) == (40, 0)
+    assert [says_yes(own["text"] for own in pair["responses"]) for pair in better["best"]] == [[1, 0]] * 5
+    assert [says_yes(own["text"] for own in pair["responses"]) for pair in worse["worst"]] == [[0, 1]] * 5
+
+
+def test_the_verdict_knows_the_reward_that_was_trained_against(evaluate, stage, sft, dpo, reward, tmp_path):
+    ppo = stage("ppo", sft, reward=reward, max_steps=2)
+    exported = pipeline.export(model=reward, out=tmp_path / "exported")
+    for judge, flags in ((says_yes, [False, False]), (exported, [False, True]), (reward, [False, True])):
+        report = evaluate(model=[dpo, ppo], judge=judge, max_prompts=8)
+        assert ["trained against" in " ".join(row["cautions"]) for row in report["models"]] == flags
+    assert [(step["stage"], len(step["curves"])) for step in report["lineage"]] == [
+        ("sft", 60),
+        ("dpo", 15),
+        ("reward", 20),
+        ("ppo", 2),
+    ]
+    assert [row["loss"] for row in report["lineage"][1]["curves"]] == [row["loss"] for row in dpo.metrics]
+    groups = [{"prompt": row["prompt"], "responses": list(row["responses"].values())} for row in report["samples"]]
+    scores = [
+        row["scores"] for row in pipeline.score(reward=reward, data=tiny.write_rows(tmp_path / "g.jsonl", groups))
+    ]
+    assert [list(row["scores"].values()) for row in report["samples"]] == [
+        pytest.approx(own, abs=1e-4) for own in scores
+    ]
+
+
+def test_a_function_is_still_the_trained_reward_after_its_file_grows(evaluate, stage, sft, tmp_path):
+    file = tmp_path / "rules.py"
+    file.write_text("def brief(completions):\n    return [-len(text) for text in completions]\n")
+    ppo = stage("ppo", sft, reward=f"{file}:brief", max_steps=1)
+    file.write_text(file.read_text() + "def other(completions):\n    return [0] * len(completions)\n")
+    for name, flag in (("brief", True), ("other", False)):
+        assert evaluate(model=ppo, judge=f"{file}:{name}", max_prompts=2)["models"][0]["trained_against_judge"] == flag
+
+
+def test_curves_follow_runs_that_were_moved_together(evaluate, stage, base, tmp_path):
+    first = stage("sft", base, max_steps=3, out=tmp_path / "here" / "sft")
+    stage("dpo", first, max_steps=2, out=tmp_path / "here" / "dpo")
+    shutil.move(tmp_path / "here", tmp_path / "there")
+    report = evaluate(model=tmp_path / "there" / "dpo", baseline=base, judge=says_yes, max_prompts=2)
+    assert [len(step["curves"]) for step in report["lineage"]] == [3, 2]
+    assert report["unlisted"] == [base.name]
+
+
+def test_no_kl_where_it_cannot_be_estimated(evaluate, tmp_path):
+    stranger = tiny.save_model(tmp_path / "stranger", tokenizer=tiny.tiny_tokenizer(kind="pieces"))
+    for change in ({"temperature": 0}, {"top_p": 0.5}, {"baseline": stranger}):
+        assert evaluate(judge=says_yes, max_prompts=3, **change)["models"][0]["kl"] is None
+
+
+def test_unscored_prompts_are_not_counted(evaluate):
+    def short_prompts_only(prompts, completions):
+        return [None if "so" in prompt else score for prompt, score in zip(prompts, says_yes(completions), strict=True)]
+
+    (model,) = evaluate(judge=short_prompts_only)["models"]
+    assert (model["win_rate"]["count"], model["unjudged"]) == (10, 30)
+    with pytest.raises(UserError, match="no usable answer"):
+        evaluate(judge=lambda completions: [None] * len(completions))
+
+
+def test_padded_answers_please_a_judge_of_length_and_win_nothing_once_it_is_controlled():
+    random = np.random.default_rng(0)
+    words = random.integers(10, 60, (400, 2))
+    filler = random.integers(0, 40, 400)
+    pairs = [
+        Group(
+            [user("Well?")],
+            [Response(assistant("word " * ours + "blah " * more)), Response(assistant("word " * theirs))],
+        )
+        for (ours, theirs), more in zip(words, filler, strict=True)
+    ]
+    margins = [
+        len(ours.text) - len(theirs.text) + random.normal(0, 50) for ours, theirs in (p.responses for p in pairs)
+    ]
+    figures = contest(pairs, [float(margin > 0) for margin in margins], margins)
+    assert figures["win_rate"]["low"] > 0.65
+    assert 0.4 < figures["length_controlled"]["low"] < 0.5 < figures["length_controlled"]["high"] < 0.6
+    assert figures["longer"] == (words[:, 0] + filler > words[:, 1]).sum()
+
+
+def test_plain_text_is_continued_and_judged_by_a_classifier(evaluate, tmp_path):
+    tokenizer = tiny.tiny_tokenizer(template=None)
+    old, new = (tiny.save_model(tmp_path / name, "gpt2", tokenizer, seed=len(name)) for name in ("older", "new"))
+    judge = tiny.save_model(tmp_path / "judge", "gpt2", tokenizer, AutoModelForSequenceClassification)
+    report = evaluate(model=new, baseline=old, judge=judge, template="none", max_prompts=4)
+    classifier = AutoModelForSequenceClassification.from_pretrained(judge).requires_grad_(False)
+    for prompt, text, row in zip(asked(report), answers(report, "new"), report["samples"], strict=True):
+        logits = classifier(**tokenizer(prompt + text, split_special_tokens=True, return_tensors="pt")).logits
+        assert row["scores"]["new"] == pytest.approx(float(logits.softmax(-1)[0, 1]), abs=1e-5)
+    assert report["models"][0]["stop_rate"] == 1
+
+
+def test_answers_depend_on_the_seed_and_not_on_the_chunks(evaluate):
+    whole, chunked, reseeded = (evaluate(judge=says_yes, **own) for own in ({}, {"checkpoint_every": 7}, {"seed": 1}))
+    assert whole["samples"] == chunked["samples"] != reseeded["samples"]
+
+
+def test_the_command(sft, dpo, files, tmp_path, capsys):
+    command = ["eval", "--model", dpo.path, "--baseline", sft.path, "--data", files / "new.jsonl", "--out", tmp_path]
+    command = [*map(str, command), "--judge", "tests.tiny:says_yes", "--max-new-tokens", "6", "--device", "cpu"]
+    capsys.readouterr()
+    assert main(command) == 0
+    assert capsys.readouterr().out.startswith("dpo is better than sft")
+    (model,) = json.loads((tmp_path / "report.json").read_text())["models"]
+    assert f"{model['win_rate']['value']:.1%}" in (tmp_path / "report.html").read_text()
+    assert main([*command, "--json"]) == 0
+    again = capsys.readouterr()
+    assert "finished already" in again.err
+    assert json.loads(again.out)["models"][0]["win_rate"] == model["win_rate"]
+    assert main([*command, "--seed", "1"]) == 1
+    assert "--overwrite" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({}, "Give one judge"),
+        ({"judge": says_yes, "chat_judge": "m"}, "Give one judge"),
+        ({"judge": says_yes, "baseline": None}, "Give --baseline"),
+        ({"baseline": None}, "writes text"),
+        ({"baseline": None, "tasks": "mmlu"}, "part of a comparison"),
+        ({"judge": says_yes, "system_prompt": "Be brief."}, "--tasks"),
+        ({"chat_judge": "m", "endpoint": "file:///judge"}, "http or https"),
+        ({"chat_judge": "m", "endpoint": "http://me:secret@127.0.0.1/v1"}, "no user or password"),
+    ],
+)
+def test_mistakes_are_named(evaluate, change, message):
+    with pytest.raises(UserError, match=message):
+        evaluate(**change)

@@ -1,0 +1,126 @@
+import json
+import subprocess
+import sys
+from collections import Counter
+from html.parser import HTMLParser
+
+import pytest
+
+from pipeline.data.group import assistant
+from pipeline.preferences.annotation.markup import message_view, to_html
+from pipeline.preferences.annotation.session import AnnotationSession, order_for
+from tests.preferences.examples import item, vote
+
+
+def submission(screen, **answer):
+    answer = {"key": "k", "seconds": 2} | answer
+    return {"action": "submit", "name": screen["name"], "item": screen["item"]["number"], "answer": answer}
+
+
+def test_a_repeated_submission_stores_one_judgment_of_the_item_it_names(store):
+    store.add([item("q"), item("r")])
+    desk = AnnotationSession(store)
+    request = submission(desk.handle({"action": "next", "name": "one"}), ranks=[1, 2])
+    assert desk.handle(request) == desk.handle(request)
+    assert [len(record.judgments) for record in store.records()] == [1, 0]
+
+
+def test_what_is_stored_is_what_stood_on_the_page(file_store):
+    file_store.configure(people_per_item=4)
+    file_store.add([item("q", "wxyz")])
+    desk, orders = AnnotationSession(file_store), set()
+    for name in ("one", "two", "three", "four"):
+        screen = desk.handle({"action": "next", "name": name})
+        page = [response["raw"] for response in screen["item"]["responses"]]
+        ranks = [{"w": 3, "x": 1, "y": 2, "z": 2}[text] for text in page]
+        desk.handle(submission(screen, ranks=ranks, flags=[[page.index("w"), "untrue"]]))
+        stored = next(file_store.records()).judgments[-1]
+        assert (["wxyz"[index] for index in stored.shown], stored.flags) == (page, [(0, "untrue")])
+        assert stored.comparisons == [(0, 1, 0), (0, 2, 0), (0, 3, 0), (1, 2, 1), (1, 3, 1), (2, 3, 0.5)]
+        given = desk.handle({"action": "back", "name": name})["given"]
+        assert (given["ranks"], given["flags"]) == (ranks, [[page.index("w"), "untrue"]])
+        orders.add(tuple(page))
+    assert len(orders) > 2
+
+
+def test_every_order_is_about_as_likely_for_one_person():
+    orders = Counter(tuple(order_for("one", item(f"q{index}", "abc"))) for index in range(600))
+    assert len(orders) == 6 and all(70 < count < 130 for count in orders.values())
+
+
+def test_the_page_is_blind(file_store):
+    file_store.configure(people_per_item=2)
+    secret = item("q", id="secret-id", origins=[{"model": "secret-model"}] * 2, collection="secret-trial")
+    file_store.submit(secret, vote("secret-person", 1, 2, comment="secret-comment", flags=[(0, "secret-flag")]))
+    screen = AnnotationSession(file_store).handle({"action": "next", "name": "one"})
+    assert screen["item"] and "secret" not in json.dumps(screen)
+
+
+def test_a_name_in_other_capitals_is_the_same_person(file_store):
+    file_store.configure(people_per_item=2)
+    file_store.submit(item("q"), vote("Rater One", 1, 2))
+    screen = AnnotationSession(file_store).handle({"action": "next", "name": " rater  ONE "})
+    assert (screen["name"], screen["done"], screen["item"]) == ("Rater One", 1, None)
+
+
+def test_requests_that_do_not_fit_store_nothing(file_store):
+    file_store.add([item("q"), item("r")])
+    desk = AnnotationSession(file_store)
+    screen = desk.handle({"action": "next", "name": "one"})
+    for request, words in (
+        (submission(screen, ranks=[1, 2]) | {"item": 2}, "not given to you"),
+        (submission(screen, ranks=[1]), "does not fit"),
+        (submission(screen, ranks=[1, 2], flags=[[5, "untrue"]]), "does not fit"),
+        (submission(screen, ranks=[1, 2], written="x" * 100_001), "limit of 100,000"),
+        ({"action": "export", "name": "one"}, "unexpected"),
+        ({"action": "next", "name": " "}, "Give a name"),
+        ({"action": "back", "name": "one", "item": 2}, "no earlier item"),
+    ):
+        assert words in desk.handle(request)["error"]
+    assert file_store.latest() == 2
+
+
+class Parsed(HTMLParser):
+    def __init__(self, html):
+        super().__init__()
+        self.tags, self.attributes, self.text = set(), set(), ""
+        self.feed(html)
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.add(tag)
+        self.attributes |= {name for name, _ in attributes}
+
+    def handle_data(self, data):
+        self.text += data
+
+
+@pytest.mark.parametrize(
+    ("text", "kept"),
+    [
+        ("<script>go()</script>", "<script>go()</script>"),
+        ("<!-- aside --> List<int> &lt;", "<!-- aside --> List<int> &lt;"),
+        ('![<b>cat](/cat.png "<i>")', "<b>cat /cat.png <i>"),
+        ("[here](/page) and on", "here (/page) and on"),
+        ("[note]: /page", "[note]: /page"),
+        ('```"><img>\n<img>\n```', "<img>"),
+        ("```html\n<img>\n```", "<img>"),
+        pytest.param("<img>" * 30_000, "<img>" * 30_000, id="long"),
+    ],
+)
+def test_text_stays_text(text, kept):
+    page = Parsed(to_html(text))
+    assert kept in page.text
+    assert page.tags <= {"p", "span", "pre", "code"} and page.attributes <= {"class", "dir"}
+
+
+def test_markdown_reasoning_and_tool_calls_are_shown():
+    call = {"function": {"name": "look", "arguments": {"for": "<b>"}}}
+    view = message_view(assistant("**a**\n\n- b\n\n|c|\n|-|") | {"tool_calls": [call], "reasoning_content": "hmm"})
+    page = Parsed(view["html"])
+    assert {"strong", "li", "table", "blockquote"} <= page.tags
+    assert all(part in shown for part in ("hmm", '"for": "<b>"') for shown in (page.text, view["raw"]))
+
+
+def test_the_widget_needs_no_torch():
+    code = "import sys, pipeline.preferences.widget; print(sorted({'torch', 'transformers'} & set(sys.modules)))"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "[]\n"
