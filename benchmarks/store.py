@@ -125,14 +125,14 @@ def latency(address: str, items: int, rounds: int = 300) -> dict[str, Any]:
         store.configure(people_per_item=PEOPLE_PER_ITEM)
         earlier = from_scores([1, 0])
         store.merge(Record(item(n), [Judgment("one", earlier)] if n < items // 2 else []) for n in range(items))
-        desk, times = AnnotationSession(store), []
+        session, times = AnnotationSession(store), []
         began = time.perf_counter()
-        screen = desk.handle({"action": "next", "name": "one"})
+        screen = session.handle({"action": "next", "name": "one"})
         first = time.perf_counter() - began
         for _ in range(rounds):
             answer = {"key": uuid4().hex, "seconds": 1, "ranks": [1, 2]}
             began = time.perf_counter()
-            screen = desk.handle(
+            screen = session.handle(
                 {"action": "submit", "name": "one", "item": screen["item"]["number"], "answer": answer}
             )
             times.append(time.perf_counter() - began)

@@ -37,7 +37,7 @@ class Span(NamedTuple):
 @dataclass(frozen=True)
 class Report:
     stage: str
-    census: DataStats
+    stats: DataStats
     columns: dict[str, str]  # a column's name in the file, and what it is read as
     objection: str | None
     example: list[list[Span]]
@@ -45,22 +45,24 @@ class Report:
     skipped_list: str | None = None
 
     def facts(self) -> list[tuple[str, str]]:
-        census, tokens = self.census, self.census.tokens
-        named = [theirs if theirs == ours else f"{theirs} (as {ours})" for theirs, ours in self.columns.items()]
-        facts = [
-            ("Shape", ", ".join(f"{name} ({count:,})" for name, count in census.shapes.items())),
-            ("Columns", ", ".join(named)),
-            ("Kept", f"{census.kept:,} of {census.rows:,} rows, as {census.use}"),
+        stats, tokens = self.stats, self.stats.tokens
+        named = [
+            in_file if in_file == read_as else f"{in_file} (as {read_as})" for in_file, read_as in self.columns.items()
         ]
-        for reason, count in sorted(census.skipped.items(), key=lambda item: -item[1]):
-            facts.append(("Skipped", f"{count:,} {reason} (first: {census.first_skipped[reason]})"))
+        facts = [
+            ("Shape", ", ".join(f"{name} ({count:,})" for name, count in stats.shapes.items())),
+            ("Columns", ", ".join(named)),
+            ("Kept", f"{stats.kept:,} of {stats.rows:,} rows, as {stats.use}"),
+        ]
+        for reason, count in sorted(stats.skipped.items(), key=lambda item: -item[1]):
+            facts.append(("Skipped", f"{count:,} {reason} (first: {stats.first_skipped[reason]})"))
         if self.skipped_list:
             facts.append(("Listed in", self.skipped_list))
-        if census.shortened:
-            facts.append(("Shortened", f"{census.shortened:,} keep only their latest turns"))
-        facts.append(("Duplicates", f"{census.duplicates:,}"))
-        if census.longer_wins is not None:
-            facts.append(("Length", f"the longer reply wins {census.longer_wins:.0%} of comparisons"))
+        if stats.shortened:
+            facts.append(("Shortened", f"{stats.shortened:,} keep only their latest turns"))
+        facts.append(("Duplicates", f"{stats.duplicates:,}"))
+        if stats.longer_wins is not None:
+            facts.append(("Length", f"the longer reply wins {stats.longer_wins:.0%} of comparisons"))
         if tokens:
             spread = f"median {tokens['median']:,}, 95% within {tokens['p95']:,}, longest {tokens['max']:,}"
             facts.append(("Tokens", f"{spread}; the limit is {self.max_length:,}"))
@@ -98,7 +100,7 @@ class Report:
         example = [[span._asdict() for span in sequence] for sequence in self.example]
         verdict = {"stage": self.stage, "accepted": self.objection is None, "objection": self.objection}
         details = {"read_as": self.columns, "max_length": self.max_length, "skipped_list": self.skipped_list}
-        return verdict | self.census.to_json() | details | {"example": example}
+        return verdict | self.stats.to_json() | details | {"example": example}
 
 
 def abridged(text: str) -> str:
@@ -115,25 +117,25 @@ def run(settings: CheckSettings) -> Report:
     sources = as_files(data, use)
     example: list[list[Span]] = []
     if settings.model is None:
-        census = DataStats(use)
-        for group, _ in census.select(read(sources), lambda _: None):
+        stats = DataStats(use)
+        for group, _ in stats.select(read(sources), lambda _: None):
             example = example or [[Span(outline(group), False)]]
-        return Report(stage, census, columns, census.objection(settings.max_skipped), example)
+        return Report(stage, stats, columns, stats.objection(settings.max_skipped), example)
 
     from pipeline.engine.source import locate
     from pipeline.tokenization.corpus import load_corpus
 
-    origin = locate(settings.model, settings.trust_remote_code)
-    if origin.form == "encoder":
+    model_source = locate(settings.model, settings.trust_remote_code)
+    if model_source.form == "encoder":
         stage = "reward" if (settings.stage, stage) == ("auto", "dpo") else stage
         if stage != "reward":
-            origin.require_generator()
-    chat, limit = origin.chat(settings.template), origin.length_limit(settings.max_length)
+            model_source.require_generator()
+    chat, limit = model_source.chat(settings.template), model_source.length_limit(settings.max_length)
     limit -= new_tokens(settings, limit) if stage == "ppo" else 0
     corpus = load_corpus(sources, chat, stage, limit, settings.keep_latest_turns)
     example = marked(chat, corpus[0], stage) if len(corpus) else []
-    listed = str(corpus.skipped) if corpus.census.skipped else None
-    return Report(stage, corpus.census, columns, corpus.census.objection(settings.max_skipped), example, limit, listed)
+    listed = str(corpus.skipped) if corpus.stats.skipped else None
+    return Report(stage, corpus.stats, columns, corpus.stats.objection(settings.max_skipped), example, limit, listed)
 
 
 def glance(sources: Sequence[Source]) -> tuple[Purpose, dict[str, str]]:
@@ -145,13 +147,17 @@ def glance(sources: Sequence[Source]) -> tuple[Purpose, dict[str, str]]:
         most = max([most, *(len(group.responses) for group in groups)])
         for group in groups[:1]:
             named = name_columns(tuple(group.columns), tuple(source.columns.items()))
-            columns |= {theirs: ours for ours, theirs in named.items() if shapes.known(ours) or ours in PROMPT_PARTS}
+            columns |= {
+                in_file: read_as
+                for read_as, in_file in named.items()
+                if shapes.known(read_as) or read_as in PROMPT_PARTS
+            }
     return "dpo" if most > 1 else "sft" if most else "ppo", columns
 
 
 def outline(group: Group) -> str:
     turns = [(message["role"], message) for message in group.prompt]
-    turns += [(f"response {n}", each.message) for n, each in enumerate(group.responses[:SHOWN_RESPONSES], 1)]
+    turns += [(f"response {n}", response.message) for n, response in enumerate(group.responses[:SHOWN_RESPONSES], 1)]
     return "\n".join(f"{name}: {message['content'] or message.get('tool_calls', '')}" for name, message in turns)
 
 

@@ -14,15 +14,15 @@ from pipeline.settings.data import ConvertSettings
 
 def run(settings: ConvertSettings) -> Iterator[Json]:
     use, write = WRITERS[settings.to]
-    census = DataStats(use)
+    stats = DataStats(use)
     left_out = 0
     # Rows wait on disk, so that a fault late in a file does not leave half a result that looks whole.
     with tempfile.TemporaryFile("w+") as spool:
-        for group, rows in census.select(read(as_files(settings.data, use)), write):
+        for group, rows in stats.select(read(as_files(settings.data, use)), write):
             spool.writelines(json.dumps(row) + "\n" for row in rows)
             left_out += len(group.comparisons) - len(rows) if settings.to == "pairs" else 0
-        census.require_enough(max_skipped=1)
-        say(census.summary())
+        stats.require_enough(max_skipped=1)
+        say(stats.summary())
         if left_out:
             say(f"{left_out:,} comparisons in those rows are ties or have an unfinished response: see --to groups.")
         spool.seek(0)

@@ -9,7 +9,7 @@ from pipeline.data.columns import PROMPT_PARTS
 from pipeline.data.group import Comparison, Group, Malformed, Message, Response, Unusable, assistant, from_scores, user
 from pipeline.data.values import blank, items, numeric, show, text
 
-Row = Mapping[str, Any]
+NamedCells = Mapping[str, Any]  # a row's values, by column name
 
 TURN = re.compile(r"(?:\A\s*|\n\n)(Human|Assistant): ?")
 
@@ -41,13 +41,13 @@ def conversation(value: Any) -> list[Message] | None:
     return transcript(value) if is_transcript(value) else None
 
 
-def prompt_turns(row: Row) -> list[Message] | None:
+def prompt_turns(row: NamedCells) -> list[Message] | None:
     turns = conversation(row.get("prompt"))
     # A transcript may end on the bare "Assistant:" cue.
     return turns[:-1] if turns and turns[-1]["role"] == "assistant" and Response(turns[-1]).empty else turns
 
 
-def question(row: Row) -> str:
+def question(row: NamedCells) -> str:
     """The prompt column, then the other columns that hold a part of the question which it does not repeat."""
     asked, given = text(row.get("prompt")), context(row.get("input"))
     others = [context(row[name]) for name in PROMPT_PARTS if name in row and not isinstance(row[name], dict)]
@@ -56,7 +56,7 @@ def question(row: Row) -> str:
     return "\n\n".join(part for part in parts if part.strip())
 
 
-def build(row: Row, turns: list[Message] | None, responses: Sequence[Response] = (), **fields: Any) -> Group:
+def build(row: NamedCells, turns: list[Message] | None, responses: Sequence[Response] = (), **fields: Any) -> Group:
     """A group whose prompt is `turns`, or else whatever the row's prompt columns hold."""
     prompt = values.unpacked(row.get("prompt"))
     if turns is None:
@@ -117,7 +117,7 @@ def responses(listed: Sequence[Any]) -> list[Response]:
     return [response(value) for value in listed]
 
 
-def alternatives(row: Row, cells: Sequence[Any]) -> tuple[list[Message] | None, list[Response]]:
+def alternatives(row: NamedCells, cells: Sequence[Any]) -> tuple[list[Message] | None, list[Response]]:
     """The prompt's turns, if there are any, and the responses, from cells that may each repeat the conversation."""
     sides = [conversation(cell) or [] for cell in cells]
     earlier = values.messages(row.get("messages")) or None

@@ -38,10 +38,14 @@ def name_columns(header: tuple[str, ...], mapping: tuple[tuple[str, str], ...] =
     """Our name for each column of a header, mapped to its name in the file."""
     mapped = dict(mapping)  # an empty name in it means that the column is not to be read
     free = {plain_name(name): name for name in header}
-    named = {ours: free.pop(plain_name(theirs)) for ours, theirs in mapping if theirs and plain_name(theirs) in free}
-    for ours, synonyms in SYNONYMS.items():
-        if ours not in mapped and (found := next((name for name in synonyms if name in free), None)):
-            named[ours] = free.pop(found)
+    named = {
+        standard_name: free.pop(plain_name(column_name))
+        for standard_name, column_name in mapping
+        if column_name and plain_name(column_name) in free
+    }
+    for standard_name, synonyms in SYNONYMS.items():
+        if standard_name not in mapped and (found := next((name for name in synonyms if name in free), None)):
+            named[standard_name] = free.pop(found)
     for name, original in free.items():
         if name in mapped or ("prompt" in mapped and name in PROMPT_PARTS):
             continue

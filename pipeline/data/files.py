@@ -18,7 +18,7 @@ from pipeline.data import limits
 from pipeline.data.values import CellError, Typed, depth, show
 from pipeline.errors import UserError, first_line, suggest
 
-Record = tuple[int, dict[str, Any]]
+NumberedRow = tuple[int, dict[str, Any]]  # the line on which a row starts, and its values by column name
 Cells = tuple[int, list[str]]
 # Rates a row of cells as a header: 0 if it marks no shape, else the number of columns that it names.
 HeaderRating = Callable[[Sequence[str]], int]
@@ -44,7 +44,7 @@ def malformed(path: Path | str, line: int, cause: object) -> UserError:
     return UserError(f"{path}, line {line}: {str(cause).rstrip('.')}.")
 
 
-def read_file(path: Path, rate: HeaderRating, sheet: str | None = None) -> Iterator[Record]:
+def read_file(path: Path, rate: HeaderRating, sheet: str | None = None) -> Iterator[NumberedRow]:
     try:
         match kind(path):
             case "json":
@@ -90,7 +90,7 @@ def lines(path: Path) -> Iterator[str]:
             yield line.lstrip("\ufeff")  # files joined with `cat` keep their byte order marks
 
 
-def read_prompts(path: Path, rate: HeaderRating) -> Iterator[Record]:
+def read_prompts(path: Path, rate: HeaderRating) -> Iterator[NumberedRow]:
     """One prompt a line, unless this is a table or JSON under a .txt name, which would make nonsense prompts."""
     opening = next((line.strip() for line in lines(path) if line.strip()), "")
     if re.match(r'(\[\s*)?\{\s*"[^"]+"\s*:|[\[{]$', opening):
@@ -141,7 +141,7 @@ class JsonStream:
             self.at += 1
         return found
 
-    def record(self) -> Record:
+    def record(self) -> NumberedRow:
         self.peek()
         value, end = self.decode()
         line = self.line
@@ -176,7 +176,7 @@ class JsonStream:
                 raise malformed(self.path, self.line, first_line(error)) from None
 
 
-def read_json(path: Path) -> Iterator[Record]:
+def read_json(path: Path) -> Iterator[NumberedRow]:
     """An array of rows or rows one after another, whatever the file's ending says."""
     with open_text(path) as file:
         stream = JsonStream(path, file)
@@ -222,7 +222,7 @@ def header_merits(rows: Sequence[list[str]], rate: HeaderRating) -> list[tuple[i
     return [(rating, 0 if rating else widths[len(rows[i])], -i, len(rows[i])) for i, rating in enumerate(ratings)]
 
 
-def read_table(path: Path, rate: HeaderRating) -> Iterator[Record]:
+def read_table(path: Path, rate: HeaderRating) -> Iterator[NumberedRow]:
     """The separator is the one that gives the best header."""
 
     def header(separator: str) -> tuple[tuple[int, ...], list[str]]:
@@ -240,7 +240,9 @@ def read_table(path: Path, rate: HeaderRating) -> Iterator[Record]:
     return under_header(path, split_cells(path, separator, spaced), rate)
 
 
-def under_header(path: Path, rows: Iterable[Cells], rate: HeaderRating, separated: bool = True) -> Iterator[Record]:
+def under_header(
+    path: Path, rows: Iterable[Cells], rate: HeaderRating, separated: bool = True
+) -> Iterator[NumberedRow]:
     filled = with_content(rows)
     opening = list(islice(filled, HEADER_SEARCH))
     if not opening:
@@ -263,7 +265,7 @@ def under_header(path: Path, rows: Iterable[Cells], rate: HeaderRating, separate
             yield line, {name: cell for name, cell in zip(names, padded, strict=False) if name}
 
 
-def read_workbook(path: Path, rate: HeaderRating, sheet: str | None) -> Iterator[Record]:
+def read_workbook(path: Path, rate: HeaderRating, sheet: str | None) -> Iterator[NumberedRow]:
     import openpyxl
 
     def rows(name: str) -> Iterator[Cells]:
@@ -309,7 +311,7 @@ def displayed(cell: Any) -> str:
     return "" if value is None else str(value).replace("_x000D_", "").replace("\r\n", "\n")
 
 
-def read_parquet(path: Path) -> Iterator[Record]:
+def read_parquet(path: Path) -> Iterator[NumberedRow]:
     from pipeline.data import arrow  # slow to import
 
     with open_binary(path) as file:

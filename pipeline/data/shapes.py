@@ -9,7 +9,7 @@ from typing import Any
 
 from pipeline.data import values
 from pipeline.data.assembly import (
-    Row,
+    NamedCells,
     alternatives,
     build,
     is_transcript,
@@ -27,25 +27,25 @@ TIES = ("tie", "tied", "draw", "equal", "both", "same")
 BAD_TIES = ("tie_bothbad", "tie_both_bad", "both_bad", "all_bad", "neither")
 
 
-def judged_bad(row: Row) -> bool:
+def judged_bad(row: NamedCells) -> bool:
     """In the unpaired preferences of TRL and LLaMA-Factory, a false label marks a response as one to avoid."""
     label = row.get("label", row.get("kto_tag"))
     return str(label).strip().lower() == "false" or values.truth(row.get("all_bad"))
 
 
-def from_turns(row: Row, turns: list[Message]) -> Group:
+def from_turns(row: NamedCells, turns: list[Message]) -> Group:
     if turns and turns[-1]["role"] == "assistant":
         return build(row, turns[:-1], [Response(turns[-1])], all_bad=judged_bad(row))
     listed = [response(values.unpacked(row["response"]))] if "response" in row else []
     return build(row, turns, listed, all_bad=judged_bad(row))
 
 
-def read_prompt(row: Row) -> Iterator[Group]:
+def read_prompt(row: NamedCells) -> Iterator[Group]:
     turns = prompt_turns(row)
     yield from_turns(row, turns) if turns else build(row, None)
 
 
-def read_instruction(row: Row) -> Iterator[Group]:
+def read_instruction(row: NamedCells) -> Iterator[Group]:
     said = values.unpacked(row["response"])
     if isinstance(said, list) and len(said) > 1 and isinstance(said[0], dict):
         without_response = {name: value for name, value in row.items() if name != "response"}
@@ -54,14 +54,14 @@ def read_instruction(row: Row) -> Iterator[Group]:
         yield build(row, None, [response(said)], all_bad=judged_bad(row))
 
 
-def read_messages(row: Row) -> Iterator[Group]:
+def read_messages(row: NamedCells) -> Iterator[Group]:
     if blank(row["messages"]) and "prompt" in row:  # a table that joins sets of two shapes
         yield from read_instruction(row) if "response" in row else read_prompt(row)
     else:
         yield from_turns(row, values.messages(row["messages"]))
 
 
-def read_pair(row: Row) -> Iterator[Group]:
+def read_pair(row: NamedCells) -> Iterator[Group]:
     sides = [row["chosen"], row["rejected"]]
     scores = [numeric(row.get(name)) for name in ("score_chosen", "score_rejected")]
     votes = [Comparison(0, 1, 0.5 if scores[0] is not None and scores[0] == scores[1] else 1.0)]
@@ -83,7 +83,7 @@ def common_opening(first: str, second: str) -> str:
     return ""
 
 
-def read_numbered(row: Row) -> Iterator[Group]:
+def read_numbered(row: NamedCells) -> Iterator[Group]:
     """One column for each response. A row with a column of winners for each annotator gives a group for each vote."""
     voters = [name for name in row if VOTER.fullmatch(name) and not blank(row[name])]
     if not voters or any(name.startswith(("winner", "rank_", "score_")) for name in row):
@@ -95,7 +95,7 @@ def read_numbered(row: Row) -> Iterator[Group]:
         yield numbered_group({**row, "annotator": name, "winner": "tie" if tied else row[name]})
 
 
-def numbered_group(row: Row) -> Group:
+def numbered_group(row: NamedCells) -> Group:
     """The votes are a winner, or a rank or score column for each response."""
     names = labels(row)
     turns, listed = alternatives(row, [row[f"response_{name}"] for name in names])
@@ -123,7 +123,7 @@ def winner(verdict: str, names: list[str], written: Any) -> int:
     return names.index(label) if label in names else sides[label]
 
 
-def read_group(row: Row) -> Iterator[Group]:
+def read_group(row: NamedCells) -> Iterator[Group]:
     listed = items(row["responses"])
     parsed = responses(listed)
     given = [name for name in ("ranks", "scores", "comparisons") if not blank(row.get(name))]
@@ -134,12 +134,12 @@ def read_group(row: Row) -> Iterator[Group]:
     elif given:
         votes = ranking(items(row[given[0]]), len(listed), lowest_wins=given == ["ranks"])
     else:
-        votes = from_scores([own_score(value) if isinstance(value, dict) else None for value in listed])
+        votes = from_scores([embedded_score(value) if isinstance(value, dict) else None for value in listed])
     turns = values.messages(row.get("messages")) or None
     yield build(row, turns, parsed, comparisons=votes, all_bad=values.truth(row.get("all_bad")))
 
 
-def own_score(entry: Row) -> float | None:
+def embedded_score(entry: NamedCells) -> float | None:
     """A score inside a response. UltraFeedback's mean of aspect ratings is sounder than its overall score."""
     aspects = entry["annotations"].values() if isinstance(entry.get("annotations"), dict) else ()
     ratings = [numeric(aspect.get("Rating")) for aspect in aspects if isinstance(aspect, dict)]
@@ -164,7 +164,7 @@ def comparison(value: Any, count: int) -> Comparison:
     )
 
 
-def read_label_studio(row: Row) -> Iterator[Group]:
+def read_label_studio(row: NamedCells) -> Iterator[Group]:
     """One group for each vote. `data` has been spread into the row's own columns."""
     if len(labels(row)) != 2:
         raise Malformed("the task's data needs two responses. Name them with response_a=COLUMN,response_b=COLUMN")
@@ -188,10 +188,10 @@ def voter(value: Any) -> Any:
 class Shape:
     name: str
     columns: frozenset[str]
-    read: Callable[[Row], Iterable[Group | Unusable]]
+    read: Callable[[NamedCells], Iterable[Group | Unusable]]
 
 
-def shape(name: str, columns: str, read: Callable[[Row], Iterable[Group | Unusable]]) -> Shape:
+def shape(name: str, columns: str, read: Callable[[NamedCells], Iterable[Group | Unusable]]) -> Shape:
     return Shape(name, frozenset(columns.split()), read)
 
 

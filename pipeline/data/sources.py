@@ -85,7 +85,7 @@ class Part:
     """One file or one split of a data set."""
 
     name: str
-    records: Callable[[], Iterator[files.Record]]
+    records: Callable[[], Iterator[files.NumberedRow]]
     content: Callable[[], str]
 
 
@@ -197,7 +197,7 @@ def pick_split(source: Source, loaded: Any) -> Any:
 def dataset_part(source: Source, dataset: Any) -> Part:
     from pipeline.data import arrow
 
-    def records() -> Iterator[files.Record]:
+    def records() -> Iterator[files.NumberedRow]:
         # A class label is stored as its position in a list of names, and `winner` needs the name.
         classes = {column: kind.names for column, kind in dataset.features.items() if hasattr(kind, "names")}
         for line, row in arrow.read_batches(source.path, dataset.with_format("arrow").iter(arrow.BATCH)):

@@ -67,7 +67,9 @@ class DataStats:
                     continue
                 messages = [response.message for response in group.responses]
                 hashes.append(hash(repr((group.prompt, group.tools, messages, group.comparisons, group.annotator))))
-                if (wins := agreement([len(each.text) for each in group.responses], group.comparisons)) is not None:
+                if (
+                    wins := agreement([len(response.text) for response in group.responses], group.comparisons)
+                ) is not None:
                     longer.append(wins)
                 yield group, prepared
         self.duplicates = len(hashes) - len(np.unique(hashes))

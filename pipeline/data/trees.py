@@ -4,24 +4,24 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from pipeline.data import limits, values
-from pipeline.data.assembly import Row, build, ranking, responses
-from pipeline.data.files import Record, malformed
+from pipeline.data.assembly import NamedCells, build, ranking, responses
+from pipeline.data.files import NumberedRow, malformed
 from pipeline.data.group import Group, Malformed, Message, Unusable
 from pipeline.data.values import items, record
 
 FLAT_COLUMNS = ("message_id", "parent_id", "role", "text", "rank", "deleted", "review_result")
 
 
-def withdrawn(node: Row) -> bool:
+def withdrawn(node: NamedCells) -> bool:
     return bool(node.get("deleted")) or node.get("review_result") is False
 
 
-def read_tree(row: Row) -> Iterator[Group | Unusable]:
+def read_tree(row: NamedCells) -> Iterator[Group | Unusable]:
     """One group for each answered message of a tree."""
     root = record(row["prompt"])
     if withdrawn(root):
         raise Unusable("deleted or rejected in review")
-    pending: list[tuple[list[Message], Row]] = [([], root)]
+    pending: list[tuple[list[Message], NamedCells]] = [([], root)]
     while pending:
         before, node = pending.pop()
         if len(before) >= limits.MESSAGES:
@@ -40,7 +40,7 @@ def read_tree(row: Row) -> Iterator[Group | Unusable]:
             yield reason
 
 
-def grow_trees(file: str, flat: Sequence[Record]) -> list[Record]:
+def grow_trees(file: str, flat: Sequence[NumberedRow]) -> list[NumberedRow]:
     """Link OpenAssistant's flat messages, which come in any order, and return those with no parent in the file."""
     replies = defaultdict(list)
     seen = set()

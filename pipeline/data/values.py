@@ -124,7 +124,7 @@ def python_literal(spelt: str) -> Any:
 def depth(value: Any) -> int:
     levels, level = 0, [value]
     while level := [
-        each.values() if isinstance(each, dict) else each for each in level if isinstance(each, list | dict)
+        node.values() if isinstance(node, dict) else node for node in level if isinstance(node, list | dict)
     ]:
         levels, level = levels + 1, list(chain.from_iterable(level))
     return levels
@@ -183,22 +183,24 @@ def message(turn: Any) -> Message:
     if not isinstance(turn, dict):
         raise Malformed(f"expected a message with a role and content, found {show(turn)}")
     fields = {str(name).strip().lower(): value for name, value in turn.items() if value is not None}
-    speaker = text(fields.get("role", fields.get("from"))).strip().lower()
-    if speaker not in ROLES:
-        raise Malformed(f"a message has the role {show(speaker)}. Use system, user, assistant or tool")
+    role = text(fields.get("role", fields.get("from"))).strip().lower()
+    if role not in ROLES:
+        raise Malformed(f"a message has the role {show(role)}. Use system, user, assistant or tool")
     said = next((fields[name] for name in CONTENT_FIELDS if name in fields), None)
-    result: Message = {"role": ROLES[speaker], "content": content(said)}
+    result: Message = {"role": ROLES[role], "content": content(said)}
     calls = items(fields.get("tool_calls"))
     if "function_call" in fields:
         calls = [fields["function_call"]]
-    if speaker == "function_call":
+    if role == "function_call":
         called, result["content"] = structure(result["content"]), ""
         calls = called if isinstance(called, list) else [called]
     if calls:
         result["tool_calls"] = [tool_call(record(call)) for call in calls]
     if not blank(fields.get("weight")):
         result["weight"] = int(numeric(fields["weight"]) != 0)
-    return result | {ours: text(fields[name]) for name, ours in TEXT_FIELDS.items() if not blank(fields.get(name))}
+    return result | {
+        standard_name: text(fields[name]) for name, standard_name in TEXT_FIELDS.items() if not blank(fields.get(name))
+    }
 
 
 def content(value: Any) -> str:

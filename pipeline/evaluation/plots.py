@@ -79,12 +79,14 @@ def scores(model: Json) -> dict[str, float]:
     return {name: mean for name, mean in named.items() if mean is not None}
 
 
-def frontier(everyone: list[Json], name: str, axes: Axes) -> None:
-    for index, model in enumerate(everyone):
+def frontier(with_baseline: list[Json], name: str, axes: Axes) -> None:
+    for index, model in enumerate(with_baseline):
         if model["kl"] is not None and name in scores(model):
-            point, own = (model["kl"], scores(model)[name]), colour(index - 1) if index else INK
-            axes.plot(*point, "o", color=own)
-            axes.annotate(brief(model["name"]), point, (0, 6), textcoords="offset points", ha="center", color=own)
+            point, model_colour = (model["kl"], scores(model)[name]), colour(index - 1) if index else INK
+            axes.plot(*point, "o", color=model_colour)
+            axes.annotate(
+                brief(model["name"]), point, (0, 6), textcoords="offset points", ha="center", color=model_colour
+            )
     axes.margins(0.18)
     axes.set(xlabel="KL from the baseline (nats)", ylabel=brief(name))
 
@@ -96,10 +98,10 @@ def path(rows: list[Json], axes: Axes) -> None:
     axes.set(xlabel="KL from the reference (nats)", ylabel="training reward")
 
 
-def lengths(everyone: list[Json], axes: Axes) -> None:
-    longest = max(max(model["lengths"]) for model in everyone)
+def lengths(with_baseline: list[Json], axes: Axes) -> None:
+    longest = max(max(model["lengths"]) for model in with_baseline)
     edges = np.arange(0.5, longest + (width := longest // 16 + 1) + 0.5, width).tolist()
-    for index, model in enumerate(everyone):
+    for index, model in enumerate(with_baseline):
         axes.hist(
             model["lengths"],
             edges,
@@ -131,11 +133,11 @@ def behaviour(report: Json) -> Iterator[Plot]:
     if report["kind"] == "reward":
         yield plot("A larger dot holds more votes", partial(calibration, report["models"]))
         return
-    everyone = [report["baseline"], *report["models"]]
+    with_baseline = [report["baseline"], *report["models"]]
     if name := next((name for model in report["models"] if model["kl"] is not None for name in scores(model)), None):
-        yield plot("Reward against KL, on held-out prompts", partial(frontier, everyone, name))
+        yield plot("Reward against KL, on held-out prompts", partial(frontier, with_baseline, name))
     for step in report["lineage"]:
         rows = [row for row in step["curves"] if row.get("reward") is not None and row.get("kl") is not None]
         if step["stage"] == "ppo" and rows:
             yield plot(f"Reward against KL, while {step['name']} trained", partial(path, rows))
-    yield plot("Lengths", partial(lengths, everyone))
+    yield plot("Lengths", partial(lengths, with_baseline))

@@ -76,22 +76,24 @@ def balanced(wins: np.ndarray, gaps: np.ndarray) -> Estimate | None:
         return None
     value, centre, influence, padding = 0.0, 0.0, np.zeros(len(wins)), 0.0
     for side in (gaps >= 0, gaps <= 0):
-        own = weights * side / (weights @ side)
-        mean, size = float(own @ wins), 1 / float(own @ own)
+        side_weights = weights * side / (weights @ side)
+        mean, size = float(side_weights @ wins), 1 / float(side_weights @ side_weights)
         middle = (size * mean + 1) / (size + 2)  # each side gains a win and a loss, as in Agresti and Caffo's interval
         value, centre = value + mean / 2, centre + middle / 2
-        influence += own * size / (size + 2) * (wins - middle) / 2
+        influence += side_weights * size / (size + 2) * (wins - middle) / 2
         padding += (middle**2 + (1 - middle) ** 2) / (size + 2) ** 2 / 4
     return around(min(1.0, value), centre, Z * math.sqrt(influence @ influence + padding), len(wins))
 
 
-def length_controlled(shares: Sequence[float], ours: Sequence[float], theirs: Sequence[float]) -> Estimate | None:
+def length_controlled(
+    shares: Sequence[float], model_lengths: Sequence[float], baseline_lengths: Sequence[float]
+) -> Estimate | None:
     """The win rate if the model were as often shorter as longer, and by the same amounts.
 
     Whatever a judge gives for length then cancels, with no model of the judge. None if too few pairs show the model
     on its rarer side, since nothing then tells a better answer from a longer one.
     """
-    wins, gaps = np.asarray(shares, float), np.log1p(ours) - np.log1p(theirs)
+    wins, gaps = np.asarray(shares, float), np.log1p(model_lengths) - np.log1p(baseline_lengths)
     # Equal answers keep their share of the prompts. Weighted as pairs of equal length, they would drown the rest.
     contested = (gaps != 0) | (wins != 0.5)
     if not gaps.any():
@@ -111,9 +113,9 @@ def calibration(confidences: Sequence[float], hits: Sequence[float]) -> tuple[fl
     said, right = np.asarray(confidences), np.asarray(hits)
     bins = np.digitize(said, [0.6, 0.7, 0.8, 0.9])
     rows = [
-        {"confidence": float(said[own].mean()), "accuracy": float(right[own].mean()), "count": int(own.sum())}
-        for own in (bins == index for index in range(5))
-        if own.any()
+        {"confidence": float(said[in_bin].mean()), "accuracy": float(right[in_bin].mean()), "count": int(in_bin.sum())}
+        for in_bin in (bins == index for index in range(5))
+        if in_bin.any()
     ]
     return sum(row["count"] * abs(row["confidence"] - row["accuracy"]) for row in rows) / len(said), rows
 

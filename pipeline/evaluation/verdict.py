@@ -103,19 +103,23 @@ def figure_table(report: Json) -> list[list[str]]:
         if agreement := report["annotator_agreement"]:
             rows.append([f"Two annotators agree ({prompts(agreement['count'])})", *[spread(agreement)] * len(models)])
         return [["", *(model["name"] for model in models)], *rows]
-    everyone = [report["baseline"], *models]
-    rows = [["Wins / ties / losses", "-", *(f"{each['wins']} / {each['ties']} / {each['losses']}" for each in models)]]
+    with_baseline = [report["baseline"], *models]
+    rows = [
+        ["Wins / ties / losses", "-", *(f"{model['wins']} / {model['ties']} / {model['losses']}" for model in models)]
+    ]
     rows += [
-        [label, *(figure(each[key], form) for each in everyone)]
+        [label, *(figure(model[key], form) for model in with_baseline)]
         for key, (label, form) in FIGURES.items()
-        if any(each[key] is not None for each in models)
+        if any(model[key] is not None for model in models)
     ]
     rows += [
-        [f"Mean {name}", *(figure(each["measures"][name], ".3f") for each in everyone)]
-        for name in everyone[0]["measures"]
+        [f"Mean {name}", *(figure(model["measures"][name], ".3f") for model in with_baseline)]
+        for name in with_baseline[0]["measures"]
     ]
-    rows += [[name, *(benchmark(each["tasks"].get(name)) for each in everyone)] for name in everyone[0]["tasks"]]
-    return [["", f"{everyone[0]['name']} (baseline)", *(each["name"] for each in models)], *rows]
+    rows += [
+        [name, *(benchmark(model["tasks"].get(name)) for model in with_baseline)] for name in with_baseline[0]["tasks"]
+    ]
+    return [["", f"{with_baseline[0]['name']} (baseline)", *(model["name"] for model in models)], *rows]
 
 
 def aligned(rows: Sequence[Sequence[str]]) -> list[str]:
@@ -126,8 +130,8 @@ def aligned(rows: Sequence[Sequence[str]]) -> list[str]:
 def summary(report: Json) -> list[str]:
     """The report for a terminal: the verdicts, the figures, and a clear win of the last model."""
     lines = []
-    for each in report["models"]:
-        lines += [each["headline"], *(f"  {note}" for note in (*each["notes"], *each["cautions"]))]
+    for model in report["models"]:
+        lines += [model["headline"], *(f"  {note}" for note in (*model["notes"], *model["cautions"]))]
     lines += ["", *aligned(figure_table(report)), ""]
     last = report["models"][-1]
     for pair in last.get("best", [])[:2]:

@@ -39,8 +39,10 @@ def users_code(what: str) -> Iterator[None]:
             yield
     except Exception as error:
         frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename != __file__]
-        own = [frame for frame in frames if not frame.filename.startswith(("<frozen", sys.prefix, sys.base_prefix))]
-        place = f" ({own[-1].filename}, line {own[-1].lineno})" if own else ""
+        user_frames = [
+            frame for frame in frames if not frame.filename.startswith(("<frozen", sys.prefix, sys.base_prefix))
+        ]
+        place = f" ({user_frames[-1].filename}, line {user_frames[-1].lineno})" if user_frames else ""
         raise UserError(f"{what}: {type(error).__name__}: {first_line(error)}{place}.") from error
 
 

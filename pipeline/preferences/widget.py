@@ -20,10 +20,10 @@ class RankingWidget(anywidget.AnyWidget):
     _css = (PAGE / "widget.css").read_text("utf-8")
 
     def __init__(self, store: str | os.PathLike[str]) -> None:
-        desk = AnnotationSession(Store(store, "write"))
+        session = AnnotationSession(Store(store, "write"))
         super().__init__()
 
         def reply(_: Any, message: dict[str, Any], __: Any) -> None:
-            self.send({"id": message.get("id")} | desk.handle(message))
+            self.send({"id": message.get("id")} | session.handle(message))
 
         self.on_msg(reply)

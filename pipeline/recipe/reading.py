@@ -60,20 +60,20 @@ def change(sections: dict[str, list[dict[str, Any]]], assignment: str) -> None:
         values[key.replace("-", "_")] = value
 
 
-def resolve(value: Any, aliases: Aliases, earlier: dict[str, Stage], everyone: Container[str]) -> Any:
+def resolve(value: Any, aliases: Aliases, earlier: dict[str, Stage], stage_names: Container[str]) -> Any:
     """An earlier stage's name stands for its result, with any options after it."""
-    again = partial(resolve, aliases=aliases, earlier=earlier, everyone=everyone)
+    resolve_part = partial(resolve, aliases=aliases, earlier=earlier, stage_names=stage_names)
     if isinstance(value, list):
-        return [result for each in value for result in as_list(again(each))]
+        return [result for element in value for result in as_list(resolve_part(element))]
     if isinstance(value, dict) and "path" in value:
-        return [value | {"path": path} for path in as_list(again(value["path"]))]
+        return [value | {"path": path} for path in as_list(resolve_part(value["path"]))]
     name, comma, options = value.partition(",") if isinstance(value, str) else ("", "", "")
     if name in aliases:
-        results = [again(f"{each}{comma}{options}", aliases={}) for each in aliases[name]]
+        results = [resolve_part(f"{stage_name}{comma}{options}", aliases={}) for stage_name in aliases[name]]
         return results if name.endswith("*") else results[0]
     if name in earlier and earlier[name].result:
         return f"{earlier[name].result}{comma}{options}"
-    if name in everyone and not os.path.exists(name):
+    if name in stage_names and not os.path.exists(name):
         raise UserError(
             f"'{name}' is not an earlier stage that makes a model or a store. Put it first, or name another."
         )
@@ -114,15 +114,19 @@ def read_recipe(settings: RunSettings) -> Recipe:
         merged = {key: value for key, value in (defaults | shared).items() if key in fields} | values
         with about(name):
             merged = numbered(merged, entry.round)
-            others = sections.keys() - SECTIONS
-            merged |= {key: resolve(merged[key], entry.aliases, stages, others) for key in REFERENCES if key in merged}
-            own: Any = parse(command.settings, merged)
-            if "out" in fields and any(getattr(each.settings, "out", None) == own.out for each in stages.values()):
-                raise UserError(f"an earlier stage writes to {own.out} too. Give each stage its own folder.")
-            if entry.round > 1 and kind == "sample" and stages[f"{entry.written}-1"].result == own.store:
+            stage_names = sections.keys() - SECTIONS
+            merged |= {
+                key: resolve(merged[key], entry.aliases, stages, stage_names) for key in REFERENCES if key in merged
+            }
+            stage_settings: Any = parse(command.settings, merged)
+            if "out" in fields and any(
+                getattr(stage.settings, "out", None) == stage_settings.out for stage in stages.values()
+            ):
+                raise UserError(f"an earlier stage writes to {stage_settings.out} too. Give each stage its own folder.")
+            if entry.round > 1 and kind == "sample" and stages[f"{entry.written}-1"].result == stage_settings.store:
                 raise UserError("its votes would change the first round's data. Put {round} in the store's name.")
-        result = None if kind == "eval" else str(own.out if "out" in fields else own.store)
-        stages[name] = Stage(name, command, own, result, entry.round)
+        result = None if kind == "eval" else str(stage_settings.out if "out" in fields else stage_settings.store)
+        stages[name] = Stage(name, command, stage_settings, result, entry.round)
     return Recipe(list(stages.values()), launch)
 
 

@@ -57,10 +57,11 @@ def rounds(block: dict[str, Any], aliases: Aliases) -> list[Entry]:
     aliases[CURRENT] = aliases.get(start, [start])
     for round in range(1, count + 1):
         for place, item in enumerate(items(block["stages"], "A block of rounds"), 1):
-            found.append(own := entry(item, place, round, aliases))
-            aliases[own.written] = [own.name]
-            aliases[f"{own.written}-*"] = [*aliases.get(f"{own.written}-*", []), own.name]
-        if not (policies := [own.name for own in found if own.values["stage"] in ("sft", "dpo", "ppo")]):
+            stage = entry(item, place, round, aliases)
+            found.append(stage)
+            aliases[stage.written] = [stage.name]
+            aliases[f"{stage.written}-*"] = [*aliases.get(f"{stage.written}-*", []), stage.name]
+        if not (policies := [stage.name for stage in found if stage.values["stage"] in ("sft", "dpo", "ppo")]):
             raise UserError("A round needs an sft, dpo or ppo stage, whose result is the next round's `current`.")
         aliases[CURRENT] = policies[-1:]
     return found
@@ -72,7 +73,7 @@ def entries(listed: Any) -> list[Entry]:
     for place, item in enumerate(items(listed, "A recipe"), 1):
         found += rounds(item, aliases) if "rounds" in item else [entry(item, place, 0, aliases)]
     taken: set[str] = set()
-    for name in [own.name for own in found] + [own.written for own in found if own.round == 1]:
+    for name in [stage.name for stage in found] + [stage.written for stage in found if stage.round == 1]:
         if name.casefold() in taken:
             raise UserError(f"Two stages are named '{name}'. Give each a `name` of its own.")
         taken.add(name.casefold())
@@ -81,7 +82,7 @@ def entries(listed: Any) -> list[Entry]:
 
 def numbered(value: Any, round: int) -> Any:
     if isinstance(value, list):
-        return [numbered(each, round) for each in value]
+        return [numbered(element, round) for element in value]
     if isinstance(value, dict):
-        return {key: numbered(each, round) for key, each in value.items()}
+        return {key: numbered(element, round) for key, element in value.items()}
     return value.replace("{round}", str(round)) if isinstance(value, str) and round else value

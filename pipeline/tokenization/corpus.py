@@ -42,7 +42,7 @@ SCHEMA = pa.schema(
 )
 UNMERGED = ("sft", "text")  # for the other purposes, rows with one prompt become one example
 SKIPPED = "skipped.jsonl"
-FILES = ("examples.arrow", "census.json", SKIPPED)
+FILES = ("examples.arrow", "stats.json", SKIPPED)
 # No token is this long on average, so longer text is too long without being tokenised.
 CHARACTERS_PER_TOKEN = 100
 
@@ -56,7 +56,7 @@ class Corpus:
     starts: np.ndarray
     ends: np.ndarray
     keys: np.ndarray  # each example's split key
-    census: DataStats
+    stats: DataStats
     skipped: Path
 
     def __len__(self) -> int:
@@ -84,7 +84,12 @@ def merge(examples: Sequence[Example]) -> Example:
         responses += example.responses
         characters += example.characters
     kept, comparisons = pool([tuple(response) for response in responses], votes)
-    unsound = {tuple(own) for each in examples for own, ok in zip(each.responses, each.sound, strict=True) if not ok}
+    unsound = {
+        tuple(response)
+        for example in examples
+        for response, ok in zip(example.responses, example.sound, strict=True)
+        if not ok
+    }
     sound = [tuple(responses[i]) not in unsound for i in kept]
     return Example(
         examples[0].prompt, [responses[i] for i in kept], comparisons, (), [characters[i] for i in kept], sound=sound
@@ -135,8 +140,8 @@ def load_corpus(sources: Sequence[Source], chat: Chat, purpose: Purpose, limit: 
     order, starts = gather(table, purpose)
     ends = np.append(starts[1:], len(order))[: len(starts)]
     keys = table["key"].to_numpy()[order[starts]]
-    census = DataStats(**json.loads((folder / "census.json").read_text()))
-    return Corpus(table, order, starts, ends, keys, census, folder / SKIPPED).select(np.argsort(order[starts]))
+    stats = DataStats(**json.loads((folder / "stats.json").read_text()))
+    return Corpus(table, order, starts, ends, keys, stats, folder / SKIPPED).select(np.argsort(order[starts]))
 
 
 def gather(table: pa.Table, purpose: Purpose) -> tuple[np.ndarray, np.ndarray]:
@@ -166,14 +171,14 @@ def size(message: Message) -> int:
 
 
 def write(folder: Path, sources: Sequence[Source], chat: Chat, purpose: Purpose, limit: int, shorten: bool) -> None:
-    encode, census = BUILDERS[purpose], DataStats(USE_FOR[purpose])
+    encode, stats = BUILDERS[purpose], DataStats(USE_FOR[purpose])
     lengths = array("q")
 
     def measure(group: Group) -> tuple[list[Example], int]:
-        said = len(str(group.tools)) + sum(map(size, group.prompt))
-        said += max((size(response.message) for response in group.responses), default=0)
-        if said > CHARACTERS_PER_TOKEN * max(limit, 10_000):
-            return [], max(limit + 1, said // CHARACTERS_PER_TOKEN)
+        characters = len(str(group.tools)) + sum(map(size, group.prompt))
+        characters += max((size(response.message) for response in group.responses), default=0)
+        if characters > CHARACTERS_PER_TOKEN * max(limit, 10_000):
+            return [], max(limit + 1, characters // CHARACTERS_PER_TOKEN)
         return encode(chat, group, limit)
 
     def prepare(group: Group) -> list[dict[str, Any]]:
@@ -184,17 +189,19 @@ def write(folder: Path, sources: Sequence[Source], chat: Chat, purpose: Purpose,
             if not shorten or not (shorter := latest_turns(group, lambda part: measure(part)[1] <= limit)):
                 raise Unusable(TOO_LONG)
             group, examples = shorter, measure(shorter)[0]
-            census.shortened += 1
-        if chat.unknown and any(4 * own.count(chat.unknown) > len(own) for each in examples for own in each.sequences):
+            stats.shortened += 1
+        if chat.unknown and any(
+            4 * tokens.count(chat.unknown) > len(tokens) for example in examples for tokens in example.sequences
+        ):
             raise Unusable("text that the model cannot read")
         identity = 0 if purpose in UNMERGED else number(key, group.prompt, group.tools)
         return [to_row(key, identity, example) for example in examples]
 
     with (folder / SKIPPED).open("w") as log, pa.ipc.new_file(str(folder / "examples.arrow"), SCHEMA) as writer:
-        rows = (row for _, prepared in census.select(read(sources), prepare, log) for row in prepared)
+        rows = (row for _, prepared in stats.select(read(sources), prepare, log) for row in prepared)
         while batch := list(islice(rows, 1000)):
             writer.write_batch(pa.RecordBatch.from_pylist(batch, SCHEMA))
     if lengths:
         median, high = np.percentile(lengths, [50, 95], method="higher")
-        census.tokens = {"median": int(median), "p95": int(high), "max": max(lengths), "total": sum(lengths)}
-    (folder / "census.json").write_text(json.dumps(vars(census)))
+        stats.tokens = {"median": int(median), "p95": int(high), "max": max(lengths), "total": sum(lengths)}
+    (folder / "stats.json").write_text(json.dumps(vars(stats)))

@@ -85,7 +85,7 @@ def text_pieces(chat: Chat, tokens: list[int], limit: int) -> list[Example]:
     """Text outside any template, as something to continue and its continuation. An encoder reads the first half."""
     pieces = [tokens[at : at + limit - 1] for at in range(0, len(tokens), limit - 1)]
     if chat.has_two_parts:
-        return [Example([*own[: len(own) // 2], chat.end_of_turn], [own[len(own) // 2 :]]) for own in pieces]
+        return [Example([*piece[: len(piece) // 2], chat.end_of_turn], [piece[len(piece) // 2 :]]) for piece in pieces]
     starts = chat.tokenizer.bos_token_id, chat.tokenizer.eos_token_id, chat.end_of_turn
     return [Example([next(token for token in starts if token is not None)], [piece]) for piece in pieces]
 

@@ -128,7 +128,7 @@ def test_a_tree_trains_no_losing_reply_and_is_not_refused_where_it_does_not_bran
     conversations = [row["messages"] for row in convert_data(path, to="messages")]
     assert conversations == [[Q, A], [Q, B | {"weight": 0}, user("more"), assistant("c")]]
     report = check_data(path, stage="dpo")
-    assert (report.census.rows, report.census.kept, report.objection) == (2, 1, None)
+    assert (report.stats.rows, report.stats.kept, report.objection) == (2, 1, None)
 
 
 def label_studio(choice, **fields):
@@ -157,8 +157,8 @@ def label_studio(choice, **fields):
 )
 def test_an_unusable_row_is_skipped_with_its_reason(stage, row, reason, file):
     path = file(row, {"prompt": "q", "chosen": "a", "rejected": "b"})
-    census = check_data(path, stage=stage).census
-    assert (census.kept, census.first_skipped) == (1, {reason: f"{path}, line 1"})
+    stats = check_data(path, stage=stage).stats
+    assert (stats.kept, stats.first_skipped) == (1, {reason: f"{path}, line 1"})
 
 
 @pytest.mark.parametrize(

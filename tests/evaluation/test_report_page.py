@@ -38,7 +38,7 @@ def test_the_page_stands_alone_fits_any_window_and_keeps_text_text(browser, tmp_
         tab.emulate_media(color_scheme=scheme)
         assert tab.evaluate("document.documentElement.scrollWidth") <= width
         assert tab.evaluate("getComputedStyle(document.body).backgroundColor") == paper
-        first, second = (each.bounding_box() for each in tab.locator(".response").all())
+        first, second = (response.bounding_box() for response in tab.locator(".response").all())
         assert (first["y"] == second["y"]) == (width == 1200)
 
 

@@ -10,12 +10,12 @@ from pipeline.evaluation.statistics import calibration, difference, length_contr
 RUNS = 400
 # What a judge adds to the log-odds of a win, given the two lengths.
 LIKINGS = {
-    "ratio": lambda ours, theirs: 3 * np.log(ours / theirs),
-    "characters": lambda ours, theirs: (ours - theirs) / 80,
-    "saturating": lambda ours, theirs: 2 * np.tanh(8 * np.log(ours / theirs)),
-    "any lead": lambda ours, theirs: 1.4 * np.sign(ours - theirs),
-    "brevity": lambda ours, theirs: -2 * np.log(ours / theirs),
-    "none": lambda ours, theirs: 0 * ours,
+    "ratio": lambda lengths, baseline_lengths: 3 * np.log(lengths / baseline_lengths),
+    "characters": lambda lengths, baseline_lengths: (lengths - baseline_lengths) / 80,
+    "saturating": lambda lengths, baseline_lengths: 2 * np.tanh(8 * np.log(lengths / baseline_lengths)),
+    "any lead": lambda lengths, baseline_lengths: 1.4 * np.sign(lengths - baseline_lengths),
+    "brevity": lambda lengths, baseline_lengths: -2 * np.log(lengths / baseline_lengths),
+    "none": lambda lengths, baseline_lengths: 0 * lengths,
 }
 
 
@@ -24,14 +24,14 @@ def contests(prompts, stretch=0.0, liking="none", merit=0.0, identical=0.0, runs
     random = np.random.default_rng(0)
     for _ in range(runs):
         typical = random.normal(5.5, 0.5, prompts)
-        ours, theirs = (np.round(np.exp(random.normal(typical + shift, 0.35))) for shift in (stretch, 0))
-        wins = random.random(prompts) < expit(merit + LIKINGS[liking](ours, theirs))
+        lengths, baseline_lengths = (np.round(np.exp(random.normal(typical + shift, 0.35))) for shift in (stretch, 0))
+        wins = random.random(prompts) < expit(merit + LIKINGS[liking](lengths, baseline_lengths))
         same = random.random(prompts) < identical
-        yield np.where(same, 0.5, wins), np.where(same, theirs, ours), theirs
+        yield np.where(same, 0.5, wins), np.where(same, baseline_lengths, lengths), baseline_lengths
 
 
 def coverage(estimates, truth):
-    return np.mean([each.low <= truth <= each.high for each in estimates])
+    return np.mean([estimate.low <= truth <= estimate.high for estimate in estimates])
 
 
 def assert_covers(estimates, truth):
@@ -77,7 +77,7 @@ def test_paired_intervals_cover_and_use_the_pairing(prompts, lead):
     estimates = [difference(a * 1.0, b * 1.0) for a, b in zip(first, second, strict=True)]
     assert_covers(estimates, lead)
     unpaired = 2 * 1.96 * np.sqrt(2 * 0.63 * 0.37 / prompts)
-    assert np.mean([each.high - each.low for each in estimates]) < 0.85 * unpaired
+    assert np.mean([estimate.high - estimate.low for estimate in estimates]) < 0.85 * unpaired
 
 
 @pytest.mark.parametrize("liking", ["ratio", "characters", "saturating", "any lead", "brevity"])
@@ -85,9 +85,9 @@ def test_paired_intervals_cover_and_use_the_pairing(prompts, lead):
 def test_filler_wins_nothing_once_length_is_controlled(liking, prompts, stretch):
     runs = list(contests(prompts, stretch, liking))
     assert abs(np.mean([shares for shares, _, _ in runs]) - 0.5) > 0.15
-    estimates = [each for run in runs if (each := length_controlled(*run))]
+    estimates = [estimate for run in runs if (estimate := length_controlled(*run))]
     assert len(estimates) > 0.95 * RUNS
-    assert np.mean([each.value for each in estimates]) == pytest.approx(0.5, abs=0.015)
+    assert np.mean([estimate.value for estimate in estimates]) == pytest.approx(0.5, abs=0.015)
     assert_covers(estimates, 0.5)
 
 
@@ -96,10 +96,10 @@ def test_no_bias_shows_in_a_large_sample():
 
 
 def test_a_judge_that_only_counts_length_gives_exactly_a_draw():
-    for _, ours, theirs in contests(500, 1, runs=5):
-        shares = (np.sign(ours - theirs) + 1) / 2
+    for _, lengths, baseline_lengths in contests(500, 1, runs=5):
+        shares = (np.sign(lengths - baseline_lengths) + 1) / 2
         assert shares.mean() > 0.95
-        assert length_controlled(shares, ours, theirs).value == pytest.approx(0.5)
+        assert length_controlled(shares, lengths, baseline_lengths).value == pytest.approx(0.5)
 
 
 @pytest.mark.parametrize(
@@ -109,9 +109,11 @@ def test_a_judge_that_only_counts_length_gives_exactly_a_draw():
 def test_a_real_lead_survives_the_control(prompts, stretch, identical, merit):
     truth = 0.5 + (1 - identical) * (expit(merit) - 0.5)
     estimates = [
-        each for run in contests(prompts, stretch, "none", merit, identical) if (each := length_controlled(*run))
+        estimate
+        for run in contests(prompts, stretch, "none", merit, identical)
+        if (estimate := length_controlled(*run))
     ]
-    assert np.mean([each.value for each in estimates]) == pytest.approx(truth, abs=0.015)
+    assert np.mean([estimate.value for estimate in estimates]) == pytest.approx(truth, abs=0.015)
     assert_covers(estimates, truth)
 
 
@@ -125,7 +127,7 @@ def test_merit_and_length_together_give_the_rate_of_the_balanced_population():
 
 def test_a_better_model_that_is_nearly_always_longer_is_still_found_better():
     estimates = [length_controlled(*run) for run in contests(500, 1, "ratio", merit=2, runs=100)]
-    assert np.mean([bool(each) and each.low > 0.5 for each in estimates]) > 0.9
+    assert np.mean([bool(estimate) and estimate.low > 0.5 for estimate in estimates]) > 0.9
 
 
 def test_equal_lengths_cost_nothing():
@@ -136,7 +138,7 @@ def test_equal_lengths_cost_nothing():
 
 
 @pytest.mark.parametrize(
-    ("shares", "ours"),
+    ("shares", "lengths"),
     [
         ([1] * 50, [*range(101, 151)]),
         ([1] * 20 + [0.5] * 30, [150] * 20 + [100] * 30),  # identical answers say nothing of the others
@@ -144,13 +146,16 @@ def test_equal_lengths_cost_nothing():
         ([1], [0]),
     ],
 )
-def test_without_overlap_there_is_no_estimate(shares, ours):
-    assert length_controlled(shares, ours, [100] * len(ours)) is None
+def test_without_overlap_there_is_no_estimate(shares, lengths):
+    assert length_controlled(shares, lengths, [100] * len(lengths)) is None
 
 
 def test_swapping_the_models_mirrors_the_estimate():
-    for shares, ours, theirs in contests(200, 0.5, "ratio", merit=1, identical=0.2, runs=5):
-        one, other = length_controlled(shares, ours, theirs), length_controlled(1 - shares, theirs, ours)
+    for shares, lengths, baseline_lengths in contests(200, 0.5, "ratio", merit=1, identical=0.2, runs=5):
+        one, other = (
+            length_controlled(shares, lengths, baseline_lengths),
+            length_controlled(1 - shares, baseline_lengths, lengths),
+        )
         assert (one.value, one.low, one.high) == pytest.approx((1 - other.value, 1 - other.high, 1 - other.low))
 
 

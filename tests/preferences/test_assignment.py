@@ -69,7 +69,7 @@ def test_everyone_gets_one_gold_item_in_each_run_of_items(store):
         store.configure(people_per_item=people)
         seen = work_through(store, name)
         assert len(seen) == len(set(seen)) == 11
-        assert [sum("gold" in each for each in seen[start : start + 4]) for start in (0, 4, 8)] == [1, 1, 0]
+        assert [sum("gold" in item_id for item_id in seen[start : start + 4]) for start in (0, 4, 8)] == [1, 1, 0]
 
 
 def test_people_at_once_fill_every_item_exactly(store, address):
@@ -77,13 +77,13 @@ def test_people_at_once_fill_every_item_exactly(store, address):
     store.add([item(f"q{index}") for index in range(12)])
 
     def annotate(name):
-        with Store(address, "write") as own:
-            return work_through(own, name)
+        with Store(address, "write") as worker_store:
+            return work_through(worker_store, name)
 
     with ThreadPoolExecutor(6) as pool:
         seen = list(pool.map(annotate, "abcdef"))
     assert all(len(ids) == len(set(ids)) for ids in seen)
-    assert Counter(each for ids in seen for each in ids) == {f"q{index}": 3 for index in range(12)}
+    assert Counter(item_id for ids in seen for item_id in ids) == {f"q{index}": 3 for index in range(12)}
 
 
 def test_random_work_follows_a_plain_model_of_the_queue(store):
@@ -93,16 +93,20 @@ def test_random_work_follows_a_plain_model_of_the_queue(store):
     answers, held = defaultdict(dict), {}
     for step in range(150):
         now, name = step * MINUTE, chance.choice(people)
-        taken = Counter(each for other, (each, until) in held.items() if other != name and until > now)
-        free = [each for each in ids if name not in answers[each] and sum(answers[each].values()) + taken[each] < 2]
-        mine = held.pop(name, (None,))[0]
-        expected = mine if mine in free else next(iter(free), None)
+        taken = Counter(item_id for other, (item_id, until) in held.items() if other != name and until > now)
+        free = [
+            item_id
+            for item_id in ids
+            if name not in answers[item_id] and sum(answers[item_id].values()) + taken[item_id] < 2
+        ]
+        held_id = held.pop(name, (None,))[0]
+        expected = held_id if held_id in free else next(iter(free), None)
         leased = store.lease(name, now)
         assert (leased and leased.id) == expected
         if leased:
             held[name] = expected, now + 5 * MINUTE
         # People also walk away, skip, and go back to take a vote back.
-        earlier = [each for each in ids if name in answers[each]]
+        earlier = [item_id for item_id in ids if name in answers[item_id]]
         if target := chance.choice([None, expected, expected, earlier and chance.choice(earlier)]):
             answers[target][name] = ranked = chance.random() < 0.7
             store.submit(item(target), vote(name, 1, 2) if ranked else Judgment(name, skipped=True))

@@ -20,12 +20,12 @@ COUNT = 12
 def rank_all(address, name, best, **more):
     """Answer as the page does, knowing only what it shows."""
     with Store(address, "write") as store:
-        desk = AnnotationSession(store)
-        screen = desk.handle({"action": "next", "name": name})
+        session = AnnotationSession(store)
+        screen = session.handle({"action": "next", "name": name})
         while shown := screen["item"]:
             ranks = [1 if response["raw"] == best else 2 for response in shown["responses"]]
             answer = {"key": "k", "seconds": 1, "ranks": ranks} | more
-            screen = desk.handle({"action": "submit", "name": name, "item": shown["number"], "answer": answer})
+            screen = session.handle({"action": "submit", "name": name, "item": shown["number"], "answer": answer})
 
 
 @pytest.fixture(scope="module")
@@ -120,7 +120,7 @@ def test_check_and_convert_read_a_store_as_a_stage_does(store, address, capsys):
     report = check_data(address).to_json()
     assert (report["stage"], report["accepted"], report["rows"], report["kept"]) == ("dpo", True, 2, 2)
     assert capsys.readouterr().err.count("until=4") == 1
-    assert check_data(address, stage="ppo").census.kept == 2
+    assert check_data(address, stage="ppo").stats.kept == 2
     assert convert_data(address, to="messages") == [{"messages": [user("q"), assistant("b")]}]
     assert convert_data(f"{address},labels=human", to="groups") == [
         {"prompt": "open", "responses": ["a", "b"]},

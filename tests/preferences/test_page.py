@@ -210,7 +210,7 @@ def test_a_ranking_survives_a_failed_save_and_a_reload(site, offer):
         time.sleep(0.1)
     visitor.press("Enter")
     visitor.is_done()
-    assert [(each.annotator, shares(each)) for each in site.judgments("fragile")] == [("one", [0])]
+    assert [(judgment.annotator, shares(judgment)) for judgment in site.judgments("fragile")] == [("one", [0])]
 
 
 def test_awkward_responses_stay_text_and_nothing_is_fetched(site, offer):
@@ -249,7 +249,10 @@ def test_two_people_at_once_get_different_items(browser, site, offer):
         visitor.press("1", "Enter")
         visitor.is_done()
     second.context.close()
-    assert [[each.annotator for each in site.judgments(name)] for name in ("mine", "yours")] == [["one"], ["two"]]
+    assert [[judgment.annotator for judgment in site.judgments(name)] for name in ("mine", "yours")] == [
+        ["one"],
+        ["two"],
+    ]
 
 
 ASK_TO_RUN = """async (code) => {
@@ -300,7 +303,7 @@ def test_a_postgresql_store_is_served_without_its_password(browser, postgres_add
             visitor.is_done()
             shown = visitor.page.content()
             visitor.context.close()
-        assert [shares(each) for each in next(store.records()).judgments] == [[0]]
+        assert [shares(judgment) for judgment in next(store.records()).judgments] == [[0]]
     assert urlsplit(postgres_address).password not in shown + (tmp_path / "log").read_text()
 
 

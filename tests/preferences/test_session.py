@@ -19,25 +19,25 @@ def submission(screen, **answer):
 
 def test_a_repeated_submission_stores_one_judgment_of_the_item_it_names(store):
     store.add([item("q"), item("r")])
-    desk = AnnotationSession(store)
-    request = submission(desk.handle({"action": "next", "name": "one"}), ranks=[1, 2])
-    assert desk.handle(request) == desk.handle(request)
+    session = AnnotationSession(store)
+    request = submission(session.handle({"action": "next", "name": "one"}), ranks=[1, 2])
+    assert session.handle(request) == session.handle(request)
     assert [len(record.judgments) for record in store.records()] == [1, 0]
 
 
 def test_what_is_stored_is_what_stood_on_the_page(file_store):
     file_store.configure(people_per_item=4)
     file_store.add([item("q", "wxyz")])
-    desk, orders = AnnotationSession(file_store), set()
+    session, orders = AnnotationSession(file_store), set()
     for name in ("one", "two", "three", "four"):
-        screen = desk.handle({"action": "next", "name": name})
+        screen = session.handle({"action": "next", "name": name})
         page = [response["raw"] for response in screen["item"]["responses"]]
         ranks = [{"w": 3, "x": 1, "y": 2, "z": 2}[text] for text in page]
-        desk.handle(submission(screen, ranks=ranks, flags=[[page.index("w"), "untrue"]]))
+        session.handle(submission(screen, ranks=ranks, flags=[[page.index("w"), "untrue"]]))
         stored = next(file_store.records()).judgments[-1]
         assert (["wxyz"[index] for index in stored.shown], stored.flags) == (page, [(0, "untrue")])
         assert stored.comparisons == [(0, 1, 0), (0, 2, 0), (0, 3, 0), (1, 2, 1), (1, 3, 1), (2, 3, 0.5)]
-        given = desk.handle({"action": "back", "name": name})["given"]
+        given = session.handle({"action": "back", "name": name})["given"]
         assert (given["ranks"], given["flags"]) == (ranks, [[page.index("w"), "untrue"]])
         orders.add(tuple(page))
     assert len(orders) > 2
@@ -65,8 +65,8 @@ def test_a_name_in_other_capitals_is_the_same_person(file_store):
 
 def test_requests_that_do_not_fit_store_nothing(file_store):
     file_store.add([item("q"), item("r")])
-    desk = AnnotationSession(file_store)
-    screen = desk.handle({"action": "next", "name": "one"})
+    session = AnnotationSession(file_store)
+    screen = session.handle({"action": "next", "name": "one"})
     for request, words in (
         (submission(screen, ranks=[1, 2]) | {"item": 2}, "not given to you"),
         (submission(screen, ranks=[1]), "does not fit"),
@@ -76,7 +76,7 @@ def test_requests_that_do_not_fit_store_nothing(file_store):
         ({"action": "next", "name": " "}, "Give a name"),
         ({"action": "back", "name": "one", "item": 2}, "no earlier item"),
     ):
-        assert words in desk.handle(request)["error"]
+        assert words in session.handle(request)["error"]
     assert file_store.latest() == 2
 
 

@@ -64,12 +64,12 @@ def test_a_taken_id_adds_nothing(store, monkeypatch):
 
 def test_every_vote_is_kept_and_the_last_one_counts(store):
     again = vote("one", 1, 2, shown=[1, 0], seconds=3.5)
-    assert [store.submit(item("q"), each) for each in (again, again)] == [True, False]
+    assert [store.submit(item("q"), judgment) for judgment in (again, again)] == [True, False]
     before = store.latest()
     store.submit(item("q"), vote("one", 2, 1))
     store.submit(item("q", ["b", "a"]), vote("two", 2, 1))
     (record,) = store.records()
-    assert [(each.annotator, each.comparisons[0].share) for each in record.judgments] == [
+    assert [(judgment.annotator, judgment.comparisons[0].share) for judgment in record.judgments] == [
         ("one", 1),
         ("one", 0),
         ("two", 1),
@@ -109,7 +109,7 @@ def test_a_model_labels_what_it_has_not_labelled(store):
     store.add([item("q"), item("r"), item("lone", ["a"]), item("blind", collection="trial")])
     store.submit(item("q"), vote("judge", 1, 2, kind="model"))
     store.submit(item("r"), vote("judge", 1, 2))
-    assert [each.id for each in store.unjudged("judge")] == ["r"]
+    assert [unjudged.id for unjudged in store.unjudged("judge")] == ["r"]
     assert (store.progress().collected, store.progress().needed) == (1, 3)
 
 

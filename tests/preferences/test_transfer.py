@@ -27,7 +27,9 @@ def content(address):
         return store.plan(), [
             (
                 replace(record.item, number=0),
-                sorted((replace(each, number=0) for each in record.judgments), key=lambda each: each.voter),
+                sorted(
+                    (replace(judgment, number=0) for judgment in record.judgments), key=lambda judgment: judgment.voter
+                ),
             )
             for record in store.records()
         ]
@@ -40,7 +42,7 @@ def test_every_shape_of_one_vote_gives_the_same_item(address, tmp_path):
         )
     ((stored, judgments),) = content(address)[1]
     assert [response.text for response in stored.group.responses] == ["a", "b"]
-    assert [each.comparisons for each in judgments] == [[(0, 1, 1)]] * len(SHAPES)
+    assert [judgment.comparisons for judgment in judgments] == [[(0, 1, 1)]] * len(SHAPES)
 
 
 def test_importing_twice_changes_nothing_and_equal_rows_are_separate_votes(address, tmp_path):
@@ -53,14 +55,16 @@ def test_importing_twice_changes_nothing_and_equal_rows_are_separate_votes(addre
         second = import_preferences(path, store=address)
         assert (first.new_items, first.new_judgments, second.new_items, second.new_judgments) == (1, 4, 0, 0)
         assert store.latest() == before
-        assert [each.comparisons[0].share for each in next(store.records()).votes("human")] == [1, 1, 0, 0]
+        assert [judgment.comparisons[0].share for judgment in next(store.records()).votes("human")] == [1, 1, 0, 0]
 
 
 def test_own_ids_separate_items_and_rows_that_training_skips_are_kept(tmp_path):
     rows = [PAIR | {"idx": 0}, PAIR | {"idx": 1}, PAIR | {"idx": 2, "chosen": ""}, PAIR | {"idx": 3, "rejected": "a"}]
     path = write_rows(tmp_path / "rows.jsonl", [*rows, PAIR | {"prompt": ""}])
     result = import_preferences(path, store=tmp_path / "s.db", labelled_by="model")
-    assert [(each.id, votes[0].kind) for each, votes in content(tmp_path / "s.db")[1]] == [(n, "model") for n in "0123"]
+    assert [(stored.id, votes[0].kind) for stored, votes in content(tmp_path / "s.db")[1]] == [
+        (n, "model") for n in "0123"
+    ]
     assert result.unreadable == {"no prompt": 1} and "line 5" in str(result)
 
 
@@ -77,7 +81,7 @@ def test_an_import_is_all_or_nothing(address, tmp_path):
             import_preferences(write_rows(tmp_path / "bad.jsonl", [PAIR | {"id": 2}, bad]), store=address)
         assert content(address) == before
     import_preferences(write_rows(tmp_path / "other.jsonl", [clash]), store=address, id_prefix="other-")
-    assert [each.id for each, _ in content(address)[1]] == ["1", "other-1"]
+    assert [stored.id for stored, _ in content(address)[1]] == ["1", "other-1"]
 
 
 def test_prompts_alone_make_no_store(tmp_path):
@@ -129,7 +133,7 @@ def test_the_lead_sets_the_plan_and_gold_items(store, address, tmp_path):
         result = configure_preferences(store=address, gold=gold, gold_every=0)
     plan = store.plan()
     assert (plan.people_per_item, plan.gold_every, plan.guidelines) == (3, 0, "Prefer **short** answers.")
-    assert [each.comparisons[0].share for each in next(store.records()).judgments] == [1, 0, 1]
+    assert [judgment.comparisons[0].share for judgment in next(store.records()).judgments] == [1, 0, 1]
     assert (result.gold_items, store.progress().needed) == (1, 0)
     unranked = write_rows(tmp_path / "open.jsonl", [{"prompt": "r", "responses": ["a", "b"]}])
     for gold, words in (([right, wrong], "two different rankings"), (unranked, "and their ranking")):
@@ -144,7 +148,7 @@ def test_a_column_for_each_annotator_gives_a_vote_each(tmp_path):
     pandalm = [row | {"idx": index, "cmp_key": "a_b"} for index in range(2)]
     import_preferences(write_rows(tmp_path / "pandalm.jsonl", pandalm), store=tmp_path / "s.db")
     assert [
-        (stored.id, [(each.annotator, each.comparisons[0].share) for each in votes])
+        (stored.id, [(judgment.annotator, judgment.comparisons[0].share) for judgment in votes])
         for stored, votes in content(tmp_path / "s.db")[1]
     ] == [(name, [("annotator1", 1), ("annotator2", 0), ("annotator3", 0.5)]) for name in "01"]
 

@@ -35,7 +35,7 @@ def test_each_purpose_gets_its_own_form(load, chat):
 
     prompt, wholes = tokens(user("q"), add_generation_prompt=True), [tokens(user("q"), assistant(x)) for x in "ab"]
     (sft,), (dpo,), (reward,), (generate,) = (
-        load([PAIR | {"id": 7}], each) for each in ("sft", "dpo", "reward", "ppo")
+        load([PAIR | {"id": 7}], purpose) for purpose in ("sft", "dpo", "reward", "ppo")
     )
     assert (sft.prompt, sft.sequences, sft.trained) == (prompt, wholes[:1], [True, True])
     assert (dpo.prompt, dpo.sequences, dpo.comparisons) == (prompt, wholes, [(0, 1, 1)])
@@ -47,14 +47,14 @@ def test_each_purpose_gets_its_own_form(load, chat):
 def test_a_row_one_token_too_long_is_skipped_and_listed_alike_in_every_stage(purpose, load, chat, tmp_path):
     limit = len(chat.whole([user("q"), assistant("a")]))
     corpus = load([PAIR, PAIR | {"prompt": "qq"}], purpose, limit)
-    assert (len(corpus), corpus.census.skipped) == (1, {"too long": 1})
+    assert (len(corpus), corpus.stats.skipped) == (1, {"too long": 1})
     assert json.loads(corpus.skipped.read_text()) == {
         "file": str(tmp_path / "rows.jsonl"),
         "line": 2,
         "reason": "too long",
     }
     with pytest.raises(UserError, match=rf"--max-length \(the longest row has {limit + 1} tokens.*--max-skipped 0.5"):
-        corpus.census.require_enough(0.1)
+        corpus.stats.require_enough(0.1)
 
 
 @pytest.mark.parametrize("purpose", ["sft", "dpo", "ppo"])
@@ -64,7 +64,7 @@ def test_nothing_may_be_left(purpose, load):
 
 def test_a_huge_turn_is_skipped_without_being_tokenised(load, chat, monkeypatch):
     monkeypatch.setattr(chat, "encode", None)
-    assert load([PAIR | {"prompt": [user("q"), assistant("a" * 2_000_000), user("q")]}]).census.skipped == {
+    assert load([PAIR | {"prompt": [user("q"), assistant("a" * 2_000_000), user("q")]}]).stats.skipped == {
         "too long": 1
     }
 
@@ -76,7 +76,7 @@ def test_long_conversations_keep_their_latest_turns_and_their_split(load, chat):
     rows = [PAIR | {"prompt": prompt}, PAIR | {"prompt": prompt, "rejected": "bb"}]
     corpus = load(rows, limit=limit, shorten=True)
     assert [example.prompt for example in corpus] == [chat.prompt([system, *prompt[start:]]) for start in (3, 5)]
-    assert corpus.census.shortened == 2
+    assert corpus.stats.shortened == 2
     assert set(corpus.keys) == set(load([PAIR | {"prompt": "1"}], "sft").keys)
 
 

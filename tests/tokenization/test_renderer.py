@@ -42,7 +42,9 @@ def turn(chat, question, answer, **options):
 
 def trained_text(chat, messages):
     examples, _ = encode_demonstration(chat, Group(messages[:-1], [Response(messages[-1])]), 10_000)
-    tokens = [token for each in examples for token, on in zip(each.responses[0], each.trained, strict=True) if on]
+    tokens = [
+        token for example in examples for token, on in zip(example.responses[0], example.trained, strict=True) if on
+    ]
     return chat.decode(tokens), len(examples)
 
 

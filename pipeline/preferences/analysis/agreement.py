@@ -45,24 +45,25 @@ def alpha(units: Sequence[Sequence[int]]) -> float | None:
 
 def observed(table: Mapping[Pair, int]) -> float:
     """`table` counts how often one judge gave a verdict while the other gave another."""
-    return sum(count for (one, other), count in table.items() if one == other) / sum(table.values())
+    return sum(count for (first, second), count in table.items() if first == second) / sum(table.values())
 
 
 def kappa(table: Mapping[Pair, int]) -> float | None:
     """Cohen's kappa, unweighted."""
-    ones: Counter[int] = Counter()
-    others: Counter[int] = Counter()
-    for (one, other), count in table.items():
-        ones[one] += count
-        others[other] += count
-    chance = sum(ones[verdict] * others[verdict] for verdict in ones) / ones.total() ** 2
+    first_totals: Counter[int] = Counter()
+    second_totals: Counter[int] = Counter()
+    for (first, second), count in table.items():
+        first_totals[first] += count
+        second_totals[second] += count
+    chance = sum(first_totals[verdict] * second_totals[verdict] for verdict in first_totals) / first_totals.total() ** 2
     return None if chance == 1 else (observed(table) - chance) / (1 - chance)
 
 
-def matches(vote: Verdicts, counts: Mapping[Pair, Sequence[int]], own: bool) -> list[float]:
-    """For each pair, the share of the other judges who said the same. `own` says that the vote is in the tally."""
-    shared = [(counts[pair], verdict) for pair, verdict in vote.items() if sum(counts.get(pair, ())) > own]
-    return [(count[verdict] - own) / (sum(count) - own) for count, verdict in shared]
+def matches(vote: Verdicts, counts: Mapping[Pair, Sequence[int]], in_tally: bool) -> list[float]:
+    """For each pair, the share of the other judges who said the same. `in_tally`: `counts` includes this vote."""
+    self_votes = 1 if in_tally else 0
+    shared = [(counts[pair], verdict) for pair, verdict in vote.items() if sum(counts.get(pair, ())) > self_votes]
+    return [(count[verdict] - self_votes) / (sum(count) - self_votes) for count, verdict in shared]
 
 
 def disagreement(votes: Sequence[Verdicts]) -> float:

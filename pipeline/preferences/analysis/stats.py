@@ -65,10 +65,10 @@ class Tally:
         if earliness and (earlier := agreement.higher_wins(vote, earliness)) is not None:
             self.earlier_wins.append(earlier)
         gold = agreement.tally(map(agreement.verdicts, record.votes("gold")))
-        if right := agreement.matches(vote, gold, own=False):
+        if right := agreement.matches(vote, gold, in_tally=False):
             self.with_gold.append(fmean(right))
         # A correction is quick, so the time that counts is that of the first answer.
-        first = next(each for each in record.judgments if each.voter == judgment.voter and not each.skipped)
+        first = next(answer for answer in record.judgments if answer.voter == judgment.voter and not answer.skipped)
         if first.seconds is not None:
             self.seconds.append(first.seconds)
 
@@ -127,9 +127,9 @@ class Audit:
         counts = agreement.tally(votes)
         self.units += [count for count in counts.values() if sum(count) > 1]
         for judgment, vote in zip(human, votes, strict=True):
-            self.people[judgment.annotator].with_rest += agreement.matches(vote, counts, own=True)
+            self.people[judgment.annotator].with_rest += agreement.matches(vote, counts, in_tally=True)
         for judgment in model:
-            with_people = agreement.matches(agreement.verdicts(judgment), counts, own=False)
+            with_people = agreement.matches(agreement.verdicts(judgment), counts, in_tally=False)
             self.models[judgment.annotator].with_rest += with_people
         named = {judgment.annotator: vote for judgment, vote in zip(human, votes, strict=True) if judgment.annotator}
         for one, other in combinations(sorted(named), 2):
@@ -148,7 +148,7 @@ def run(settings: StatsSettings) -> Stats:
             audit.add(record)
         progress = asdict(store.progress()) | {"people_per_item": store.plan().people_per_item}
     people = audit.people.values()
-    seconds = [each for person in people for each in person.seconds]
+    seconds = [duration for person in people for duration in person.seconds]
     typical = median(seconds) if seconds else None
     hours_left = None if typical is None else typical * (progress["needed"] - progress["collected"]) / 3600
     return Stats(
@@ -168,8 +168,8 @@ def run(settings: StatsSettings) -> Stats:
         ],
         annotators=[tally.to_json(name) for name, tally in sorted(audit.people.items())],
         models=[tally.to_json(name) for name, tally in sorted(audit.models.items())],
-        position_bias=agreement.rate([each for person in people for each in person.earlier_wins]),
-        length_bias=agreement.rate([each for person in people for each in person.longer_wins]),
+        position_bias=agreement.rate([share for person in people for share in person.earlier_wins]),
+        length_bias=agreement.rate([share for person in people for share in person.longer_wins]),
         disputed=heapq.nlargest(settings.disputed, audit.disputed, lambda row: (row["disagreement"], row["judgments"])),
         comments=heapq.nlargest(COMMENTS, audit.comments, lambda row: row["at"]),
     )

@@ -137,7 +137,7 @@ def item_view(name: str, item: Item) -> Json:
     responses = [group.responses[index] for index in order_for(name, item)]
     return {
         "number": item.number,
-        "draft": digest(name, item.id, group.prompt, [each.message for each in responses])[:16],
+        "draft": digest(name, item.id, group.prompt, [response.message for response in responses])[:16],
         "turns": [*tools, *({"role": turn["role"]} | message_view(turn) for turn in group.prompt)],
-        "responses": [message_view(each.message) | {"finished": each.finished} for each in responses],
+        "responses": [message_view(response.message) | {"finished": response.finished} for response in responses],
     }

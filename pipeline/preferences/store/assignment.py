@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from sqlalchemy import ColumnElement, Connection, Exists, bindparam, case, delete, exists, func, insert, select, update
 
 from pipeline.hashing import number
-from pipeline.preferences.store.records import RANKABLE, Item, Judgment, Plan
+from pipeline.preferences.store.records import RANKABLE, AnnotationPlan, Item, Judgment
 from pipeline.preferences.store.schema import annotators, judgments, queue
 
 FRONT = -(1 << 62)
@@ -66,38 +66,38 @@ def count(connection: Connection, new: Sequence[tuple[int, Judgment]]) -> None:
         reopen(connection)
     for name in filter(None, done):
         enrol(connection, name)
-        theirs = update(annotators).where(annotators.c.name == name)
-        connection.execute(theirs.values(done=annotators.c.done + done[name]))
+        update_annotator = update(annotators).where(annotators.c.name == name)
+        connection.execute(update_annotator.values(done=annotators.c.done + done[name]))
         answered = {item for item, judgment in human if judgment.annotator == name}
-        connection.execute(theirs.where(annotators.c.held.in_(answered)).values(held=None, held_until=None))
+        connection.execute(update_annotator.where(annotators.c.held.in_(answered)).values(held=None, held_until=None))
 
 
 def seen_by(name: str, item: ColumnElement[int]) -> Exists:
     return exists().where(judgments.c.kind == "human", judgments.c.annotator == name, judgments.c.item == item)
 
 
-def lease(connection: Connection, name: str, plan: Plan, now: float) -> int | None:
+def lease(connection: Connection, name: str, plan: AnnotationPlan, now: float) -> int | None:
     """The item that this person holds, or else the first with a seat free, so that items are finished one by one."""
     enrol(connection, name)
-    me = connection.execute(select(annotators).where(annotators.c.name == name)).one()
-    others = select(annotators.c.held).where(annotators.c.held_until > now, annotators.c.name != name)
-    taken = Counter(connection.scalars(others))
-    mine = update(annotators).where(annotators.c.name == name)
+    annotator = connection.execute(select(annotators).where(annotators.c.name == name)).one()
+    held_by_others = select(annotators.c.held).where(annotators.c.held_until > now, annotators.c.name != name)
+    taken = Counter(connection.scalars(held_by_others))
+    update_annotator = update(annotators).where(annotators.c.name == name)
     until = now + 60 * plan.lease_minutes
-    if me.held is not None:
-        votes = connection.scalar(select(queue.c.votes).where(queue.c.item == me.held))
-        if votes is None or votes + taken[me.held] < plan.people_per_item:
-            connection.execute(mine.values(held_until=until))
-            return int(me.held)
-    unfinished = select(queue).where(queue.c.place >= me.next_place, queue.c.votes < plan.people_per_item)
+    if annotator.held is not None:
+        votes = connection.scalar(select(queue.c.votes).where(queue.c.item == annotator.held))
+        if votes is None or votes + taken[annotator.held] < plan.people_per_item:
+            connection.execute(update_annotator.values(held_until=until))
+            return int(annotator.held)
+    unfinished = select(queue).where(queue.c.place >= annotator.next_place, queue.c.votes < plan.people_per_item)
     first = unfinished.where(~seen_by(name, queue.c.item)).order_by(queue.c.place).limit(len(taken) + 1)
     rows = connection.execute(first).all()
     item = next((row.item for row in rows if row.votes + taken[row.item] < plan.people_per_item), None)
-    if item is not None and gold_is_due(name, me.done, plan.gold_every):
+    if item is not None and gold_is_due(name, annotator.done, plan.gold_every):
         item = unseen_gold(connection, name) or item
     # The mark stops at an item that others hold, because their leases may run out.
     next_place = rows[0].place if rows else (connection.scalar(select(func.max(queue.c.place))) or FRONT) + 1
-    connection.execute(mine.values(held=item, held_until=item and until, next_place=next_place))
+    connection.execute(update_annotator.values(held=item, held_until=item and until, next_place=next_place))
     return item
 
 
@@ -111,13 +111,13 @@ def unseen_gold(connection: Connection, name: str) -> int | None:
     return connection.scalar(select(func.min(gold.c.item)).where(gold.c.kind == "gold", ~seen_by(name, gold.c.item)))
 
 
-def renew(connection: Connection, name: str, plan: Plan, now: float) -> None:
+def renew(connection: Connection, name: str, plan: AnnotationPlan, now: float) -> None:
     """A lease that has run out stays so, since its seat may have gone to someone else."""
     live = update(annotators).where(annotators.c.name == name, annotators.c.held_until > now)
     connection.execute(live.values(held_until=now + 60 * plan.lease_minutes))
 
 
-def progress(connection: Connection, plan: Plan, *among: ColumnElement[bool]) -> Progress:
+def progress(connection: Connection, plan: AnnotationPlan, *among: ColumnElement[bool]) -> Progress:
     """Counted from the queue, or from a part of it."""
     useful = case((queue.c.votes > plan.people_per_item, plan.people_per_item), else_=queue.c.votes)
     query = select(func.count(), func.sum(useful)).select_from(queue)

@@ -8,7 +8,7 @@ from typing import Any
 from pipeline.data.sources import Source
 from pipeline.data.values import show
 from pipeline.errors import UserError
-from pipeline.preferences.store.records import RANKABLE, Judgment, Plan, Record
+from pipeline.preferences.store.records import RANKABLE, AnnotationPlan, Judgment, Record
 from pipeline.preferences.store.store import Store, positions
 from pipeline.preferences.store.transfer import Intake
 from pipeline.settings.preferences import ConfigureSettings, PlanSettings
@@ -18,7 +18,7 @@ GUIDELINE_BYTES = 100_000
 
 @dataclass(frozen=True)
 class Configured:
-    plan: Plan
+    plan: AnnotationPlan
     gold_items: int
 
     def __str__(self) -> str:
@@ -78,5 +78,8 @@ def read_gold(sources: Sequence[Source]) -> dict[str, Record]:
 
 
 def differs(offered: Record, known: Record) -> bool:
-    ours = offered.judgments[0].renumbered(positions(offered.item, known.item))
-    return ours.comparisons != known.votes("gold")[0].renumbered(range(len(known.item.group.responses))).comparisons
+    offered_vote = offered.judgments[0].renumbered(positions(offered.item, known.item))
+    return (
+        offered_vote.comparisons
+        != known.votes("gold")[0].renumbered(range(len(known.item.group.responses))).comparisons
+    )

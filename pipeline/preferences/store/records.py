@@ -25,7 +25,7 @@ COMMENT_CHARACTERS = 10_000
 ID_COLUMNS = ("item_id", "id", "idx", "uid", "uuid")
 # What an item or a judgment holds in its own way. A reference answer beside the responses is neither.
 SPENT_COLUMNS = {*ID_COLUMNS, "", "align", "all_bad"} | {
-    name for ours, names in SYNONYMS.items() if ours != "response" for name in names
+    name for standard_name, names in SYNONYMS.items() if standard_name != "response" for name in names
 }
 
 GUIDELINES = """\
@@ -42,7 +42,7 @@ You may skip anything, and it never counts against you.
 
 
 @dataclass(frozen=True)
-class Plan:
+class AnnotationPlan:
     people_per_item: int = 1
     gold_every: int = 10
     lease_minutes: float = 30

@@ -72,8 +72,12 @@ def snapshot(source: Source, use: Use, quiet: bool) -> Source:
     with open_store(source) as store:
         until = last_number(store, source)
         without = left_out(source.without, [name for _, name in store.judges()]) if source.without else set()
-        each = (groups(record.item, counted(record, source, without), use) for record in store.records("", until))
-        path, rows = write(group for item in islice(filter(None, each), source.limit) for group in item)
+        groups_by_item = (
+            groups(record.item, counted(record, source, without), use) for record in store.records("", until)
+        )
+        path, rows = write(
+            group for item_groups in islice(filter(None, groups_by_item), source.limit) for group in item_groups
+        )
     if not rows and source.flag:
         raise UserError(f"{store.name} holds no item with a response flagged as {source.flag} beside one that is not.")
     if not rows:
@@ -100,18 +104,18 @@ def left_out(joined: str, known: Sequence[str]) -> set[str]:
 def counted(record: Record, source: Source, without: set[str]) -> list[Judgment]:
     """Everyone sees a gold item, as a check on them, so it trains once, with the lead's answer."""
     kinds = ("human",) if source.labels == "human" else ("human", "model")
-    answers = [each for each in record.current if each.kind in kinds and each.annotator not in without]
+    answers = [judgment for judgment in record.current if judgment.kind in kinds and judgment.annotator not in without]
     if source.flag:
         return by_flag(record.item, answers, source.flag)
-    votes = [each for each in answers if not each.skipped]
+    votes = [answer for answer in answers if not answer.skipped]
     # Someone who flags a response as harmful may well skip the rest of the item.
-    objections = [flag for each in answers if each.skipped for flag in each.flags]
+    objections = [flag for answer in answers if answer.skipped for flag in answer.flags]
     return record.votes("gold") or [replace(vote, flags=[*vote.flags, *objections]) for vote in votes]
 
 
 def by_flag(item: Item, answers: Sequence[Judgment], flag: str) -> list[Judgment]:
     """One vote, in which the responses that nobody flagged beat those that anybody did."""
-    flags = [each for answer in answers for each in answer.flags]
+    flags = [raised for answer in answers for raised in answer.flags]
     clean = [(index, flag) not in flags for index in range(len(item.group.responses))]
     vote = Judgment("", from_scores(clean), all_bad=any(answer.all_bad for answer in answers), flags=flags)
     return [vote] if any(clean) and not all(clean) else []
@@ -129,8 +133,10 @@ def groups(item: Item, votes: Sequence[Judgment], use: Use) -> list[Group]:
     all_bad = any(vote.all_bad for vote in votes)
     if use == "demonstrations":
         return demonstrations(replace(flagged(item.group, flags), all_bad=all_bad), votes)
-    each = [with_written(judged(item, replace(vote, flags=flags, all_bad=all_bad)), vote.written) for vote in votes]
-    return [group for group in each if group.comparisons or use == "groups"]
+    vote_groups = [
+        with_written(judged(item, replace(vote, flags=flags, all_bad=all_bad)), vote.written) for vote in votes
+    ]
+    return [group for group in vote_groups if group.comparisons or use == "groups"]
 
 
 def with_written(group: Group, written: str) -> Group:
@@ -148,7 +154,11 @@ def demonstrations(group: Group, votes: Sequence[Judgment]) -> list[Group]:
     if written := dict.fromkeys(vote.written for vote in votes if vote.written.strip()):
         return [replace(group, responses=[Response(assistant(text))], all_bad=False) for text in written]
     try:
-        return [as_demonstration(replace(group, comparisons=[each for vote in votes for each in vote.comparisons]))]
+        return [
+            as_demonstration(
+                replace(group, comparisons=[comparison for vote in votes for comparison in vote.comparisons])
+            )
+        ]
     except Unusable:
         return []
 

@@ -16,7 +16,7 @@ from pipeline.data.values import show
 from pipeline.errors import UserError
 from pipeline.preferences.store import assignment
 from pipeline.preferences.store.database import Database, Mode
-from pipeline.preferences.store.records import Item, Judgment, Kind, Plan, Record, fingerprint, spellings
+from pipeline.preferences.store.records import AnnotationPlan, Item, Judgment, Kind, Record, fingerprint, spellings
 from pipeline.preferences.store.schema import annotators, items, judgments, queue, state
 
 T = TypeVar("T")
@@ -97,10 +97,10 @@ class Store:
 
     def page(self, until: int, *conditions: ColumnElement[bool]) -> list[Record]:
         with self.database.connect() as connection:
-            first = select(items).where(items.c.number <= until, *conditions).order_by(items.c.number).limit(PAGE)
-            rows = connection.execute(first).all()
-            theirs = select(judgments).where(judgments.c.item.in_([row.number for row in rows]))
-            votes = connection.execute(theirs).all()
+            items_query = select(items).where(items.c.number <= until, *conditions).order_by(items.c.number).limit(PAGE)
+            rows = connection.execute(items_query).all()
+            votes_query = select(judgments).where(judgments.c.item.in_([row.number for row in rows]))
+            votes = connection.execute(votes_query).all()
         given = defaultdict(list)
         for vote in sorted(votes, key=lambda vote: vote.number):
             if vote.number <= until:
@@ -125,8 +125,8 @@ class Store:
         with self.database.connect() as connection:
             return read_plan(connection)
 
-    def plan(self) -> Plan:
-        return Plan(**self.chosen_plan())
+    def plan(self) -> AnnotationPlan:
+        return AnnotationPlan(**self.chosen_plan())
 
     def configure(self, **changes: Any) -> None:
         with self.database.write() as connection:
@@ -144,14 +144,16 @@ class Store:
         with self.database.write() as connection:
             if answered:
                 merge_page(connection, [answered])
-            plan = Plan(**read_plan(connection))
+            plan = AnnotationPlan(**read_plan(connection))
             number = assignment.lease(connection, annotator, plan, time.time() if now is None else now)
             row = connection.execute(select(items).where(items.c.number == number)).first()
         return None if row is None else to_item(row)
 
     def renew(self, annotator: str, now: float | None = None) -> None:
         with self.database.write() as connection:
-            assignment.renew(connection, annotator, Plan(**read_plan(connection)), time.time() if now is None else now)
+            assignment.renew(
+                connection, annotator, AnnotationPlan(**read_plan(connection)), time.time() if now is None else now
+            )
 
     def done(self) -> dict[str, int]:
         """How many items each person has ranked."""
@@ -160,8 +162,12 @@ class Store:
 
     def trail(self, annotator: str) -> list[int]:
         """The numbers of the items that this person answered on the page, in the order in which they first came."""
-        theirs = judgments.c.kind == "human", judgments.c.annotator == annotator, judgments.c.shown.is_not(None)
-        query = select(judgments.c.item).where(*theirs).group_by(judgments.c.item)
+        answered_on_page = (
+            judgments.c.kind == "human",
+            judgments.c.annotator == annotator,
+            judgments.c.shown.is_not(None),
+        )
+        query = select(judgments.c.item).where(*answered_on_page).group_by(judgments.c.item)
         with self.database.connect() as connection:
             return list(connection.scalars(query.order_by(func.min(judgments.c.number))))
 
@@ -177,7 +183,7 @@ def read_plan(connection: Connection) -> dict[str, Any]:
 
 
 def write_plan(connection: Connection, chosen: dict[str, Any]) -> None:
-    progress = assignment.progress(connection, Plan(**chosen))
+    progress = assignment.progress(connection, AnnotationPlan(**chosen))
     connection.execute(update(state).values(plan=json.dumps(chosen, sort_keys=True), **asdict(progress)))
     assignment.reopen(connection)
 
@@ -210,7 +216,7 @@ def merge_page(connection: Connection, records: Sequence[Record]) -> Added:
                 new_judgments.append((item.number, replace(judgment.renumbered(index), number=latest)))
     if latest == start.latest:
         return Added(0, 0)
-    plan, touched = Plan(**json.loads(start.plan)), queue.c.item.in_([item.number for item in known.values()])
+    plan, touched = AnnotationPlan(**json.loads(start.plan)), queue.c.item.in_([item.number for item in known.values()])
     before = assignment.progress(connection, plan, touched)
     if new_items:
         connection.execute(insert(items), [item_row(item) for item in new_items])

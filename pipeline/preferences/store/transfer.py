@@ -91,10 +91,10 @@ def exported(record: Record) -> Iterator[dict[str, Any]]:
     if not record.judgments:
         yield {"id": item.id, **to_row(item.group), "align": about}
     for last in record.current:
-        earlier = [each for each in record.judgments if each.voter == last.voter and each is not last]
+        earlier = [judgment for judgment in record.judgments if judgment.voter == last.voter and judgment is not last]
         extras = {
             "judgment": fields(last, DETAILS),
-            "superseded": [fields(each, tuple(Superseded.model_fields)) for each in earlier],
+            "superseded": [fields(judgment, tuple(Superseded.model_fields)) for judgment in earlier],
         }
         yield {"id": item.id, **to_row(judged(item, last)), "align": about | present(extras)}
 
@@ -158,9 +158,9 @@ class Intake:
     def convert(self, group: Group, repeats: defaultdict[str, int]) -> Record:
         columns = {plain_name(name): value for name, value in group.columns.items()}
         ids = (columns[name] for name in ID_COLUMNS if self.own_ids and not values.blank(columns.get(name)))
-        own = re.sub(r"^(\d+)\.0$", r"\1", values.text(next(ids, "")).strip())  # as pandas writes whole numbers
+        row_id = re.sub(r"^(\d+)\.0$", r"\1", values.text(next(ids, "")).strip())  # as pandas writes whole numbers
         extras = Extras.model_validate(columns["align"] if isinstance(columns.get("align"), dict) else {})
-        item = Item.of(group, own and self.id_prefix + own, extras.origins, extras.collection)
+        item = Item.of(group, row_id and self.id_prefix + row_id, extras.origins, extras.collection)
         flags = [(index, flag) for index, response in enumerate(group.responses) for flag in response.flags]
         vote = Judgment(group.annotator or "", group.comparisons, self.kind, group.all_bad, flags)
         judgments = []
@@ -168,7 +168,7 @@ class Intake:
             self.plan |= extras.plan.model_dump(exclude_none=True)
         if extras.judgment:
             judgments = [
-                *(Judgment(**dict(each)) for each in extras.superseded),
+                *(Judgment(**dict(earlier)) for earlier in extras.superseded),
                 replace(vote, **dict(extras.judgment)),
             ]
         elif vote.comparisons or vote.all_bad or flags:

@@ -8,20 +8,20 @@ from pipeline.preferences.store.records import RANKABLE, Record
 from pipeline.preferences.store.store import Store
 
 
-def settled(record: Record, seats: int, everyone: set[str]) -> int:
+def settled(record: Record, seats: int, annotators: set[str]) -> int:
     """Of an item's seats, those that need nobody. A skip frees a seat only while someone is left to take it."""
     if record.votes("model"):
         return seats
-    answers = [each for each in record.current if each.kind == "human"]
-    exhausted = everyone <= {each.annotator for each in answers}
+    answers = [judgment for judgment in record.current if judgment.kind == "human"]
+    exhausted = annotators <= {judgment.annotator for judgment in answers}
     return min(seats, len(answers if exhausted else record.votes("human")))
 
 
 def require_rankings(address: str, enough: int | None = None, any_will_do: bool = False) -> Result:
     with Store(address) as store:
-        seats, everyone = store.plan().people_per_item, set(store.done())
-        rankable = (each for each in store.records("") if len(each.item.group.responses) in RANKABLE)
-        counts = [settled(each, seats, everyone) for each in rankable if not each.votes("gold")]
+        seats, annotators = store.plan().people_per_item, set(store.done())
+        rankable = (record for record in store.records("") if len(record.item.group.responses) in RANKABLE)
+        counts = [settled(record, seats, annotators) for record in rankable if not record.votes("gold")]
     needed, collected = min(seats * len(counts), enough or seats * len(counts)), sum(counts)
     if collected < needed and not (any_will_do and collected):
         raise Waiting(
