@@ -26,7 +26,7 @@ CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 @dataclass(frozen=True)
 class Result:
-    """What a command says to a person, and to a program."""
+    """A command's result, as text for a person and as JSON values for a program."""
 
     text: str
     values: dict[str, Any]
@@ -67,7 +67,7 @@ def is_main_process() -> bool:
 
 
 def tell_recipe(**outcome: Any) -> None:
-    """A launcher passes on neither a result nor an exit status."""
+    """Write a stage's outcome to a file for `align run`: a launcher passes on neither result nor exit status."""
     if OUTCOME in os.environ and is_main_process():
         Path(os.environ[OUTCOME]).write_text(json.dumps(outcome))
 

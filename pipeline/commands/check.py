@@ -127,11 +127,13 @@ def run(settings: CheckSettings) -> Report:
 
     model_source = locate(settings.model, settings.trust_remote_code)
     if model_source.form == "encoder":
-        stage = "reward" if (settings.stage, stage) == ("auto", "dpo") else stage
+        if settings.stage == "auto" and stage == "dpo":
+            stage = "reward"
         if stage != "reward":
             model_source.require_generator()
     chat, limit = model_source.chat(settings.template), model_source.length_limit(settings.max_length)
-    limit -= new_tokens(settings, limit) if stage == "ppo" else 0
+    if stage == "ppo":
+        limit -= new_tokens(settings, limit)
     corpus = load_corpus(sources, chat, stage, limit, settings.keep_latest_turns)
     example = marked(chat, corpus[0], stage) if len(corpus) else []
     listed = str(corpus.skipped) if corpus.stats.skipped else None

@@ -16,11 +16,12 @@ def run(settings: ConvertSettings) -> Iterator[Json]:
     use, write = WRITERS[settings.to]
     stats = DataStats(use)
     left_out = 0
-    # Rows wait on disk, so that a fault late in a file does not leave half a result that looks whole.
+    # Spool the rows to disk first, so that an error late in a file leaves no partial output that looks complete.
     with tempfile.TemporaryFile("w+") as spool:
         for group, rows in stats.select(read(as_files(settings.data, use)), write):
             spool.writelines(json.dumps(row) + "\n" for row in rows)
-            left_out += len(group.comparisons) - len(rows) if settings.to == "pairs" else 0
+            if settings.to == "pairs":
+                left_out += len(group.comparisons) - len(rows)
         stats.require_enough(max_skipped=1)
         say(stats.summary())
         if left_out:

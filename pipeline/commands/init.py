@@ -26,9 +26,8 @@ def run(settings: InitSettings) -> Result:
     kept = [str(name) for name in sources if name not in written]
     here = settings.folder.resolve() == Path.cwd()
     start = "" if here else f"cd {shlex.quote(str(settings.folder))} && "
-    lines = [
-        f"Wrote {len(written)} files to configs/, data/ and notebooks/ in {settings.folder.resolve()}.",
-        *[f"These were there already, and are untouched: {', '.join(kept)}."] * bool(kept),
-        f"The quick start: {start}{program(relative=here)} run configs/quickstart.yaml",
-    ]
+    lines = [f"Wrote {len(written)} files to configs/, data/ and notebooks/ in {settings.folder.resolve()}."]
+    if kept:
+        lines.append(f"These were there already, and are untouched: {', '.join(kept)}.")
+    lines.append(f"The quick start: {start}{program(relative=here)} run configs/quickstart.yaml")
     return Result("\n".join(lines), {"written": list(map(str, written)), "kept": kept})

@@ -47,7 +47,9 @@ def is_json(kind: Any) -> bool:
 
 
 def as_written(value: Any, kind: Any) -> Any:
-    """Arrow gives an object every field of its neighbours, as null, and holds mixed values as JSON text."""
+    """Undo two changes by Arrow: it fills in as null the fields that other objects in the column have, and it
+    stores values of mixed type as JSON text.
+    """
     if isinstance(value, str) and is_json(kind):
         try:
             return json.loads(value)

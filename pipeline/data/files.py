@@ -1,4 +1,4 @@
-"""Containers: a file becomes a stream of records, each with the line that it starts on."""
+"""File formats: a file becomes a stream of rows, each with the line that it starts on."""
 
 import csv
 import gzip
@@ -118,7 +118,7 @@ class JsonStream:
         self.text, self.at, self.line = "", 0, 1
 
     def extend(self) -> bool:
-        # An unfinished row is parsed again from its start, so a second try reads all that the row may need.
+        # An unfinished row is parsed again from its start, so for a long one read up to the size limit at once.
         block = self.file.read(limits.ROW_CHARACTERS if len(self.text) - self.at > BLOCK else BLOCK)
         self.text, self.at = self.text[self.at :] + block, 0
         require_utf8(self.path, self.line, self.text)
@@ -216,7 +216,10 @@ def with_content(rows: Iterable[Cells]) -> Iterator[Cells]:
 
 
 def header_merits(rows: Sequence[list[str]], rate: HeaderRating) -> list[tuple[int, ...]]:
-    """The header names the most known columns. Failing that, it is the first row of the table's usual width."""
+    """A sort key for each row; the greatest marks the header.
+
+    That is the row that names the most known columns or, if none does, the first row of the table's usual width.
+    """
     widths = Counter(len(cells) for cells in rows if len(cells) > 1)
     ratings = map(rate, rows)
     return [(rating, 0 if rating else widths[len(rows[i])], -i, len(rows[i])) for i, rating in enumerate(ratings)]
@@ -227,7 +230,7 @@ def read_table(path: Path, rate: HeaderRating) -> Iterator[NumberedRow]:
 
     def header(separator: str) -> tuple[tuple[int, ...], list[str]]:
         opening = []
-        with suppress(UserError):  # a wrong separator misreads quotes; the right one reports a real fault below
+        with suppress(UserError):  # a wrong separator misreads quotes. Real errors recur in the full read below
             for _, cells in islice(with_content(split_cells(path, separator)), HEADER_SEARCH):
                 opening.append(cells)
         return max(zip(header_merits(opening, rate), opening, strict=True), default=((), []))
@@ -304,7 +307,7 @@ def displayed(cell: Any) -> str:
     if isinstance(value, int | float):
         if form := re.fullmatch(r"(#,##)?(0+)(?:\.(0+))?(%?)", cell.number_format):
             grouped, digits, decimals, percent = form.groups("")
-            width = len(digits) + len(decimals) + bool(decimals)
+            width = len(digits) + (len(".") + len(decimals) if decimals else 0)
             if round(value, len(decimals) + 2 * len(percent)) == value:  # rounding would turn close scores into ties
                 return format(value, f"0{width}{',' if grouped else ''}.{len(decimals)}{percent or 'f'}")
         return str(value) if isinstance(value, int) else format(value, ".15g")

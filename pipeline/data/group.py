@@ -13,7 +13,7 @@ Message = dict[str, Any]
 
 
 class Malformed(Exception):
-    """A row that is not what its columns promise. It stops the command."""
+    """A row whose values do not fit its columns. It stops the command."""
 
 
 class Unusable(Exception):

@@ -115,7 +115,7 @@ def numbered_group(row: NamedCells) -> Group:
 
 
 def winner(verdict: str, names: list[str], written: Any) -> int:
-    """A number counts only if the columns carry it: beside `a` and `b`, 1 could mean either."""
+    """The winner's index. A number must match a column's suffix: with columns `a` and `b`, 1 could mean either."""
     label = re.sub(r"^(response|answer|completion|output|model)_?", "", verdict)
     sides = {"left": 0, "first": 0, "a": 0, "right": 1, "second": 1, "b": 1} if len(names) == 2 else {}
     if str(written).strip().startswith("-") or (label not in names and label not in sides):
@@ -140,7 +140,7 @@ def read_group(row: NamedCells) -> Iterator[Group]:
 
 
 def embedded_score(entry: NamedCells) -> float | None:
-    """A score inside a response. UltraFeedback's mean of aspect ratings is sounder than its overall score."""
+    """A score inside a response. UltraFeedback's mean of aspect ratings is more reliable than its overall score."""
     aspects = entry["annotations"].values() if isinstance(entry.get("annotations"), dict) else ()
     ratings = [numeric(aspect.get("Rating")) for aspect in aspects if isinstance(aspect, dict)]
     rated = [rating for rating in ratings if rating is not None]

@@ -150,7 +150,7 @@ def choose_split(source: Source, folder: Path, found: list[Path]) -> list[Path]:
     present = sorted({split or "train" for split in splits.values()})
     if not source.split and len(present) == 1:
         return found
-    if not source.split and "train" not in splits.values():  # dev_tools.jsonl need not be a split
+    if not source.split and "train" not in splits.values():  # a name like dev_tools.jsonl may not mean a split
         held = next(path for path, split in splits.items() if split)
         raise UserError(
             f"{folder} has no file named train, and {held.name} may be held-out data. "

@@ -1,6 +1,7 @@
 """The count of what was read, kept and skipped, and the rule for when too much was skipped."""
 
 import json
+import math
 from array import array
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
@@ -22,7 +23,8 @@ TREES = (TREE.name, FLAT_TREE.name)
 TOO_LONG = "too long"
 TEMPLATE = "the chat template"  # the start of every reason that a template gives
 
-# A tree is one row of its file, and loses no ranking where it does not branch. So these never stop a stage.
+# Skips for this reason do not count towards --max-skipped. A whole tree is one row of its file, and a message with
+# fewer than two replies has no ranking to lose.
 UNBRANCHED = "messages of a tree with no two replies to compare"
 
 
@@ -32,7 +34,7 @@ class DataStats:
     rows: int = 0
     shapes: dict[str, int] = field(default_factory=Counter)
     skipped: dict[str, int] = field(default_factory=Counter)
-    first_skipped: dict[str, str] = field(default_factory=dict)  # a reason's first place
+    first_skipped: dict[str, str] = field(default_factory=dict)  # the file and line where each reason first occurs
     columns: list[str] = field(default_factory=list)
     duplicates: int = 0
     longer_wins: float | None = None
@@ -116,7 +118,7 @@ class DataStats:
         if any(reason.startswith(TEMPLATE) for reason in self.skipped):
             remedies.append("--template plain can show every kind of message.")
         if self.kept:
-            remedies.append(f"Accept the loss with --max-skipped {-(-100 * lost // rows) / 100}.")
+            remedies.append(f"Accept the loss with --max-skipped {math.ceil(100 * lost / rows) / 100}.")
         return f"{lost:,} of {rows:,} rows would be skipped: {self.reasons()}. {' '.join(remedies)}".strip()
 
     def require_enough(self, max_skipped: float) -> None:

@@ -26,7 +26,7 @@ def as_prompt(group: Group) -> Group:
 
 
 def last_exchange(group: Group) -> Group:
-    """A conversation that ends unanswered still demonstrates the answers before that."""
+    """Cut a conversation that ends unanswered back to its last assistant turn, which becomes the response."""
     roles = [message["role"] for message in group.prompt]
     for index in range(len(roles) - 1, roles.index("user"), -1):
         if roles[index] == "assistant" and roles[index - 1] != "assistant" and group.prompt[index].get("weight") != 0:

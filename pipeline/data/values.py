@@ -26,7 +26,7 @@ OPENS_OBJECT = re.compile(r"""\s*(\[\s*)?\{\s*["']""")
 NAMES_ROLE = re.compile(
     r"""["'](?:role|from)["']\s*:\s*["'](?:ROLE)["']""".replace("ROLE", "|".join(ROLES)), re.IGNORECASE
 )
-DECIMAL_COMMA = re.compile(r"\s*-?\d+,(\d{1,2}|\d{4,})\s*")  # 1,234 could be either
+DECIMAL_COMMA = re.compile(r"\s*-?\d+,(\d{1,2}|\d{4,})\s*")  # not 1,234, whose comma may mark thousands
 NO_NUMBER = ("N/A", "NA", "NAN", "NONE", "NULL", "-")
 SURROGATE = re.compile("[\ud800-\udfff]")
 

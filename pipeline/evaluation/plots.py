@@ -52,7 +52,7 @@ def colour(index: int) -> str:
 
 
 def brief(name: str) -> str:
-    """A long name would leave no room for the plot."""
+    """Shorten a long name, which would leave no room for the plot."""
     return name if len(name) <= 26 else f"...{name[-23:]}"
 
 

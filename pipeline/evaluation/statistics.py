@@ -9,7 +9,7 @@ import numpy as np
 from scipy.special import expit
 
 Z = 1.959964
-RIDGE = 0.01  # keeps the weights finite where the two sides share no size of gap
+RIDGE = 0.01  # keeps the weights finite when the length gaps of longer and of shorter answers do not overlap in size
 OVERLAP = 1.5  # the least weight on each side for which length can be controlled; one pair gives at most 1
 
 
@@ -32,7 +32,7 @@ def proportion(shares: Sequence[float]) -> Estimate:
     """The mean of one share for each prompt: 1 a win, 0 a loss, and anything between.
 
     The interval is the normal one after adding two wins and two losses, which without ties is Agresti and Coull's.
-    The additions keep it honest for small or one-sided samples, whose own variance may be 0.
+    The additions keep its coverage for small or one-sided samples, whose own variance may be 0.
     """
     padded = np.append(np.asarray(shares, float), [0, 0, 1, 1])
     half = Z * math.sqrt(padded.var() / len(padded))
@@ -46,9 +46,9 @@ def difference(first: Sequence[float], second: Sequence[float]) -> Estimate:
 
 
 def overlap_weights(gaps: np.ndarray) -> np.ndarray:
-    """For each pair, the chance that one with a gap of this size has the other model as the longer.
+    """For each pair, the probability that a length gap of this size has the opposite sign.
 
-    The chance comes from a logistic regression, so under these weights its features have the same means on both
+    It comes from a logistic regression, so under these weights its features have the same means on both
     sides (Li, Morgan and Zaslavsky's overlap weights). No gap is 0, and both signs occur.
     """
     sizes, longer = np.abs(gaps), gaps > 0
@@ -69,7 +69,7 @@ def overlap_weights(gaps: np.ndarray) -> np.ndarray:
 def balanced(wins: np.ndarray, gaps: np.ndarray) -> Estimate | None:
     """The mean of two win rates: where the model is longer, and where it is shorter by as much."""
     equal = gaps == 0
-    weights = np.where(equal, 0.25, 0.0)  # half of such a pair is on each side, at an even chance
+    weights = np.where(equal, 0.25, 0.0)  # a pair of equal length counts half on each side, with probability 0.5
     if (gaps > 0).any() and (gaps < 0).any():
         weights[~equal] = overlap_weights(gaps[~equal])
     if weights[gaps >= 0].sum() < OVERLAP:
@@ -90,11 +90,12 @@ def length_controlled(
 ) -> Estimate | None:
     """The win rate if the model were as often shorter as longer, and by the same amounts.
 
-    Whatever a judge gives for length then cancels, with no model of the judge. None if too few pairs show the model
-    on its rarer side, since nothing then tells a better answer from a longer one.
+    Any preference of the judge for length then cancels out, without being modelled. None if the model is too rarely
+    the shorter, or too rarely the longer, since a better answer cannot then be told from a longer one.
     """
     wins, gaps = np.asarray(shares, float), np.log1p(model_lengths) - np.log1p(baseline_lengths)
-    # Equal answers keep their share of the prompts. Weighted as pairs of equal length, they would drown the rest.
+    # Ties of equal length (identical answers) are set aside, then mixed back in at their share of the prompts.
+    # Weighted like other pairs of equal length, they would outweigh the rest.
     contested = (gaps != 0) | (wins != 0.5)
     if not gaps.any():
         return proportion(shares)

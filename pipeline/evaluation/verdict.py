@@ -23,7 +23,7 @@ def outcome(estimate: Json | None, draw: float = 0.5) -> str:
 
 
 def prompts(count: int) -> str:
-    return f"{count:,} prompt{'s' * (count != 1)}"
+    return "1 prompt" if count == 1 else f"{count:,} prompts"
 
 
 def cautions(model: Json, judge: str) -> Iterator[str]:
@@ -53,11 +53,12 @@ def verdict(model: Json, baseline: Json, judge: str) -> Json:
     if result == UNDECIDED:
         headline = f"{name} is not distinguishable from {other} at this sample size."
     else:
-        by = " by the reward that it was trained against" * model["trained_against_judge"]
-        doubt = ", but length may explain it" * (outcome(controlled) != result)
+        by = " by the reward that it was trained against" if model["trained_against_judge"] else ""
+        doubt = ", but length may explain it" if outcome(controlled) != result else ""
         headline = f"{name} is {result} than {other}{by}{doubt}."
     notes = [f"Its win rate on {prompts(rate.count)} is {rate}."]
-    notes += [f"Controlled for length it is {Estimate(**controlled)}."] if controlled else []
+    if controlled:
+        notes.append(f"Controlled for length it is {Estimate(**controlled)}.")
     return {"verdict": result, "headline": headline, "notes": notes, "cautions": list(cautions(model, judge))}
 
 

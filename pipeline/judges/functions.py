@@ -58,7 +58,7 @@ def find(name: str) -> Callable[..., Any]:
         if is_file:
             spec: Any = importlib.util.spec_from_file_location(f"reward_{digest(os.path.abspath(place))[:12]}", place)
             module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-            exec(compile(Path(place).read_bytes(), place, "exec"), vars(module))  # bytecode would miss a quick edit
+            exec(compile(Path(place).read_bytes(), place, "exec"), vars(module))  # a cached .pyc can miss a quick edit
         else:
             module = importlib.import_module(place)
     function = getattr(module, attribute, None)
@@ -80,7 +80,7 @@ def identity(function: Any) -> str:
         body = inspect.getsource(code)
     with suppress(OSError, TypeError):
         source = digest_files([Path(inspect.getfile(code))])
-    if body is None and (compiled := getattr(code, "__code__", None)):  # typed at a prompt
+    if body is None and (compiled := getattr(code, "__code__", None)):  # no source: defined in the REPL
         values += [compiled.co_code.hex(), *compiled.co_consts, *compiled.co_names]
     return digest(code.__qualname__, source, body, [value for value in values if isinstance(value, PLAIN)])
 

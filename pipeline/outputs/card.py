@@ -41,7 +41,7 @@ inputs = tokenizer.apply_chat_template(messages, return_tensors="pt")
 score = model(**inputs).logits.item() - {offset!r}  # the offset centres the scores
 print(score)"""
 
-# No stock class has this head, so it is applied by hand.
+# No transformers class has this reward head, so the lines apply it themselves.
 SCORE_BY_HAND = """\
 import torch
 from safetensors.torch import load_file
@@ -72,25 +72,34 @@ def loading_lines(path: Path, manifest: dict[str, Any], adapter: bool) -> str:
     form = base["form"]
     kind = {
         "decoder": "ForSequenceClassification" if reward else "ForCausalLM",
-        "encoder": "ForFeatureExtraction" * adapter,
+        "encoder": "ForFeatureExtraction" if adapter else "",
         "encoder-decoder": "ForSeq2SeqLM",
     }[form]
-    loader = f"Auto{'Peft' * adapter}Model{kind}"
-    names = [*[loader] * (not adapter), "AutoTokenizer", *["GenerationConfig"] * (not reward)]
-    imports = f"from peft import {loader}\n" * adapter + f"from transformers import {', '.join(names)}"
-    return ((SCORE if form == "decoder" else SCORE_BY_HAND) if reward else GENERATE).format(
+    if reward:
+        template = SCORE if form == "decoder" else SCORE_BY_HAND
+        other_classes = "AutoTokenizer"
+    else:
+        template = GENERATE
+        other_classes = "AutoTokenizer, GenerationConfig"
+    if adapter:
+        loader = f"AutoPeftModel{kind}"
+        imports = f"from peft import {loader}\nfrom transformers import {other_classes}"
+    else:
+        loader = f"AutoModel{kind}"
+        imports = f"from transformers import {loader}, {other_classes}"
+    return template.format(
         imports=imports,
         loader=loader,
         path=json.dumps(str(path), ensure_ascii=False),
         offset=manifest.get("offset"),
-        remote=", trust_remote_code=True" * manifest["settings"]["trust_remote_code"],
+        remote=", trust_remote_code=True" if manifest["settings"]["trust_remote_code"] else "",
         start='inputs["input_ids"].shape[1] ' if form == "decoder" else "1",
         state=STATES.get(form, "").format(opening=[base[name] for name in OPENING if name in base]),
     )
 
 
 def model_card(stage: str, path: Path, manifest: dict[str, Any], adapter: bool) -> str:
-    """`manifest` is the part that the stage fills in."""
+    """The text of the model card. `manifest` holds only the fields of manifest.json that the stage fills in."""
     base = manifest["base"]["name"]
     header = {
         **({} if Path(base).is_absolute() else {"base_model": base}),
@@ -103,12 +112,14 @@ def model_card(stage: str, path: Path, manifest: dict[str, Any], adapter: bool) 
         + (f"{step['steps']:,} steps" if step["steps"] else "a linear probe")
         for step in manifest["lineage"]
     ]
-    quantized = manifest["base"]["quantize"] != "none"
     parts = [
         f"---\n{yaml.safe_dump(header, sort_keys=False)}---",
         f"# {TITLES[stage]}",
         f"This folder holds {'a LoRA adapter on' if adapter else 'full weights that started from'} `{base}`.",
-        *[f"The adapter was trained beside a {manifest['base']['quantize']} copy of that base."] * quantized,
+    ]
+    if manifest["base"]["quantize"] != "none":
+        parts.append(f"The adapter was trained beside a {manifest['base']['quantize']} copy of that base.")
+    parts += [
         "## Training",
         "\n".join(history),
         "\n".join(f"- {line}" for line in manifest["summary"] if not line.startswith(" ")),

@@ -107,7 +107,7 @@ def read_recipe(settings: RunSettings) -> Recipe:
         name, values = entry.name, entry.values
         command = COMMANDS[kind := values.pop("stage")]
         fields = command.settings.model_fields
-        # A stage's folder is the recipe's own, so a change in the recipe is the request to replace it.
+        # The recipe owns its stages' folders, so a changed stage overwrites its folder without being asked to.
         defaults = {"out": root / name, "overwrite": True} | (
             {"store": root / f"{name}.db"} if kind == "sample" else {}
         )

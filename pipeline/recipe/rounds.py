@@ -47,7 +47,7 @@ def entry(item: dict[str, Any], place: int, round: int, aliases: Aliases) -> Ent
 
 
 def rounds(block: dict[str, Any], aliases: Aliases) -> list[Entry]:
-    """`aliases` is brought up to the end of the block."""
+    """A block's stages, once for each round. Updates `aliases` in place to what they mean after the block."""
     count, start = block["rounds"], block.get("start")
     if block.keys() != {"rounds", "start", "stages"} or not isinstance(start, str):
         raise UserError("A block of rounds has just `rounds:` (how many), `start:` (the first model) and `stages:`.")

@@ -66,7 +66,7 @@ def read_yaml(path: Path) -> dict[str, Any]:
 
 
 def field_names(values: Mapping[Any, Any]) -> dict[str, Any]:
-    """Keys may be spelt as flags are."""
+    """Accept keys with hyphens, as in flags: `max-length` becomes `max_length`."""
     return {str(name).replace("-", "_"): value for name, value in values.items()}
 
 

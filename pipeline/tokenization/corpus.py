@@ -104,7 +104,9 @@ def from_row(row: dict[str, Any]) -> Example:
 
 def to_row(key: int, identity: int, example: Example) -> dict[str, Any]:
     kept = ("prompt", "tools", "conversational", "columns")
-    group = example.group and json.dumps({name: getattr(example.group, name) for name in kept}, default=str)
+    group = None
+    if example.group:
+        group = json.dumps({name: getattr(example.group, name) for name in kept}, default=str)
     return {**vars(example), "key": key, "identity": identity, "group": group}
 
 
@@ -129,7 +131,7 @@ def load_corpus(sources: Sequence[Source], chat: Chat, purpose: Purpose, limit: 
             with tempfile.TemporaryDirectory(dir=folder.parent, prefix="draft-") as scratch:
                 (draft := Path(scratch, "tokens")).mkdir()
                 write(draft, sources, chat, purpose, limit, shorten)
-                if folder.exists() and not complete(folder):  # a cleaner took some of its files
+                if folder.exists() and not complete(folder):  # a cache cleaner deleted some of its files
                     shutil.rmtree(folder, ignore_errors=True)
                 draft.rename(folder)
         except OSError as error:

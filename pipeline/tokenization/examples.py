@@ -31,7 +31,7 @@ class Example:
 def encode_demonstration(chat: Chat, group: Group, limit: int) -> tuple[list[Example], int]:
     """Every assistant turn is trained after exactly the prompt that would generate it.
 
-    Turns join into one sequence for as long as the template leaves the history as it was generated.
+    Turns share one sequence for as long as the template renders the earlier turns exactly as they were generated.
     """
     (last,) = chat.turns(group.prompt, group.responses, group.tools)
     length = max(len(last.whole), len(last.prompt) + len(last.response))

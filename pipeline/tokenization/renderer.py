@@ -19,7 +19,7 @@ from pipeline.tokenization import templates
 
 Tools = list[dict[str, Any]] | None
 
-# Unicode non-characters. BREAK, set inside a control token's spelling, marks it as a message's own text.
+# Unicode non-characters. Where a message spells a control token, BREAK is inserted so that it stays plain text.
 BREAK = "\ufdd0\ufdd1\ufdd0"
 ALIAS = "\ufdd2\ufdd3{}\ufdd2"
 RESERVED = re.compile("\ufdd0\ufdd1\ufdd0|\ufdd2\ufdd3|[\ud800-\udfff]")
@@ -117,17 +117,20 @@ class Chat:
         self.markers = sorted(
             {index for index in self.encode(self.sample) if index in self.control} | {self.end_of_turn}
         )
-        self.unknown = tokenizer.unk_token_id if self.has_two_parts else None  # decoders spell anything in bytes
+        self.unknown = tokenizer.unk_token_id if self.has_two_parts else None  # decoders fall back on bytes
         self.choose_padding()
 
     def marks_turns(self, spelling: str, opening: str) -> bool:
-        """Some vocabularies do not mark their role markers as special. Reasoning tags are for messages to use."""
+        """Whether a token is a role marker, which some vocabularies do not flag as special.
+
+        Reasoning tags do not count, because messages may contain them.
+        """
         if "think" in spelling.lower() or not re.fullmatch(r"[<\[].+[>\]]", spelling):
             return False
         return spelling in opening or (spelling[1] in "|\uff5c" and spelling in self.template)
 
     def shortcut(self, opening: str) -> Callable[..., str] | None:
-        """The compiled template itself. On short rows, `apply_chat_template` spends most of its time around it."""
+        """Call the compiled template directly. On short rows, most of `apply_chat_template`'s time is overhead."""
         compile_template = getattr(chat_template_utils, "_compile_jinja_template", None)
         if compile_template is None or not self.tokenizer.apply_chat_template.__module__.endswith("utils_base"):
             return None
@@ -136,7 +139,7 @@ class Chat:
         return direct if direct(messages=PROBE, add_generation_prompt=True) == opening else None
 
     def choose_padding(self) -> None:
-        """Stock classifiers score the last token that is not padding, so padding must not be the template's last."""
+        """Stock classifiers score the last non-padding token, so the pad token must not be the one that ends a chat."""
         last = self.encode(self.sample)[-1]
         special = [index for index, token in sorted(self.control.items()) if token.special]
         unused = [index for index in special if index not in self.markers]
@@ -181,11 +184,11 @@ class Chat:
         return result
 
     def continuation(self, opening: str, text: str, message: Message) -> str:
-        """The response's text after the generation prompt, where the finished conversation is tokenised otherwise."""
+        """The response's text, for when the finished conversation's tokens do not start with the prompt's."""
         if text.startswith(opening):
             return text[len(opening) :]
         if self.cue.strip() and opening.endswith(self.cue) and text.count(self.cue) >= opening.count(self.cue):
-            return text.split(self.cue, opening.count(self.cue))[-1]  # only the history is written otherwise
+            return text.split(self.cue, opening.count(self.cue))[-1]  # only earlier turns are rendered differently
         # The template's generation prompt holds something that it leaves out of finished turns.
         if not opening.rstrip().endswith("<think>"):
             return self.body(opening, text, message)
@@ -217,7 +220,8 @@ class Chat:
     def response(self, prompt: Sequence[int], tokens: Sequence[int]) -> Response:
         """Sampled tokens as a message. They are decoded after the prompt, which keeps a leading space."""
         stopped = bool(tokens) and tokens[-1] in self.stop_tokens
-        text = self.decode([*prompt, *tokens[: len(tokens) - stopped]])[len(self.decode(prompt)) :]
+        without_stop = tokens[:-1] if stopped else tokens
+        text = self.decode([*prompt, *without_stop])[len(self.decode(prompt)) :]
         content = text if self.continues_text else text.strip()
         return Response(assistant(content), finished=stopped or self.continues_text, tokens=tuple(tokens))
 
@@ -243,13 +247,13 @@ class Chat:
             rendered = self.tokenizer.apply_chat_template(
                 messages, tools=tools, add_generation_prompt=generation, tokenize=False
             )
-        except Exception as error:  # a template is a program, and fails in every way that one can
+        except Exception as error:  # a template is a program, so it can raise any exception
             raise Unusable(f"{TEMPLATE} refuses it: {first_line(error)[:100]}") from None
         return str(rendered)
 
     @cached_property
     def dropped(self) -> list[str]:
-        """The features of a conversation that this template leaves out without a word."""
+        """The features of a conversation that this template silently leaves out."""
         schema = {"name": "f", "description": MARK, "parameters": {"type": "object", "properties": {}}}
         tools = [{"type": "function", "function": schema}]
 
@@ -272,8 +276,10 @@ class Chat:
                 if MARK not in self.apply(messages, offered, generation=False):
                     missing.append(feature)
             except Unusable:
-                # Rows with any other feature are refused in the template's own words.
-                missing += [feature] if feature == "system" else []
+                # A refused system message is folded into the first question. For the other features, a row that
+                # uses one is skipped with the template's own error message.
+                if feature == "system":
+                    missing.append(feature)
         return missing
 
     def protect(self, value: Any) -> Any:

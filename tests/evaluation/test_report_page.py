@@ -48,4 +48,4 @@ def test_the_page_stands_alone_fits_any_window_and_keeps_text_text(browser, tmp_
 )
 def test_reward_is_plotted_against_kl_where_both_are_known(changes, drawn):
     titles = [plot.title for plot in behaviour(comparison(**changes) | {"lineage": []})]
-    assert titles == ["Reward against KL, on held-out prompts"] * drawn + ["Lengths"]
+    assert titles == (["Reward against KL, on held-out prompts", "Lengths"] if drawn else ["Lengths"])

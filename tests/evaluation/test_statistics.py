@@ -35,7 +35,7 @@ def coverage(estimates, truth):
 
 
 def assert_covers(estimates, truth):
-    """No fewer than intervals that cover exactly 95% would, in 999 of 1,000 such simulations."""
+    """Coverage must reach the level that exact 95% intervals would reach in 999 of 1,000 such simulations."""
     assert coverage(estimates, truth) >= stats.binom.ppf(0.001, len(estimates), 0.95) / len(estimates)
 
 
@@ -142,7 +142,7 @@ def test_equal_lengths_cost_nothing():
     [
         ([1] * 50, [*range(101, 151)]),
         ([1] * 20 + [0.5] * 30, [150] * 20 + [100] * 30),  # identical answers say nothing of the others
-        ([1] * 45 + [0, 1, 0, 1, 1], [*range(300, 345), 95, 96, 97, 98, 99]),  # no gap has its like on the other side
+        ([1] * 45 + [0, 1, 0, 1, 1], [*range(300, 345), 95, 96, 97, 98, 99]),  # long and short gaps do not overlap
         ([1], [0]),
     ],
 )

@@ -51,7 +51,7 @@ from tests.evaluation.examples import audit, comparison, estimate
 def test_a_comparison(changes, headline, colour, caution):
     (model,) = comparison(**changes)["models"]
     assert (model["headline"], tone(model)) == (headline, colour)
-    assert [caution in text for text in model["cautions"]] == [True] * bool(caution)
+    assert [caution in text for text in model["cautions"]] == ([True] if caution else [])
 
 
 @pytest.mark.parametrize(

@@ -87,7 +87,8 @@ def test_every_assistant_turn_is_trained_to_its_stop_token_and_nothing_else(fami
         assistant("A3"),
     ]
     text, sequences = trained_text(chat_for(family, kind), messages)
-    thought, stop = EMPTY_THOUGHT * (family == "qwen3"), FAMILIES[family].stop
+    thought = EMPTY_THOUGHT if family == "qwen3" else ""
+    stop = FAMILIES[family].stop
     assert text.replace(" ", "") == f"{thought}A1{stop}{thought}A3{stop}"
     assert sequences == (2 if family == "qwen3" else 1)
 

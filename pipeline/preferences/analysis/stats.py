@@ -101,7 +101,8 @@ class Audit:
         item, current, gold = record.item, record.current, bool(record.votes("gold"))
         human, model = record.votes("human"), record.votes("model")
         self.items.update(total=1, ranked=int(bool(human or model)), gold=int(gold))
-        self.items["for_evaluation"] += bool(item.collection)
+        if item.collection:
+            self.items["for_evaluation"] += 1
         self.judgments.update(human=len(human), model=len(model), superseded=len(record.judgments) - len(current))
         for judgment in current:
             if judgment.kind == "human" and judgment.skipped:
@@ -112,14 +113,17 @@ class Audit:
                 said = {"annotator": judgment.annotator, "at": judgment.at, "comment": judgment.comment}
                 self.comments.append({"id": item.id} | said)
         for judgment in human:
-            self.judgments["all_bad"] += judgment.all_bad
-            self.judgments["flagged"] += bool(judgment.flags)
-            self.judgments["written"] += bool(judgment.written)
+            if judgment.all_bad:
+                self.judgments["all_bad"] += 1
+            if judgment.flags:
+                self.judgments["flagged"] += 1
+            if judgment.written:
+                self.judgments["written"] += 1
             self.days[judgment.at[:10]] += 1
             self.people[judgment.annotator].add(record, judgment)
         for judgment in model:
             self.models[judgment.annotator].add(record, judgment)
-        if not gold:  # gold items are clear by design and seen by all, so they would flatter the agreement
+        if not gold:  # gold items are clear by design and seen by all, so they would inflate the agreement
             self.compare(record, human, model)
 
     def compare(self, record: Record, human: Sequence[Judgment], model: Sequence[Judgment]) -> None:

@@ -1,4 +1,4 @@
-"""Markdown as HTML in which a text can format itself and do nothing else: no tags, links or images of its own."""
+"""Markdown as safe HTML. A text keeps its formatting, but cannot add HTML tags, working links or images."""
 
 import json
 from collections.abc import Sequence

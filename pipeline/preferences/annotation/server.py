@@ -83,16 +83,16 @@ class Gate(web.Application):
         return self.get_handler_delegate(request, Refusal, {"status": status, "text": text})
 
     def log_request(self, handler: web.RequestHandler) -> None:
-        """Tornado would log addresses, and with them the token."""
+        """Log nothing. Tornado would log each URL, and with it the token."""
 
 
-def allow_goodbye(handler: web.RequestHandler, **_: Any) -> None:
+def set_xsrf_cookie(handler: web.RequestHandler, **_: Any) -> None:
     """Set the XSRF cookie, without which a closing tab's request to end its kernel is refused."""
     handler.xsrf_token  # noqa: B018
 
 
 def application(folder: Path, token: str, port: int) -> Gate:
-    """Voilà's own start is passed over, because it would run any voila.py that lies in the current folder."""
+    """Set Voilà up by hand, because its usual start-up would run any voila.py in the current folder."""
     root = folder / "root"  # holds nothing but the notebook
     root.mkdir()
     config = Config(
@@ -100,9 +100,9 @@ def application(folder: Path, token: str, port: int) -> Gate:
             allow_template_override="NO",
             allow_theme_override="NO",
             extension_allowlist=EXTENSIONS,
-            prelaunch_hook=allow_goodbye,
+            prelaunch_hook=set_xsrf_cookie,
         ),
-        # A closed tab ends its kernel. This ends those of browsers that could not say goodbye.
+        # A closed tab ends its kernel. Culling ends the kernels of browsers that never sent that request.
         MappingKernelManager=Config(cull_idle_timeout=1800, cull_interval=60, root_dir=str(root)),
         # Sockets in a private folder, since any user of the machine could listen to a kernel on TCP.
         KernelManager=Config(transport="ipc" if os.name == "posix" else "tcp"),

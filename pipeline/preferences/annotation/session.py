@@ -1,4 +1,7 @@
-"""The kernel's side of the annotators' page. The page speaks of positions, and never learns what stands behind them."""
+"""The kernel's side of the annotators' page.
+
+The page refers to responses by their position on the screen. It is never told their stored order or their origin.
+"""
 
 import unicodedata
 from typing import Annotated, Any, Literal
@@ -63,7 +66,7 @@ class AnnotationSession:
         except ValidationError as error:
             return {"error": f"The page sent something unexpected ({explain(error.errors()[0])}) Reload it."}
         except UserError as error:
-            return {"error": str(error).replace(f" {self.store.name}", "")}  # a visitor need not know where it is
+            return {"error": str(error).replace(f" {self.store.name}", "")}  # hide the store's address
 
     def spelling(self, typed: str) -> str:
         """A name typed with other capitals or spaces is the same person, who must not get an item twice."""
@@ -127,7 +130,7 @@ class AnnotationSession:
             "needed": progress.needed,
             "guidelines": to_html(plan.guidelines),
             "renew_seconds": 60 * plan.lease_minutes / 6,
-            "item": item and item_view(name, item),
+            "item": item_view(name, item) if item else None,
         }
 
 

@@ -22,7 +22,7 @@ class Progress:
 
 
 def enqueue(connection: Connection, items: Sequence[Item]) -> None:
-    """Items for evaluation go first, since somebody is waiting for the verdict."""
+    """Queue the items that people can rank. Those for evaluation go first, since someone awaits the verdict."""
     places = {
         item.number: item.number + (FRONT if item.collection else 0)
         for item in items
@@ -34,7 +34,7 @@ def enqueue(connection: Connection, items: Sequence[Item]) -> None:
 
 
 def reopen(connection: Connection, place: int = FRONT) -> None:
-    """Make everyone look again from this place on."""
+    """Move every annotator's `next_place` back to `place`, so that the queue is searched again from there."""
     connection.execute(update(annotators).where(annotators.c.next_place > place).values(next_place=place))
 
 
@@ -56,7 +56,9 @@ def count(connection: Connection, new: Sequence[tuple[int, Judgment]]) -> None:
     done: Counter[str] = Counter()
     for item, judgment in human:
         name = judgment.annotator
-        change = (not judgment.skipped) - bool(name and voted.get((item, name)))
+        change = 0 if judgment.skipped else 1
+        if name and voted.get((item, name)):
+            change -= 1  # this judgment replaces the person's earlier vote
         voted[item, name] = not judgment.skipped
         votes[item] += change
         done[name] += change
@@ -77,7 +79,11 @@ def seen_by(name: str, item: ColumnElement[int]) -> Exists:
 
 
 def lease(connection: Connection, name: str, plan: AnnotationPlan, now: float) -> int | None:
-    """The item that this person holds, or else the first with a seat free, so that items are finished one by one."""
+    """Reserve an item for this annotator, and return its number.
+
+    It is the item that they already hold, or else the first that needs another vote, so that items are finished one
+    by one. Other people's running leases count as votes.
+    """
     enrol(connection, name)
     annotator = connection.execute(select(annotators).where(annotators.c.name == name)).one()
     held_by_others = select(annotators.c.held).where(annotators.c.held_until > now, annotators.c.name != name)
@@ -95,14 +101,16 @@ def lease(connection: Connection, name: str, plan: AnnotationPlan, now: float) -
     item = next((row.item for row in rows if row.votes + taken[row.item] < plan.people_per_item), None)
     if item is not None and gold_is_due(name, annotator.done, plan.gold_every):
         item = unseen_gold(connection, name) or item
-    # The mark stops at an item that others hold, because their leases may run out.
+    # `next_place` does not move past an item that others hold, because their leases may expire.
     next_place = rows[0].place if rows else (connection.scalar(select(func.max(queue.c.place))) or FRONT) + 1
-    connection.execute(update_annotator.values(held=item, held_until=item and until, next_place=next_place))
+    connection.execute(
+        update_annotator.values(held=item, held_until=None if item is None else until, next_place=next_place)
+    )
     return item
 
 
 def gold_is_due(name: str, done: int, every: int) -> bool:
-    """Once in each run of `every` items, at a point that the annotator cannot count on."""
+    """Once in each run of `every` items, at a position that the annotator cannot predict."""
     return every > 0 and done % every == number(name, done // every) % every
 
 
@@ -112,7 +120,7 @@ def unseen_gold(connection: Connection, name: str) -> int | None:
 
 
 def renew(connection: Connection, name: str, plan: AnnotationPlan, now: float) -> None:
-    """A lease that has run out stays so, since its seat may have gone to someone else."""
+    """Extend a running lease. An expired one is not revived, since the item may have gone to someone else."""
     live = update(annotators).where(annotators.c.name == name, annotators.c.held_until > now)
     connection.execute(live.values(held_until=now + 60 * plan.lease_minutes))
 

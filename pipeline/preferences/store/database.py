@@ -103,7 +103,7 @@ class Database:
 
     @contextmanager
     def write(self) -> Iterator[Connection]:
-        """Writers take turns, so numbers are committed in order and two people never get the last seat on an item."""
+        """Writers take turns, so numbers are committed in order and two people never lease an item's last vote."""
         with self.connect() as connection:
             if self.is_file:
                 # WAL needs shared memory, which a network file system cannot give. A rollback journal that is
@@ -126,7 +126,7 @@ class Database:
             self.migrate()
 
     def version(self, connection: Connection) -> str | None:
-        """None for an empty database. Somebody else's, or a later release's, is refused before anything is written."""
+        """The schema version, or None if empty. Refuses a foreign database or a newer store before any write."""
         tables = inspect(connection).get_table_names()
         if not tables:
             return None

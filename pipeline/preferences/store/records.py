@@ -23,7 +23,8 @@ WRITTEN_CHARACTERS = 100_000
 COMMENT_CHARACTERS = 10_000
 
 ID_COLUMNS = ("item_id", "id", "idx", "uid", "uuid")
-# What an item or a judgment holds in its own way. A reference answer beside the responses is neither.
+# Columns whose content already has a field in Item or Judgment, so they are not kept as extra columns. The synonyms
+# of `response` are kept, because beside ranked responses such a column holds a reference answer.
 SPENT_COLUMNS = {*ID_COLUMNS, "", "align", "all_bad"} | {
     name for standard_name, names in SYNONYMS.items() if standard_name != "response" for name in names
 }
@@ -77,7 +78,7 @@ def other_columns(group: Group) -> dict[str, Any]:
 
 @dataclass(frozen=True, slots=True)
 class Item:
-    """A prompt and its responses, without any opinion of them."""
+    """A prompt and its responses, without rankings or flags."""
 
     id: str
     group: Group
@@ -102,7 +103,7 @@ class Item:
 
 @dataclass(frozen=True, slots=True)
 class Judgment:
-    """One judge's answer on one item. Responses are named by their index in the item, never by where they stood."""
+    """One judge's answer on one item. Responses are named by their index in the item, never by screen position."""
 
     annotator: str  # empty for an imported vote that names nobody
     comparisons: Sequence[Comparison] = ()
@@ -124,7 +125,7 @@ class Judgment:
         return self.kind, "" if self.kind == "gold" else self.annotator or f"\n{self.key}"
 
     def renumbered(self, index: Sequence[int]) -> Self:
-        """The same judgment where response i is called index[i], spelt in one way only."""
+        """The same judgment with response i renumbered to index[i], in a canonical order."""
         moved = [(index[first], index[second], float(share)) for first, second, share in self.comparisons]
         return replace(
             self,
@@ -169,7 +170,7 @@ class Record:
 
     @property
     def current(self) -> list[Judgment]:
-        """Each voter's last word, which may be a skip."""
+        """Each voter's latest judgment, which may be a skip."""
         latest = {judgment.voter: judgment for judgment in self.judgments}
         return [judgment for judgment in self.judgments if latest[judgment.voter] is judgment]
 

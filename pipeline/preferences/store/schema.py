@@ -62,7 +62,7 @@ annotators = Table(
     metadata,
     Column("name", Text, primary_key=True),
     Column("done", Integer, nullable=False),
-    Column("next_place", Number, nullable=False),  # nothing before this place is left for them
+    Column("next_place", Number, nullable=False),  # they have nothing left to rank before this queue place
     Column("held", Number),  # the item on lease
     Column("held_until", Double),
 )

@@ -102,7 +102,7 @@ def left_out(joined: str, known: Sequence[str]) -> set[str]:
 
 
 def counted(record: Record, source: Source, without: set[str]) -> list[Judgment]:
-    """Everyone sees a gold item, as a check on them, so it trains once, with the lead's answer."""
+    """The votes to train on. A gold item is shown to every annotator as a check, so only the lead's answer counts."""
     kinds = ("human",) if source.labels == "human" else ("human", "model")
     answers = [judgment for judgment in record.current if judgment.kind in kinds and judgment.annotator not in without]
     if source.flag:
@@ -128,7 +128,7 @@ def groups(item: Item, votes: Sequence[Judgment], use: Use) -> list[Group]:
         # A lone response that nobody has judged would be read as a demonstration.
         unranked = item.group if len(item.group.responses) > 1 else replace(item.group, responses=())
         return [unranked] if use == "groups" else []
-    # One person's objection holds in every row, so that no other row makes a demonstration of the response.
+    # Anyone's flag or all-bad goes on every row of the item, so that no row makes that response a demonstration.
     flags = [flag for vote in votes for flag in vote.flags]
     all_bad = any(vote.all_bad for vote in votes)
     if use == "demonstrations":

@@ -67,11 +67,13 @@ class Store:
             if plan:
                 write_plan(connection, plan | read_plan(connection))
             if len(counts) > 1 and not self.database.is_file:
-                connection.exec_driver_sql("ANALYZE items, judgments, queue")  # or PostgreSQL plans for empty tables
+                connection.exec_driver_sql(
+                    "ANALYZE items, judgments, queue"
+                )  # else queries are planned for empty tables
         return Added(sum(count.items for count in counts), sum(count.judgments for count in counts))
 
     def latest(self) -> int:
-        """The number of the last item or judgment. Reading `until` it gives the same for ever."""
+        """The number of the last item or judgment. Reading with it as `until` always gives the same records."""
         with self.database.connect() as connection:
             return int(connection.execute(select(state.c.latest)).scalar_one())
 

@@ -85,7 +85,7 @@ def export(settings: ExportSettings) -> Iterator[dict[str, Any]]:
 
 
 def exported(record: Record) -> Iterator[dict[str, Any]]:
-    """Superseded answers lie inside the row that replaced them, where a stage that reads the file does not look."""
+    """An item's rows. Superseded answers are nested in the row that replaced them, so no stage trains on them."""
     item = record.item
     about = present({"collection": item.collection, "origins": list(item.origins)})
     if not record.judgments:
@@ -118,7 +118,7 @@ class Intake:
     plan: dict[str, Any] = field(default_factory=dict)
     unreadable: Counter[str] = field(default_factory=Counter)
     first_unreadable: dict[str, str] = field(default_factory=dict)
-    first_use: dict[str, tuple[str, str]] = field(default_factory=dict)  # an id's content and place
+    first_use: dict[str, tuple[str, str]] = field(default_factory=dict)  # by id: its fingerprint, and its first row
 
     def take(self, source: Source) -> None:
         if is_store(source.path):
@@ -160,7 +160,7 @@ class Intake:
         ids = (columns[name] for name in ID_COLUMNS if self.own_ids and not values.blank(columns.get(name)))
         row_id = re.sub(r"^(\d+)\.0$", r"\1", values.text(next(ids, "")).strip())  # as pandas writes whole numbers
         extras = Extras.model_validate(columns["align"] if isinstance(columns.get("align"), dict) else {})
-        item = Item.of(group, row_id and self.id_prefix + row_id, extras.origins, extras.collection)
+        item = Item.of(group, self.id_prefix + row_id if row_id else None, extras.origins, extras.collection)
         flags = [(index, flag) for index, response in enumerate(group.responses) for flag in response.flags]
         vote = Judgment(group.annotator or "", group.comparisons, self.kind, group.all_bad, flags)
         judgments = []
@@ -172,7 +172,8 @@ class Intake:
                 replace(vote, **dict(extras.judgment)),
             ]
         elif vote.comparisons or vote.all_bad or flags:
-            # The key comes from the vote, so a second import finds it. Equal rows in one source stay separate votes.
+            # The key is a hash of the vote, so importing twice adds nothing. Equal rows in one source are numbered,
+            # so they stay separate votes.
             content = vote_digest(item, vote)
             repeats[content] += 1
             judgments = [replace(vote, key=digest(content, repeats[content])[:32])]

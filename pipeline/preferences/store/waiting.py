@@ -8,21 +8,25 @@ from pipeline.preferences.store.records import RANKABLE, Record
 from pipeline.preferences.store.store import Store
 
 
-def settled(record: Record, seats: int, annotators: set[str]) -> int:
-    """Of an item's seats, those that need nobody. A skip frees a seat only while someone is left to take it."""
+def settled(record: Record, people_per_item: int, annotators: set[str]) -> int:
+    """How many of the votes that an item needs are no longer awaited.
+
+    A model's vote settles them all. A skip counts as a vote once every known annotator has answered the item, since
+    nobody is left to take it over.
+    """
     if record.votes("model"):
-        return seats
+        return people_per_item
     answers = [judgment for judgment in record.current if judgment.kind == "human"]
     exhausted = annotators <= {judgment.annotator for judgment in answers}
-    return min(seats, len(answers if exhausted else record.votes("human")))
+    return min(people_per_item, len(answers if exhausted else record.votes("human")))
 
 
 def require_rankings(address: str, enough: int | None = None, any_will_do: bool = False) -> Result:
     with Store(address) as store:
-        seats, annotators = store.plan().people_per_item, set(store.done())
+        people_per_item, annotators = store.plan().people_per_item, set(store.done())
         rankable = (record for record in store.records("") if len(record.item.group.responses) in RANKABLE)
-        counts = [settled(record, seats, annotators) for record in rankable if not record.votes("gold")]
-    needed, collected = min(seats * len(counts), enough or seats * len(counts)), sum(counts)
+        counts = [settled(record, people_per_item, annotators) for record in rankable if not record.votes("gold")]
+    needed, collected = min(people_per_item * len(counts), enough or people_per_item * len(counts)), sum(counts)
     if collected < needed and not (any_will_do and collected):
         raise Waiting(
             f"{needed - collected:,} of {needed:,} rankings are missing. Collect them with\n"
