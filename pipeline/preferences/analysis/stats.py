@@ -1,4 +1,4 @@
-"""`align prefs stats`: one pass over a store, giving figures for a program and a summary for a person."""
+"""One pass over a store, giving figures for a program and a summary for a person."""
 
 import heapq
 from collections import Counter, defaultdict
@@ -12,7 +12,6 @@ from pipeline.preferences.analysis import agreement
 from pipeline.preferences.analysis.summary import summary
 from pipeline.preferences.store.records import Judgment, Record
 from pipeline.preferences.store.store import Store
-from pipeline.settings.preferences import StatsSettings
 
 ITEM_COUNTS = ("total", "ranked", "gold", "for_evaluation")
 JUDGMENT_COUNTS = ("human", "model", "skipped", "superseded", "all_bad", "flagged", "written", "comments")
@@ -145,12 +144,11 @@ class Audit:
             self.disputed.append(row)
 
 
-def run(settings: StatsSettings) -> Stats:
+def store_stats(store: Store, max_disputed: int) -> Stats:
     audit = Audit()
-    with Store(settings.store) as store:
-        for record in store.records():
-            audit.add(record)
-        progress = asdict(store.progress()) | {"people_per_item": store.plan().people_per_item}
+    for record in store.records():
+        audit.add(record)
+    progress = asdict(store.progress()) | {"people_per_item": store.plan().people_per_item}
     people = audit.people.values()
     seconds = [duration for person in people for duration in person.seconds]
     typical = median(seconds) if seconds else None
@@ -174,6 +172,6 @@ def run(settings: StatsSettings) -> Stats:
         models=[tally.to_json(name) for name, tally in sorted(audit.models.items())],
         position_bias=agreement.rate([share for person in people for share in person.earlier_wins]),
         length_bias=agreement.rate([share for person in people for share in person.longer_wins]),
-        disputed=heapq.nlargest(settings.disputed, audit.disputed, lambda row: (row["disagreement"], row["judgments"])),
+        disputed=heapq.nlargest(max_disputed, audit.disputed, lambda row: (row["disagreement"], row["judgments"])),
         comments=heapq.nlargest(COMMENTS, audit.comments, lambda row: row["at"]),
     )

@@ -1,4 +1,4 @@
-"""`align annotate`: Voilà, cut down to one notebook behind one token."""
+"""The server of the annotators' page: Voilà, cut down to one notebook behind one token."""
 
 import asyncio
 import errno
@@ -12,7 +12,8 @@ import shutil
 import signal
 import socket
 import tempfile
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -24,8 +25,6 @@ from voila.configuration import VoilaConfiguration
 from pipeline import bundled
 from pipeline.console import say
 from pipeline.errors import UserError
-from pipeline.preferences.store.store import Store
-from pipeline.settings.preferences import AnnotateSettings
 
 PAGE = Path(__file__).with_name("page")
 NOTEBOOK = bundled.ROOT / "notebooks/collect_preferences.ipynb"
@@ -113,7 +112,6 @@ def application(folder: Path, token: str, port: int) -> Gate:
     voila.voila_configuration = VoilaConfiguration(parent=voila)
     voila.setup_template_dirs()
     voila.template_paths = [str(PAGE), *voila.template_paths]
-    logging.getLogger("tornado.general").setLevel(logging.ERROR)  # it warns of Jupyter's ping settings at each visit
     settings = voila.init_settings()
     voila.kernel_spec_manager.kernel_dirs = []  # leaves this Python, whatever other kernels are installed
     return Gate(voila.init_handlers(), **settings, headers=HEADERS, websocket_max_message_size=4 << 20)
@@ -155,20 +153,38 @@ async def serve(sockets: list[socket.socket], token: str, folder: Path) -> None:
         await gate.settings["kernel_manager"].shutdown_all(now=True)
 
 
-def run(settings: AnnotateSettings) -> None:
+def access_token() -> str:
     token = os.environ.get("ALIGN_TOKEN") or secrets.token_urlsafe(24)
     if not TOKEN.fullmatch(token):
         raise UserError("ALIGN_TOKEN must be at least 16 letters, digits, - or _. Unset it to get a random token.")
-    with Store(settings.store, "write") as store:
-        progress = store.progress()
-    sockets = listen(settings.host, settings.port)
-    with suppress(RuntimeError):
+    return token
+
+
+def refuse_in_notebook(sockets: list[socket.socket]) -> None:
+    """The server needs its own event loop, and a notebook already runs one. A refusal closes the sockets."""
+    try:
         asyncio.get_running_loop()
-        for bound in sockets:
-            bound.close()
-        raise UserError("In a notebook, show pipeline.preferences.widget.RankingWidget(STORE) instead of serving it.")
-    say(f"{store.name}: {progress.collected:,} of {progress.needed:,} rankings are in.")
-    # Kernels start in another folder, and inherit the address so that it stands in no file or command line.
-    os.environ["ALIGN_STORE"] = str(store.database.place) if store.database.is_file else settings.store
-    with tempfile.TemporaryDirectory(prefix="align-annotate-") as folder:
+    except RuntimeError:
+        return
+    for bound in sockets:
+        bound.close()
+    raise UserError("In a notebook, show pipeline.preferences.widget.RankingWidget(STORE) instead of serving it.")
+
+
+@contextmanager
+def without_tornado_warnings() -> Iterator[None]:
+    """Tornado warns of Jupyter's ping settings when a page connects."""
+    logger = logging.getLogger("tornado.general")
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        yield
+    finally:
+        logger.setLevel(level)
+
+
+def serve_until_stopped(sockets: list[socket.socket], token: str, store_address: str) -> None:
+    # Kernels inherit the address from the environment, so that it appears in no file or command line.
+    os.environ["ALIGN_STORE"] = store_address
+    with tempfile.TemporaryDirectory(prefix="align-annotate-") as folder, without_tornado_warnings():
         asyncio.run(serve(sockets, token, Path(folder)))

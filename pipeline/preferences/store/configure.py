@@ -1,4 +1,4 @@
-"""`align prefs configure`: the lead's plan, kept in the store so that every annotator's page follows it."""
+"""The lead's plan and gold items, kept in the store so that every annotator's page follows them."""
 
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
@@ -11,7 +11,6 @@ from pipeline.errors import UserError
 from pipeline.preferences.store.records import RANKABLE, AnnotationPlan, Judgment, Record
 from pipeline.preferences.store.store import Store, positions
 from pipeline.preferences.store.transfer import Intake
-from pipeline.settings.preferences import ConfigureSettings, PlanSettings
 
 GUIDELINE_BYTES = 100_000
 
@@ -33,17 +32,13 @@ class Configured:
         return asdict(self.plan) | {"gold_items": self.gold_items}
 
 
-def run(settings: ConfigureSettings) -> Configured:
-    changes = settings.model_dump(include=set(PlanSettings.model_fields), exclude_none=True)
-    if settings.guidelines:
-        changes["guidelines"] = read_guidelines(settings.guidelines)
-    offered = read_gold(settings.gold)
-    with Store(settings.store, "write") as store:
-        gold = {record.item.id: record for record in store.records() if record.votes("gold")}
-        store.merge(record for name, record in offered.items() if name not in gold or differs(record, gold[name]))
-        if changes:
-            store.configure(**changes)
-        return Configured(store.plan(), len(gold | offered))
+def configure(store: Store, changes: dict[str, Any], offered_gold: dict[str, Record]) -> Configured:
+    """Change the plan, and store the gold items that are new or whose ranking has changed."""
+    gold = {record.item.id: record for record in store.records() if record.votes("gold")}
+    store.merge(record for name, record in offered_gold.items() if name not in gold or differs(record, gold[name]))
+    if changes:
+        store.configure(**changes)
+    return Configured(store.plan(), len(gold | offered_gold))
 
 
 def read_guidelines(path: Path) -> str:

@@ -1,4 +1,4 @@
-"""`align prefs import` and `export`. An exported row is a group, with what only a store knows in extra columns."""
+"""Rows into and out of a store. An exported row is a group, with what only a store knows in extra columns."""
 
 import re
 from collections import Counter, defaultdict
@@ -30,7 +30,7 @@ from pipeline.preferences.store.records import (
 from pipeline.preferences.store.rows import judged, to_row
 from pipeline.preferences.store.store import IdTaken, Store
 from pipeline.settings.parsing import explain
-from pipeline.settings.preferences import ExportSettings, ImportSettings, PlanSettings
+from pipeline.settings.preferences import PlanSettings
 
 DETAILS = ("key", "kind", "at", "seconds", "shown", "skipped", "written", "comment")
 OTHER_IDS = (
@@ -74,14 +74,14 @@ class Extras(BaseModel):
     plan: ChosenPlan | None = None
 
 
-def export(settings: ExportSettings) -> Iterator[dict[str, Any]]:
-    with Store(settings.store) as store:
-        plan = store.chosen_plan()
-        for record in store.records():
-            for row in exported(record):
-                if plan:
-                    row["align"]["plan"], plan = plan, {}
-                yield row
+def export_rows(store: Store) -> Iterator[dict[str, Any]]:
+    """Every item and vote. The first row also carries the plan."""
+    plan = store.chosen_plan()
+    for record in store.records():
+        for row in exported(record):
+            if plan:
+                row["align"]["plan"], plan = plan, {}
+            yield row
 
 
 def exported(record: Record) -> Iterator[dict[str, Any]]:
@@ -219,19 +219,13 @@ class Imported:
         return {name: value for name, value in asdict(self).items() if name != "losses"}
 
 
-def import_data(settings: ImportSettings) -> Imported:
-    intake = Intake(settings.labelled_by, settings.id_prefix, settings.own_ids)
-    for source in settings.data:
-        intake.take(source)
-    if not any(record.judgments or len(record.item.group.responses) > 1 for record in intake.records):
-        losses = f" Rows that make no item: {intake.losses()}." if intake.unreadable else ""
-        raise UserError(f"No row has two responses to rank. For prompts, draw responses with `align sample`.{losses}")
-    with Store(settings.store, "create") as store:
-        try:
-            added = store.merge(intake.records, intake.plan)
-        except IdTaken as error:
-            raise UserError(f"{error} {OTHER_IDS}. Nothing was added.") from None
-    odd = {record.item.id for record in intake.records if len(record.item.group.responses) not in RANKABLE}
+def import_into(store: Store, intake: Intake) -> Imported:
+    """Add what is new in the intake, all or none."""
+    try:
+        added = store.merge(intake.records, intake.plan)
+    except IdTaken as error:
+        raise UserError(f"{error} {OTHER_IDS}. Nothing was added.") from None
+    unrankable = {record.item.id for record in intake.records if len(record.item.group.responses) not in RANKABLE}
     rows = len(intake.records) + intake.unreadable.total()
-    unranked = sum(not record.judgments and record.item.id not in odd for record in intake.records)
-    return Imported(store.name, rows, *added, unranked, len(odd), dict(intake.unreadable), intake.losses())
+    unranked = sum(not record.judgments and record.item.id not in unrankable for record in intake.records)
+    return Imported(store.name, rows, *added, unranked, len(unrankable), dict(intake.unreadable), intake.losses())
