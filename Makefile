@@ -4,7 +4,7 @@ BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt
 PYTEST := $(BIN)/pytest --quiet --numprocesses auto --maxprocesses 8 --dist loadfile
 
-.PHONY: quickstart test test-all lint bench
+.PHONY: quickstart test test-all lint bench gpu-check
 
 quickstart: .venv/.installed
 	$(BIN)/align run configs/quickstart.yaml
@@ -25,6 +25,10 @@ lint: .venv/.installed-dev
 bench: .venv/.installed
 	$(BIN)/pip install --quiet --disable-pip-version-check --no-deps --upgrade --target .venv/ppo-peer trl==1.12.0
 	$(BIN)/python -m benchmarks.speed.compare $(if $(DATA),--data "$(DATA)") --ppo-peer .venv/ppo-peer
+
+# It installs nothing, so that it runs with no network: in .venv if there is one, else in the machine's own Python.
+gpu-check:
+	$(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON)) -m benchmarks.gpu_check $(if $(REHEARSE),--rehearse)
 
 .venv/.installed: pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("align needs Python 3.11 or later. Name one, as in: make PYTHON=python3.12")'

@@ -22,11 +22,11 @@ from typing import Any, NamedTuple
 sys.path.insert(0, str(Path(__file__).parents[1]))  # the tiny runs are the tests'
 
 SAVES = (
-    ("pipeline.training.checkpoints", "save"),
-    ("pipeline.training.job", "save"),
+    ("pipeline.training.resuming", "save"),
+    ("pipeline.training.stage", "save"),
     ("pipeline.outputs.workspace:Workspace", "finish"),
     ("pipeline.preferences.store.store:Store", "add"),
-    ("pipeline.evaluation.journal", "write"),
+    ("pipeline.training.memo", "write_json"),
 )
 
 

@@ -19,9 +19,10 @@ from pipeline.engine.loading import ModelLoader
 from pipeline.engine.source import locate
 from pipeline.settings.training import RewardSettings
 from pipeline.tokenization.examples import Example
-from pipeline.training.features import remembered_states
+from pipeline.training.algorithm import Needs
 from pipeline.training.inputs import Data
-from pipeline.training.job import split
+from pipeline.training.preparing import split
+from pipeline.training.probe_features import remembered_states
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 POOL, STEP, MOST, SEEDS = 2000, 100, 1000, 10
@@ -35,7 +36,7 @@ def featured(settings: RewardSettings) -> list[Featured]:
     world, origin = World(settings), locate(MODEL)
     sources = (Data(each, "preferences", world) for each in (settings.data, settings.eval_data))
     parts, loader = (
-        split(settings, origin.chat(), origin.length_limit(None), *sources, np.empty(0)),
+        split(settings, Needs(), origin.chat(), origin.length_limit(None), *sources, np.empty(0)),
         ModelLoader(settings, world),
     )
     return [(list(part), remembered_states(loader, origin, part)) for part in parts]

@@ -15,6 +15,7 @@ GROUPS = {
     "Model and data": parts.ModelAndData,
     "Output": parts.Writing,
     "Optimising": parts.Optimising,
+    "Adapting": parts.Adapting,
     "Rendering": parts.Rendering,
     "Answering": inference.Answering,
     "Hardware": parts.Hardware,

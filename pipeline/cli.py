@@ -11,6 +11,7 @@ from typing import Any, Literal, NoReturn, get_args, get_origin
 from pipeline.api import COMMANDS, Command
 from pipeline.console import is_main_process, tell_recipe, visible
 from pipeline.data.sources import without_password
+from pipeline.distributed.parents import exit_with_recipe
 from pipeline.errors import UserError, suggest
 from pipeline.settings.parsing import parse
 
@@ -53,7 +54,8 @@ def parser_for(command: Command) -> Parser:
         else:
             options |= {"metavar": shown} | ({"nargs": "+", "action": "extend"} if listed else {})
         parser.add_argument(flag(name), **options)
-        usage += [f"{flag(name)} {shown}"] * field.is_required()
+        if field.is_required():
+            usage.append(f"{flag(name)} {shown}")
     parser.add_argument("--config", metavar="FILE", help="A YAML file of these settings. Flags win over it.")
     parser.add_argument("--json", action="store_true", help="Print the result as JSON.")
     parser.usage = " ".join([*usage, "[settings]"])
@@ -61,22 +63,25 @@ def parser_for(command: Command) -> Parser:
 
 
 def overview(prefix: str = "") -> str:
-    rows = [f"  {words:<14}{command.__doc__}" for words, command in COMMANDS.items() if words.startswith(prefix)]
+    rows = [f"  {words:<17}{command.__doc__}" for words, command in COMMANDS.items() if words.startswith(prefix)]
     return "\n".join(["usage: align COMMAND [settings]", "", ABOUT, "", *rows, "", "`align COMMAND --help` says more."])
 
 
-def execute(arguments: list[str]) -> None:
+def execute(arguments: list[str]) -> int:
+    """Returns the exit status."""
     count = next((n for n in (2, 1) if " ".join(arguments[:n]) in COMMANDS and len(arguments) >= n), 0)
     if not count:
         words = " ".join(word for word in arguments[:2] if word not in ("-h", "--help", "help"))
         if words == "--version":
             from importlib.metadata import version
 
-            return print(version("align"))
+            print(version("align"))
+            return 0
         if words and not any(known.startswith(f"{words} ") for known in COMMANDS):
             asked = words.partition(" -")[0]
             raise UserError(f"There is no command '{asked}'. {suggest(asked, COMMANDS)}")
-        return print(overview(words))
+        print(overview(words))
+        return 0
     command = COMMANDS[" ".join(arguments[:count])]
     parser = parser_for(command)
     given, unknown = parser.parse_known_intermixed_args(arguments[count:])
@@ -87,7 +92,9 @@ def execute(arguments: list[str]) -> None:
         raise UserError(f"There is no setting {name}. {suggest(name, map(flag, command.settings.model_fields))}")
     values = {name: value for name, value in vars(given).items() if value not in (None, [])}
     as_json, config = values.pop("json"), values.pop("config", None)
-    show(command.run(parse(command.settings, values, config)), as_json)
+    result = command.run(parse(command.settings, values, config))
+    show(result, as_json)
+    return int(getattr(result, "status", 0))
 
 
 def show(result: Any, as_json: bool) -> None:
@@ -112,8 +119,9 @@ def show(result: Any, as_json: bool) -> None:
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    exit_with_recipe()
     try:
-        execute(list(sys.argv[1:] if arguments is None else arguments))
+        return execute(list(sys.argv[1:] if arguments is None else arguments))
     except UserError as error:
         print(f"align: {visible(without_password(str(error)))}", file=sys.stderr)
         tell_recipe(status=error.status)

@@ -72,8 +72,8 @@ def tell_recipe(**outcome: Any) -> None:
         Path(os.environ[OUTCOME]).write_text(json.dumps(outcome))
 
 
-def say(text: str) -> None:
-    if is_main_process():
+def say(text: str, any_process: bool = False) -> None:
+    if any_process or is_main_process():
         print(visible(text), file=sys.stderr, flush=True)
 
 

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import sys
 import tempfile
 
 import pytest
@@ -21,12 +22,28 @@ def pytest_unconfigure():
     shutil.rmtree(SCRATCH, ignore_errors=True)
 
 
+def pytest_addoption(parser):
+    parser.addoption("--precision", default="fp32", help="of the stages that the `stage` fixture runs")
+    parser.addoption("--rehearse", action="store_true", help="run on the CPU those GPU tests that can")
+
+
 def pytest_runtest_setup(item):
+    if item.get_closest_marker("fp32") and item.config.getoption("precision") != "fp32":
+        pytest.skip("it compares with an answer in fp32")
     if item.get_closest_marker("gpu"):
         import torch
 
-        if not torch.cuda.is_available():
+        rehearsing = item.config.getoption("rehearse") and item.get_closest_marker("rehearsed")
+        if not torch.cuda.is_available() and not rehearsing:
             pytest.skip("there is no CUDA device")
+
+
+@pytest.fixture(autouse=True)
+def no_fallback(request, monkeypatch):
+    """The self-check would hide a broken fast path from every test, by going without it."""
+    if (loading := sys.modules.get("pipeline.engine.loading")) and not request.node.get_closest_marker("falls_back"):
+        say = loading.say
+        monkeypatch.setattr(loading, "say", lambda text: pytest.fail(text) if "going without" in text else say(text))
 
 
 @pytest.fixture(scope="session")
@@ -51,7 +68,7 @@ def base(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def stage(tmp_path_factory, files):
+def stage(tmp_path_factory, files, pytestconfig):
     """Runs a stage on a CPU, with settings under which the tiny task is learnt."""
     import pipeline
 
@@ -59,6 +76,8 @@ def stage(tmp_path_factory, files):
         data = files / ("demonstrations.jsonl" if name == "sft" else "rankings.jsonl")
         settings = {"data": data, "batch_size": 8, "learning_rate": 3e-3, "held_out": 0.2, "device": "cpu"}
         settings |= {"max_new_tokens": 6} if name != "reward" else {}
+        if (precision := pytestconfig.getoption("precision")) != "fp32":
+            settings["precision"] = precision
         settings |= {"out": tmp_path_factory.mktemp("runs") / name} | changes
         return getattr(pipeline, name)(model=model, **settings)
 

@@ -9,6 +9,7 @@ import multiprocessing
 import os
 import sys
 import tempfile
+import traceback
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import redirect_stdout
@@ -20,6 +21,7 @@ from typing import Any
 from benchmarks.speed import synthetic
 from benchmarks.speed.measuring import matrix_rate, peak_gigabytes
 from benchmarks.speed.workloads import Json, Workload, real
+from pipeline.errors import first_line
 
 IMPORTS = ["torch", "datasets", "transformers.models.llama.modeling_llama"]  # paid for once, and by neither side
 COLUMNS = ["Work", "Peer (s)", "Ours (s)", "Ratio", "Peer (GB)", "Ours (GB)", "Share", "After step 1"]
@@ -45,6 +47,9 @@ def measure(work: Workload, peer_batch: int | None = None, reward: Path = Path()
         os.environ.update(ALIGN_CACHE=folder, HF_HUB_DISABLE_TELEMETRY="1", TRL_EXPERIMENTAL_SILENCE="1")
         if peer_batch:
             sys.path[:0] = [str(ppo_peer)] * (work.stage == "ppo")
+            from pipeline.engine.libraries import bitsandbytes
+
+            bitsandbytes()  # as on our side, it must not download a kernel
             from benchmarks.speed import peer
 
             result = peer.run(work, peer_batch, Path(folder), reward) | {"batch": peer_batch}
@@ -104,6 +109,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, help="holds hh_helpful/ and qa_feedback/")
     parser.add_argument("--ppo-peer", type=Path, required=True, help="where pip's --target put trl==1.12.0")
+    parser.add_argument("--model", type=Path, help="in place of the random 1B Llama, one that synthetic.py saved")
+    parser.add_argument("--rehearse", action="store_true", help="run a little of the GPU's work on the CPU")
     parser.add_argument("--repeats", type=int, help="default: 3 on a CPU, 1 on a GPU")
     parser.add_argument("--only", nargs="+", help="names of workloads")
     parser.add_argument("--out", type=Path, default=Path("runs/speed"))
@@ -111,22 +118,38 @@ def main() -> None:
     given.out.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory() as scratch:
         folder, results = Path(scratch), {}
-        if not given.data:
+        if given.data:
+            known = real(given.data)
+        else:
             import torch
 
-            if not torch.cuda.device_count():
+            if not torch.cuda.device_count() and not given.rehearse:
                 parser.error("there is no GPU, so give --data for the CPU's benchmark")
-            alone(synthetic.save_model, folder / "model", "cuda")
-        known = real(given.data) if given.data else synthetic.generated(folder / "model", "cuda")
-        print(HEADER)
-        for work in (known[name] for name in given.only or known):
-            if work.stage == "ppo":
-                alone(prepare_reward, work, folder)
+            device, size = ("cpu", synthetic.TINY) if given.rehearse else ("cuda", synthetic.LLAMA_1B)
+            if not given.model:
+                alone(synthetic.save_model, folder / "model", device, size)
+            known = synthetic.generated(given.model or folder / "model", device)
+            if given.rehearse:
+                known = {name: synthetic.shortened(work) for name, work in known.items()}
+        print(HEADER, flush=True)
+        works = [known[name] for name in given.only or known]
+        for work in works:
             repeats = given.repeats or (3 if given.data else 1)
-            results[work.title] = compare(work, repeats, folder / "reward", given.ppo_peer.resolve())
+            try:
+                if work.stage == "ppo":
+                    if not given.ppo_peer.is_dir():
+                        raise FileNotFoundError(f"TRL 1.12 is not in {given.ppo_peer}")
+                    alone(prepare_reward, work, folder)
+                results[work.title] = compare(work, repeats, folder / "reward", given.ppo_peer.resolve())
+            except Exception as error:  # the other rows are still worth having
+                traceback.print_exc()
+                print(f"| {work.title} | failed: {first_line(error)} |", flush=True)
+                continue
             print(table_row(work.title, results[work.title]), flush=True)
             (given.out / "speed.json").write_text(json.dumps(results, indent=1))
-    chart(results, given.out / "speed.png")
+    if results:
+        chart(results, given.out / "speed.png")
+    sys.exit(len(results) < len(works))
 
 
 if __name__ == "__main__":

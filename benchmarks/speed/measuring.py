@@ -32,15 +32,14 @@ def matrix_rate(device: str) -> float:
     return 2 * size**3 / best
 
 
-def needed_flops(network: Any, passes: Sequence[tuple[Any, bool]]) -> int:
+def needed_flops(model: Any, passes: Sequence[tuple[Any, bool]]) -> int:
     """Products over each distinct prefix's last token. Masked, padded and recomputed work is not counted."""
-    from pipeline.engine.adapters import adaptable
-    from pipeline.engine.layouts import Tree
+    from pipeline.engine.tree import Tree
 
-    config = network.backbone.config
-    frozen = sum(module.weight.numel() for module in adaptable(network.backbone.model).values())
-    trained = sum(weight.numel() for weight in network.adapter.weights.values())
-    head = 0 if network.score is not None else config.vocab_size * config.hidden_size
+    config = model.backbone.config
+    frozen = sum(module.weight.numel() for module in model.backbone.adapters.linear_layers.values())
+    trained = sum(weight.numel() for weight in model.adapter.trainable.values())
+    head = 0 if model.score is not None else config.vocab_size * config.hidden_size
     total = 0
     for rows, backward in passes:
         depths = Tree.of([row.tokens[: row.at[-1] + 1] for row in rows]).depths

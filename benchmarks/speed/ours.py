@@ -1,7 +1,6 @@
 """Our side, with default settings. The clock covers the training loop, as it covers the peer's `train()`."""
 
 import json
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -16,9 +15,11 @@ from pipeline.distributed.world import World
 from pipeline.engine import layouts
 from pipeline.engine.loading import ModelLoader
 from pipeline.engine.source import locate
-from pipeline.sampling.local import Decoding, Request, sample
+from pipeline.sampling.local import LocalSampler
+from pipeline.sampling.sampler import Decoding, Request
 from pipeline.settings.parts import Hardware
 from pipeline.training import loop
+from pipeline.training.algorithm import Step
 
 
 def where(work: Workload) -> Any:
@@ -41,15 +42,15 @@ def prepare_reward(work: Workload, folder: Path) -> None:
 
 
 def sampling(work: Workload) -> Json:
-    hardware, origin = Hardware(device=where(work)), locate(work.model)
-    network, chat = ModelLoader(hardware, World(hardware)).frozen(origin), origin.chat()
+    hardware, source = Hardware(device=where(work)), locate(work.model)
+    model, chat = ModelLoader(hardware, World(hardware)).frozen(source), source.chat()
     requests = [
         Request(chat.prompt([user(group["prompt"])]), range(index * SAMPLES, (index + 1) * SAMPLES))
         for index, group in enumerate(work.groups)
     ]
     started = clock()
-    groups = sample(network, requests, Decoding(work.new_tokens, chat.stop_tokens))
-    return {"seconds": clock() - started, "tokens": sum(len(s.tokens) for own in groups for s in own)}
+    groups = LocalSampler(model).sample(requests, Decoding(work.new_tokens, chat.stop_tokens))
+    return {"seconds": clock() - started, "tokens": sum(len(s.tokens) for group in groups for s in group)}
 
 
 def run(work: Workload, folder: Path, reward: Path) -> Json:
@@ -61,22 +62,22 @@ def run(work: Workload, folder: Path, reward: Path) -> Json:
         passes.append((rows, torch.is_grad_enabled()))
         return lay_out(rows, *more)
 
-    def timed(method: loop.Method, *more: Any) -> int:
-        ends = []
+    def timed(algorithm: Any, *more: Any) -> int:
+        ends, take_step = [], algorithm.step
 
-        def step(step: loop.Step) -> Json:
-            metrics = method.step(step)
+        def step(step: Step) -> Json:
+            metrics = take_step(step)
             ends.append((clock(), len(passes)))
             return metrics
 
         started = clock()
-        with patch.object(layouts, "lay_out", noted):
-            steps = train(replace(method, step=step), *more)
+        with patch.object(layouts, "lay_out", noted), patch.object(algorithm, "step", step):
+            steps = train(algorithm, *more)
         result["seconds"] = clock() - started
         if work.stage != "ppo":
-            network, (warm, first) = method.learners[0].network, ends[0]
-            result["flops"] = needed_flops(network, passes)
-            result["later_rate"] = needed_flops(network, passes[first:]) / (ends[-1][0] - warm) if steps > 1 else None
+            model, (warm, first) = algorithm.models[0], ends[0]
+            result["flops"] = needed_flops(model, passes)
+            result["later_rate"] = needed_flops(model, passes[first:]) / (ends[-1][0] - warm) if steps > 1 else None
         return steps
 
     data = written(work.demonstrations if work.stage == "sft" else ranked(work), folder / "data.jsonl")

@@ -1,6 +1,7 @@
 """Work that needs no network and no data: a random 1B Llama, and generated rows with the real sets' lengths."""
 
 import random
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -9,6 +10,8 @@ from pipeline.tokenization.templates import CHATML, CHATML_MARKERS
 
 LLAMA_1B = {"vocab_size": 128_256, "hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16}
 LLAMA_1B |= {"num_attention_heads": 32, "num_key_value_heads": 8}
+TINY = {"vocab_size": 256, "hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 2}
+TINY |= {"num_attention_heads": 2, "num_key_value_heads": 1}
 # In SmolLM2's tokens: the median, the deviation of the logarithm, and the maximum, of prompts and then of responses.
 HH = (12, 0.54, 55), (37, 0.97, 450)
 QA_FEEDBACK = (696, 0.41, 1092), (97, 0.47, 288)
@@ -56,3 +59,8 @@ def generated(model: Path, device: str) -> dict[str, Workload]:
         "ppo": work("PPO, 32 prompts with 4 samples", "ppo", pairs[:32], 32, (64,)),
         "sampling": work("Sampling, 64 prompts with 4 samples", "sample", pairs[:64], 64, (64,)),
     }
+
+
+def shortened(work: Workload) -> Workload:
+    """Enough of it to see that both sides run."""
+    return replace(work, groups=work.groups[:4], batch=4, peer_batches=(2,), new_tokens=8)

@@ -11,7 +11,7 @@ def token_rewards(score: float, logprobs: Tensor, reference: Tensor, kl_coeffici
     return rewards
 
 
-def advantages(rewards: Tensor, values: Tensor, gamma: float, gae_lambda: float) -> Tensor:
+def gae(rewards: Tensor, values: Tensor, gamma: float, gae_lambda: float) -> Tensor:
     """GAE (Schulman et al. 2016, eq. 16) for one response, after whose last token nothing is earned. [T]"""
     errors = rewards + gamma * torch.cat([values[1:], values.new_zeros(1)]) - values
     result, running = [], 0.0

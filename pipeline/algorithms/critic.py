@@ -1,52 +1,53 @@
 """PPO's critic. Its head's inputs are standardised, since a few dimensions of a state are far larger than the rest."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from pipeline.algorithms import advantages as ppo_math
-from pipeline.algorithms.rollouts import Experience, Rollout, Scale
-from pipeline.engine.kernels import to_device
-from pipeline.engine.model import before
-from pipeline.training.optimizer import Optimizer, Terms
+from pipeline.algorithms.advantages import value_loss
+from pipeline.algorithms.rollouts import Experience, Rollout, ScoreMoments
+from pipeline.console import say
+from pipeline.settings.training import PpoSettings
+from pipeline.tensors import to_device
+from pipeline.tokenization.rows import preceding
+from pipeline.training.job import Job
+from pipeline.training.model import Objective, Terms
 
 MEASURED_RESPONSES = 32
 
 
-@dataclass(frozen=True)
 class Critic:
-    learner: Optimizer
-    clip: float
-    offset: float | None  # of the reward model that it starts from, if it does
+    def __init__(self, settings: PpoSettings, job: Job) -> None:
+        """It starts from the only reward model, if that fits. Else it starts from the policy, with a zero head."""
+        start = next(filter(job.can_continue, job.reward.sources), None) if job.reward and job.reward.sole else None
+        self.model = job.value_model(start or job.source, settings.critic_learning_rate or settings.peak_rate)
+        self.clip, self.offset = settings.value_clip, start.manifest["offset"] if start else None
+        say(f"The critic starts from {start.name if start else 'the policy, with a new head'}.")
 
     @torch.no_grad()
-    def standardise(self, groups: Sequence[Sequence[Rollout]], scale: Scale) -> Tensor:
-        """The inputs' mean and deviation [2, H]. A reward model's head is rewritten to predict standardised scores."""
-        network = self.learner.network
-        assert network.score is not None and network.bias is not None
-        rows = [before([group[0].row]) for group in groups[:MEASURED_RESPONSES]]
-        states = torch.cat([own[0] for own in network.infer(rows, network.states)])
+    def standardise(self, groups: Sequence[Sequence[Rollout]], scores: ScoreMoments) -> None:
+        """Sets the inputs' mean and deviation. A reward model's head is rewritten to predict standardised scores."""
+        model = self.model
+        assert model.score is not None and model.bias is not None and model.features is not None
+        rows = [preceding([group[0].row]) for group in groups[:MEASURED_RESPONSES]]
+        states = torch.cat([response for (response,) in model.infer(rows, model.states)])
         floor = 0.05 * states.square().mean(0).median()  # a few tokens understate the variance
-        features = torch.stack([states.mean(0), (states.var(0, correction=0) + floor).sqrt()])
+        model.features.copy_(torch.stack([states.mean(0), (states.var(0, correction=0) + floor).sqrt()]))
         if self.offset is not None:
-            centre, deviation = features.to(network.score.device)
-            network.bias += (network.score @ centre - self.offset - scale.mean) / scale.deviation
-            network.score *= deviation / scale.deviation
-        return features
+            centre, deviation = model.features
+            model.bias += (model.score @ centre - self.offset - scores.mean) / scores.deviation
+            model.score *= deviation / scores.deviation
 
-    def values(self, groups: Sequence[Sequence[Rollout]], features: Tensor) -> list[list[Tensor]]:
-        """[tokens] for each rollout: the value before each. features [2, H] are those of `standardise`."""
-        network = self.learner.network
-        network.features = features.to(self.learner.world.device)
-        return network.infer([before([rollout.row for rollout in group]) for group in groups], network.scores)
+    def values(self, groups: Sequence[Sequence[Rollout]]) -> list[list[Tensor]]:
+        """[tokens] for each rollout: the value before each."""
+        return self.model.infer([preceding([rollout.row for rollout in group]) for group in groups], self.model.scores)
 
     def update(self, minibatch: Sequence[Experience]) -> float:
-        def terms(batch: list[Experience]) -> Terms:
-            values = self.learner.network.scores(before([row for each in batch for row in each.rows]))
-            old = to_device(torch.cat([each.values for each in batch]), values.device)
-            returns = to_device(torch.cat([each.returns for each in batch]), values.device)
-            return {"loss": ppo_math.value_loss(values, old, returns, self.clip)}
+        return self.model.update(Objective(minibatch, lambda experience: experience.sequences, self.terms))["loss"]
 
-        return self.learner.update(minibatch, lambda each: each.sequences, terms)["loss"]
+    def terms(self, batch: list[Experience]) -> Terms:
+        values = self.model.scores(preceding([row for experience in batch for row in experience.rows]))
+        old_values = to_device(torch.cat([experience.values for experience in batch]), values.device)
+        returns = to_device(torch.cat([experience.returns for experience in batch]), values.device)
+        return {"loss": value_loss(values, old_values, returns, self.clip)}

@@ -9,7 +9,8 @@ from torch import Tensor
 from torch.nn.functional import softplus
 
 from pipeline.data.group import Comparison
-from pipeline.engine.kernels import to_device
+from pipeline.tensors import to_device
+from pipeline.tokenization.examples import Example
 
 Groups = Sequence[Sequence[Comparison]]
 VoteLoss = Callable[..., Tensor]  # the winner's lead in reward [comparisons] to the loss of each vote
@@ -55,15 +56,15 @@ PREFERENCE_LOSSES = {
 def leads_and_shares(rewards: Tensor, groups: Groups, sizes: Sequence[int]) -> tuple[Tensor, Tensor]:
     """The first response's lead and its share of the vote, [comparisons] each. rewards holds group after group."""
     starts = accumulate(sizes, initial=0)
-    pairs = [(start + i, start + j) for start, own in zip(starts, groups, strict=False) for i, j, _ in own]
+    pairs = [(start + i, start + j) for start, votes in zip(starts, groups, strict=False) for i, j, _ in votes]
     first, second = to_device(pairs, rewards.device, torch.long).view(-1, 2).T
-    shares = to_device([share for own in groups for _, _, share in own], rewards.device, rewards.dtype)
+    shares = to_device([share for votes in groups for _, _, share in votes], rewards.device, rewards.dtype)
     return rewards.index_select(0, first) - rewards.index_select(0, second), shares
 
 
 def group_means(values: Tensor, groups: Groups) -> Tensor:
     """[comparisons] to [groups that have any]."""
-    means = [own.mean() for own in values.split([len(own) for own in groups]) if len(own)]
+    means = [part.mean() for part in values.split([len(votes) for votes in groups]) if len(part)]
     return torch.stack(means) if means else values
 
 
@@ -79,6 +80,13 @@ def preference_loss(rewards: Tensor, groups: Groups, sizes: Sequence[int], loss:
 
 def preference_accuracy(rewards: Tensor, groups: Groups, sizes: Sequence[int]) -> Tensor:
     """How often the higher reward went to the winner, for each group that has one. Equal rewards count half."""
-    decided = [[vote for vote in own if vote.share != 0.5] for own in groups]
+    decided = [[vote for vote in votes if vote.share != 0.5] for votes in groups]
     leads, shares = leads_and_shares(rewards.detach(), decided, sizes)
     return group_means((1 + leads.sign() * (shares - 0.5).sign()) / 2, decided)
+
+
+def preference_terms(rewards: Tensor, examples: Sequence[Example], loss: VoteLoss = bradley_terry) -> dict[str, Tensor]:
+    """rewards [responses] holds example after example."""
+    groups, sizes = [example.comparisons for example in examples], [len(example.responses) for example in examples]
+    losses = preference_loss(rewards, groups, sizes, loss)
+    return {"loss": losses, "accuracy": preference_accuracy(rewards, groups, sizes)}

@@ -15,15 +15,17 @@ PENALTIES = 10 ** np.arange(5, -2.5, -0.5)  # on standardised features, against 
 
 def fit(features: Sequence[np.ndarray], groups: Groups) -> tuple[np.ndarray, float]:
     """features holds [responses, H] for each group. Returns the head's weights [H] and the penalty."""
-    inputs = np.concatenate([own - own.mean(0) for own in features]).astype(np.float64)  # only differences count
+    inputs = np.concatenate([states - states.mean(0) for states in features]).astype(
+        np.float64
+    )  # only differences count
     deviation = inputs.std(0)
     deviation += 0.05 * np.median(deviation) + 1e-12
     inputs /= deviation
     starts = accumulate(map(len, features), initial=0)
     table = [
-        (start + i, start + j, place % FOLDS, share, 1 / len(own))
-        for place, (start, own) in enumerate(zip(starts, groups, strict=False))
-        for i, j, share in own
+        (start + i, start + j, place % FOLDS, share, 1 / len(votes))
+        for place, (start, votes) in enumerate(zip(starts, groups, strict=False))
+        for i, j, share in votes
     ]
     first, second, folds, shares, counts = map(np.array, zip(*table, strict=True))
 

@@ -6,17 +6,19 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
+from pydantic import BaseModel
 from torch import Tensor
 
-from pipeline.algorithms import advantages as ppo_math
-from pipeline.engine.layouts import TokenRow, Tokens
-from pipeline.engine.model import Model, response_rows
+from pipeline.algorithms.advantages import gae, group_relative, leave_one_out, token_rewards, whiten
+from pipeline.engine.model import Model
 from pipeline.evaluation.statistics import known_mean
 from pipeline.judges.rewards import Scorer
-from pipeline.sampling.local import Decoding, Request, Sample, sample, sampled_logprobs
+from pipeline.sampling.kl import sampled_logprobs, token_logprobs
+from pipeline.sampling.sampler import Decoding, Request, Sample, Sampler
 from pipeline.settings.training import PpoSettings
 from pipeline.tokenization.examples import Example
 from pipeline.tokenization.renderer import Chat
+from pipeline.tokenization.rows import TokenRow, Tokens, response_rows
 
 
 class Rollout(NamedTuple):
@@ -53,6 +55,7 @@ class Experience(NamedTuple):
 @dataclass(frozen=True)
 class Actor:
     policy: Model
+    sampler: Sampler
     reference: Model
     scorers: dict[str, Scorer]
     total: Callable[[dict[str, float | None]], float | None]
@@ -60,90 +63,86 @@ class Actor:
     decoding: Decoding
 
     def roll_out(self, examples: Sequence[Example], seeds: Sequence[Sequence[int]]) -> list[list[Rollout]]:
-        requests = [Request(example.prompt, own) for example, own in zip(examples, seeds, strict=True)]
-        samples = sample(self.policy, requests, self.decoding)
+        requests = [Request(example.prompt, its_seeds) for example, its_seeds in zip(examples, seeds, strict=True)]
+        samples = self.sampler.sample(requests, self.decoding)
         groups, rows = [], []
-        for example, own in zip(examples, samples, strict=True):
+        for example, drawn in zip(examples, samples, strict=True):
             assert example.group
-            responses = [self.chat.response(example.prompt, drawn.tokens) for drawn in own]
+            responses = [self.chat.response(example.prompt, sample.tokens) for sample in drawn]
             groups.append(replace(example.group, responses=responses))
-            rows.append(response_rows(example.prompt, [drawn.tokens for drawn in own]))
+            rows.append(response_rows(example.prompt, [sample.tokens for sample in drawn]))
 
-        ours = sampled_logprobs(self.policy, rows, samples, self.decoding.temperature)
-        theirs = self.reference.infer(rows, lambda rows: self.reference.logprobs(rows, self.decoding.temperature))
+        logprobs = sampled_logprobs(self.policy, self.sampler, rows, samples, self.decoding.temperature)
+        reference = token_logprobs(self.reference, rows, self.decoding.temperature)
         scores = {name: scorer(groups) for name, scorer in self.scorers.items()}
 
         def rollout(i: int, k: int) -> Rollout:
-            response, parts = groups[i].responses[k], {name: own[i][k] for name, own in scores.items()}
-            said = rows[i][k], samples[i][k], response.text, response.finished
-            return Rollout(*said, self.total(parts), ours[i][k], theirs[i][k], parts)
+            response, parts = groups[i].responses[k], {name: table[i][k] for name, table in scores.items()}
+            written = rows[i][k], samples[i][k], response.text, response.finished
+            return Rollout(*written, self.total(parts), logprobs[i][k], reference[i][k], parts)
 
-        return [[rollout(i, k) for k in range(len(own))] for i, own in enumerate(samples)]
+        return [[rollout(i, k) for k in range(len(drawn))] for i, drawn in enumerate(samples)]
 
 
-class Scale(NamedTuple):
+class ScoreMoments(BaseModel):
     """Of all the scores so far."""
 
-    mean: float
-    deviation: float
+    count: int = 0
+    mean: float = 0
+    squared_error: float = 0
+
+    def add(self, score: float) -> None:
+        self.count += 1
+        earlier, self.mean = self.mean, self.mean + (score - self.mean) / self.count
+        self.squared_error += (score - earlier) * (score - self.mean)
+
+    @property
+    def deviation(self) -> float:
+        deviation = math.sqrt(self.squared_error / self.count)
+        return deviation if deviation > 1e-6 * abs(self.mean) else 1.0  # equal rewards have no scale
 
 
-def observe(moments: list[float], scores: Sequence[float]) -> Scale:
-    """Add scores to the running [count, mean, squared error]."""
-    for score in scores:
-        count, mean, squares = moments
-        moved = mean + (score - mean) / (count + 1)
-        moments[:] = count + 1, moved, squares + (score - mean) * (score - moved)
-    count, mean, squares = moments
-    deviation = math.sqrt(squares / count)
-    return Scale(mean, deviation if deviation > 1e-6 * abs(mean) else 1.0)  # equal rewards have no scale
-
-
-def outcome(rollout: Rollout, scale: Scale, settings: PpoSettings) -> float:
+def outcome(rollout: Rollout, scores: ScoreMoments, settings: PpoSettings) -> float:
     assert rollout.score is not None
-    return (rollout.score - scale.mean) / scale.deviation - settings.stop_penalty * (not rollout.finished)
+    return (rollout.score - scores.mean) / scores.deviation - (0 if rollout.finished else settings.stop_penalty)
 
 
 def group_experience(
-    group: Sequence[Rollout], scale: Scale, kl_coefficient: float, settings: PpoSettings
+    group: Sequence[Rollout], scores: ScoreMoments, kl_coefficient: float, settings: PpoSettings
 ) -> Experience:
     """With no critic, all of a response's tokens share its advantage over the other responses to its prompt.
 
     The KL penalty stays out of GRPO's standardising, which would blow it up where all the scores are equal.
     """
-    relative = ppo_math.group_relative if settings.advantages == "grpo" else ppo_math.leave_one_out
-    advantages = relative(torch.tensor([outcome(rollout, scale, settings) for rollout in group]))
-    advantages -= kl_coefficient * ppo_math.leave_one_out(torch.tensor([rollout.kl for rollout in group]))
-    logprobs = [rollout.logprobs for rollout in group]
-    tokenwise = advantages.repeat_interleave(torch.tensor([len(own) for own in logprobs]))
-    return Experience([rollout.row for rollout in group], torch.cat(logprobs), tokenwise)
+    relative = group_relative if settings.advantages == "grpo" else leave_one_out
+    advantages = relative(torch.tensor([outcome(rollout, scores, settings) for rollout in group]))
+    advantages -= kl_coefficient * leave_one_out(torch.tensor([rollout.kl for rollout in group]))
+    by_token = advantages.repeat_interleave(torch.tensor([len(rollout.logprobs) for rollout in group]))
+    return Experience([rollout.row for rollout in group], torch.cat([rollout.logprobs for rollout in group]), by_token)
 
 
 def critic_experiences(
     groups: Sequence[Sequence[Rollout]],
     values: Sequence[Sequence[Tensor]],
-    scale: Scale,
+    scores: ScoreMoments,
     kl_coefficient: float,
     settings: PpoSettings,
 ) -> list[Experience]:
     """With a critic's `values`: GAE, whitened over the whole step."""
-    result = []
-    for group, own in zip(groups, values, strict=True):
-        advantages = []
-        for rollout, value in zip(group, own, strict=True):
-            score = outcome(rollout, scale, settings)
-            rewards = ppo_math.token_rewards(score, rollout.logprobs, rollout.reference, kl_coefficient)
-            advantages.append(ppo_math.advantages(rewards, value, settings.gamma, settings.gae_lambda))
-        logprobs, old, raw = (
-            torch.cat([rollout.logprobs for rollout in group]),
-            torch.cat(list(own)),
-            torch.cat(advantages),
-        )
-        result.append(Experience([rollout.row for rollout in group], logprobs, raw, old, raw + old))
-    white = ppo_math.whiten(torch.cat([each.advantages for each in result])).split(
-        [len(each.values) for each in result]
-    )
-    return [each._replace(advantages=own) for each, own in zip(result, white, strict=True)]
+    batch = []
+    for group, group_values in zip(groups, values, strict=True):
+        parts = []
+        for rollout, rollout_values in zip(group, group_values, strict=True):
+            score = outcome(rollout, scores, settings)
+            rewards = token_rewards(score, rollout.logprobs, rollout.reference, kl_coefficient)
+            parts.append(gae(rewards, rollout_values, settings.gamma, settings.gae_lambda))
+        logprobs = torch.cat([rollout.logprobs for rollout in group])
+        advantages, old_values = torch.cat(parts), torch.cat(list(group_values))
+        rows = [rollout.row for rollout in group]
+        batch.append(Experience(rows, logprobs, advantages, old_values, advantages + old_values))
+    sizes = [len(experience.advantages) for experience in batch]
+    whitened = whiten(torch.cat([experience.advantages for experience in batch])).split(sizes)
+    return [experience._replace(advantages=part) for experience, part in zip(batch, whitened, strict=True)]
 
 
 def mean_rewards(rollouts: Sequence[Rollout]) -> dict[str, float | None]:

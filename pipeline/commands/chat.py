@@ -12,14 +12,15 @@ from rich.text import Text
 from pipeline.console import say, visible
 from pipeline.data.group import Message, Response, Unusable, user
 from pipeline.distributed.world import World
-from pipeline.engine.layouts import Tokens
 from pipeline.engine.loading import ModelLoader
 from pipeline.engine.model import Model
 from pipeline.engine.source import ModelSource, locate
 from pipeline.errors import UserError
 from pipeline.hashing import number
-from pipeline.sampling.local import Request, sample
+from pipeline.sampling.local import LocalSampler
+from pipeline.sampling.sampler import Request
 from pipeline.settings.inference import ChatSettings
+from pipeline.tokenization.rows import Tokens
 from pipeline.training.inputs import decoding
 
 Show = Callable[[int, str], None]  # a model's index, and all that it has written so far
@@ -87,9 +88,9 @@ def questions() -> Iterator[str]:
 class Conversation:
     """One model, and its side of the conversation."""
 
-    def __init__(self, origin: ModelSource, settings: ChatSettings) -> None:
-        self.origin, self.chat = origin, origin.chat(settings.template)
-        limit = origin.length_limit(None)
+    def __init__(self, source: ModelSource, settings: ChatSettings) -> None:
+        self.source, self.chat = source, source.chat(settings.template)
+        limit = source.length_limit(None)
         self.decoding = decoding(settings, self.chat, limit)
         self.room = limit - self.decoding.max_new_tokens
         self.opening = [{"role": "system", "content": settings.system_prompt}] if settings.system_prompt else []
@@ -100,13 +101,13 @@ class Conversation:
         for start in range(0, len(self.history) + 1, 2):
             if len(tokens := self.chat.prompt([*self.opening, *self.history[start:], user(question)])) <= self.room:
                 return tokens
-        raise Unusable(f"it is longer than the {self.room:,} tokens that {self.origin.name} has room for")
+        raise Unusable(f"it is longer than the {self.room:,} tokens that {self.source.name} has room for")
 
-    def answer(self, network: Model, prompt: Tokens, seed: int, show: Callable[[str], None]) -> Response:
+    def answer(self, model: Model, prompt: Tokens, seed: int, show: Callable[[str], None]) -> Response:
         def watch(tokens: Tokens) -> None:
             show(self.chat.response(prompt, tokens).text)
 
-        ((drawn,),) = sample(network, [Request(prompt, [seed])], self.decoding, watch)
+        ((drawn,),) = LocalSampler(model).sample([Request(prompt, [seed])], self.decoding, watch)
         return self.chat.response(prompt, drawn.tokens)
 
 
@@ -114,11 +115,11 @@ def run(settings: ChatSettings) -> None:
     world = World(settings)
     if world.size > 1:
         raise UserError("align chat runs as one process. Start it without a launcher.")
-    origins = [locate(name, settings.trust_remote_code).require_generator() for name in settings.model]
-    partners, loader = [Conversation(origin, settings) for origin in origins], ModelLoader(settings, world)
-    networks = [loader.frozen(origin) for origin in origins]
+    sources = [locate(name, settings.trust_remote_code).require_generator() for name in settings.model]
+    partners, loader = [Conversation(source, settings) for source in sources], ModelLoader(settings, world)
+    models = [loader.frozen(source) for source in sources]
     say("Type a message. /new starts a new conversation, Ctrl-C stops an answer, and Ctrl-D ends.")
-    display = columns if len(origins) > 1 and sys.stdout.isatty() else lines
+    display = columns if len(sources) > 1 and sys.stdout.isatty() else lines
     for turn, question in enumerate(questions()):
         if question == "/new":
             for partner in partners:
@@ -128,7 +129,7 @@ def run(settings: ChatSettings) -> None:
             prompts = [partner.prompt(question) for partner in partners]
             with display(settings.model) as show:
                 responses = [
-                    partner.answer(networks[index], prompts[index], number(settings.seed, turn), partial(show, index))
+                    partner.answer(models[index], prompts[index], number(settings.seed, turn), partial(show, index))
                     for index, partner in enumerate(partners)
                 ]
         except Unusable as reason:

@@ -17,7 +17,8 @@ from pipeline.evaluation.prompts import PromptedModel, prompt_corpus
 from pipeline.hashing import digest, number
 from pipeline.preferences.store.records import Item, fingerprint
 from pipeline.preferences.store.store import Store
-from pipeline.sampling.local import Request, sample
+from pipeline.sampling.local import LocalSampler
+from pipeline.sampling.sampler import Request
 from pipeline.settings.inference import SampleSettings
 from pipeline.training.inputs import Data
 from pipeline.training.signals import uninterrupted
@@ -45,7 +46,7 @@ def draw(
                 Request(speaker.prompt(groups[i]), [number(settings.seed, groups[i].identity, k, attempt) for k in own])
                 for i, own in gaps.items()
             ]
-            samples = sample(loader.frozen(speaker.origin), requests, speaker.decoding) if requests else []
+            samples = LocalSampler(loader.frozen(speaker.source)).sample(requests, speaker.decoding) if requests else []
             for (i, own), request, results in zip(gaps.items(), requests, samples, strict=True):
                 for k, result in zip(own, results, strict=True):
                     response = speaker.chat.response(request.prompt, result.tokens)
@@ -56,7 +57,7 @@ def draw(
 
 def origin_of(speaker: PromptedModel, settings: SampleSettings) -> dict[str, Any]:
     how = {name: getattr(settings, name) for name in ("temperature", "top_p", "seed")}
-    model = {"model": speaker.origin.name, "hash": speaker.origin.identity}
+    model = {"model": speaker.source.name, "hash": speaker.source.identity}
     return model | {"max_new_tokens": speaker.decoding.max_new_tokens} | how
 
 
@@ -67,7 +68,7 @@ def run(settings: SampleSettings) -> Result:
         raise UserError("At temperature 0 a model has only one response. Raise --temperature.")
     world, speakers = World(settings), [PromptedModel.named(name, settings) for name in settings.model]
     corpus = prompt_corpus(Data(settings.data, "prompts", world), speakers, settings)
-    say(corpus.census.summary())
+    say(corpus.stats.summary())
     origins = [origin_of(speaker, settings) for speaker in speakers]
     # An id says what was asked for, so a repeated command finds its items without drawing. A model's name is no part.
     asked = [origin | {"model": digest(each.chat.template)} for origin, each in zip(origins, speakers, strict=True)]

@@ -3,8 +3,6 @@
 import atexit
 import os
 import signal
-import threading
-import time
 from datetime import timedelta
 from functools import cache
 from typing import Any
@@ -13,6 +11,7 @@ import torch
 from accelerate import PartialState
 from accelerate.utils import check_cuda_p2p_ib_support
 
+from pipeline.distributed.parents import exit_with
 from pipeline.errors import UserError
 
 UNSUPPORTED = {
@@ -64,17 +63,10 @@ def connect(cpu: bool) -> Any:
     # An FSDP launch sets this, and transformers then leaves all ranks but the first to receive their weights.
     os.environ["FSDP_CPU_RAM_EFFICIENT_LOADING"] = "false"
     if "TORCHELASTIC_RUN_ID" in os.environ:
-        threading.Thread(target=follow_launcher, args=[os.getppid()], daemon=True).start()
+        exit_with(os.getppid())
     accelerate_state(cpu)
     atexit.register(leave, cpu)
     return torch.distributed.new_group(backend="gloo", timeout=LONGEST_WAIT)
-
-
-def follow_launcher(launcher: int) -> None:
-    """A launcher that is killed outright stops nobody, and its processes would keep their devices and their folder."""
-    while os.getppid() == launcher:
-        time.sleep(1)
-    os._exit(1)
 
 
 def leave(cpu: bool) -> None:

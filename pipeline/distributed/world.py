@@ -3,11 +3,11 @@
 import heapq
 import os
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import torch
-from accelerate.utils import broadcast, reduce
+from accelerate.utils import reduce
 
 from pipeline.distributed.launch import check_launch, connect, launched_with
 from pipeline.errors import UserError
@@ -17,10 +17,12 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+BUCKET = 1 << 24  # elements in one all-reduce
 
 
 @contextmanager
 def exchange() -> Iterator[None]:
+    """Turns a broken connection to another process into a message."""
     try:
         yield
     except RuntimeError as error:
@@ -32,6 +34,12 @@ def exchange() -> Iterator[None]:
         ) from error
 
 
+def gpu_precision() -> str:
+    if (launched := os.environ.get("ACCELERATE_MIXED_PRECISION", "no")) != "no":
+        return launched
+    return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
+
+
 class World:
     def __init__(self, hardware: Hardware) -> None:
         cpu = hardware.device == "cpu" or launched_with("ACCELERATE_USE_CPU") or not torch.cuda.is_available()
@@ -41,22 +49,15 @@ class World:
         self.rank = torch.distributed.get_rank() if self.size > 1 else 0
         self.device = torch.device("cpu") if cpu else torch.device("cuda", torch.cuda.current_device())
         self.sharded = self.size > 1 and (hardware.shard or launched_with("ACCELERATE_USE_FSDP"))
-        precision: str = hardware.precision
-        if precision == "auto":
-            half = "bf16" if cpu or torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
-            launched = os.environ.get("ACCELERATE_MIXED_PRECISION", "no")
-            precision = "fp32" if cpu else half if launched == "no" else launched
-        if precision not in DTYPES:
-            raise UserError(f"align does not compute in {precision}. Use bf16, fp16 or fp32.")
-        self.precision, self.dtype = precision, DTYPES[precision]
+        self.precision: str = hardware.precision
+        if self.precision == "auto":
+            self.precision = "fp32" if cpu else gpu_precision()
+        if self.precision not in DTYPES:
+            raise UserError(f"align does not compute in {self.precision}. Use bf16, fp16 or fp32.")
 
     @property
     def is_main(self) -> bool:
         return self.rank == 0
-
-    def autocast(self) -> AbstractContextManager[Any]:
-        half = self.dtype != torch.float32
-        return torch.autocast(self.device.type, self.dtype if half else None, enabled=half)
 
     def gather(self, value: T) -> list[T]:
         values = [value] * self.size
@@ -70,11 +71,16 @@ class World:
             total: torch.Tensor = reduce(tensor, "sum") if self.size > 1 else tensor
         return total
 
-    def from_main(self, tensor: torch.Tensor) -> torch.Tensor:
-        """Overwrites the other processes' tensors with the main one's."""
-        with exchange():
-            same: torch.Tensor = broadcast(tensor) if self.size > 1 else tensor
-        return same
+    def sum_in_place(self, tensors: Sequence[torch.Tensor]) -> None:
+        """Small tensors travel together and large ones in parts, so that the buffer stays small."""
+        pieces = [piece for tensor in tensors for piece in tensor.view(-1).split(BUCKET)] if self.size > 1 else []
+        bucket: list[torch.Tensor] = []
+        for piece in pieces:
+            bucket.append(piece)
+            sizes = [part.numel() for part in bucket]
+            if piece is pieces[-1] or sum(sizes) >= BUCKET:
+                torch._foreach_copy_(bucket, self.sum(torch.cat(bucket)).split(sizes))
+                bucket = []
 
     def any(self, flag: bool) -> bool:
         if self.size == 1:
@@ -104,19 +110,19 @@ class World:
         return self.together(lambda: [work()] if self.is_main else [])[0][0]
 
     def share(self, costs: Sequence[int]) -> list[int]:
-        """The indices of this process's items: the dearest item left goes to the process with the least work."""
+        """The indices of this process's items: the costliest item left goes to the least loaded process."""
         loads = [(0, rank) for rank in range(self.size)]
-        mine = []
+        assigned = []
         for index in sorted(range(len(costs)), key=lambda index: -costs[index]):
             load, rank = loads[0]
             heapq.heapreplace(loads, (load + costs[index], rank))
             if rank == self.rank:
-                mine.append(index)
-        return mine
+                assigned.append(index)
+        return assigned
 
     def spread(self, items: Sequence[T], costs: Sequence[int], work: Callable[[list[T]], Sequence[R]]) -> list[R]:
-        """One result for each item, in order. `work` gets this process's items, dearest first, perhaps none."""
-        mine = self.share(costs)
-        parts = self.together(lambda: dict(zip(mine, work([items[index] for index in mine]), strict=True)))
+        """One result for each item, in order. `work` gets this process's items, costliest first, or none."""
+        assigned = self.share(costs)
+        parts = self.together(lambda: dict(zip(assigned, work([items[index] for index in assigned]), strict=True)))
         results = {index: result for part in parts for index, result in part.items()}
         return [results[index] for index in range(len(items))]

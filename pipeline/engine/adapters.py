@@ -1,188 +1,144 @@
-"""LoRA adapters in PEFT's format, held beside a model and applied by its backbone while they are active.
+"""PEFT's adapters on one model, of which one at a time is active."""
 
-An adapter's tensors are not part of the model. So switching adapters cannot change what is trainable,
-and the frozen weights can be quantised or sharded without regard to them.
-"""
-
-import math
-from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
-from pathlib import Path
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-from safetensors import SafetensorError
-from safetensors.torch import load_file, save_file
+from peft import LoraModel
+from peft.functional import get_peft_model_state_dict, set_adapter, set_peft_model_state_dict
+from peft.tuners.tuners_utils import BaseTunerLayer
 from torch import Tensor, nn
-from transformers.pytorch_utils import Conv1D
 
-from pipeline.engine.kernels import to_device
-from pipeline.engine.source import ModelSource
+from pipeline.distributed.sharding import placeholders
+from pipeline.engine import structure
+from pipeline.engine.adapter_files import StoredAdapter
 from pipeline.errors import UserError, first_line
-from pipeline.hashing import number
 
-WEIGHTS = "adapter_model.safetensors"
-PREFIX = "base_model.model."
-DOWN, UP, ROWS = ".lora_A.weight", ".lora_B.weight", ".token_adapter.trainable_tokens_delta"
-SCORE = "score.weight"
-TASKS = {"decoder": "CAUSAL_LM", "encoder": "FEATURE_EXTRACTION", "encoder-decoder": "SEQ_2_SEQ_LM"}
-# Options with which PEFT computes something other than plain LoRA.
-VARIANTS = ("use_dora", "rank_pattern", "alpha_pattern", "layer_replication", "target_parameters", "lora_bias")
-# Rows that no text ever trained stay almost parallel: 0.9998 in SmolLM2-135M, and 0.993 once it is tuned.
-UNTRAINED_COSINE = 0.997
+NO_ADAPTER = "none"  # a name that no layer knows, so that each computes as its base does
 
 
 @dataclass(frozen=True, eq=False)
 class Adapter:
-    rank: int
-    alpha: float
-    weights: dict[str, Tensor]  # by PEFT's names, less their prefix
-    tokens: list[int] = field(default_factory=list)  # the embedding rows that it replaces
+    name: str
+    stored: StoredAdapter  # its weights are the model's own parameters, and so are always current
+    trainable: dict[str, Tensor]  # those that PEFT would train
 
-    def copy(self, device: torch.device | None = None) -> "Adapter":
-        weights = {name: each.detach().to(device, torch.float32, copy=True) for name, each in self.weights.items()}
-        return replace(self, weights=weights)
+    @property
+    def tokens(self) -> list[int]:
+        """The tokens whose rows it replaces."""
+        indices = self.stored.config.trainable_token_indices or []
+        lists = indices.values() if isinstance(indices, dict) else [indices]
+        return sorted({token for tokens in lists for token in tokens})
 
-    def lora(self, name: str) -> tuple[Tensor | None, Tensor | None, float]:
-        """A layer's A and B, if it has any, and their scale."""
-        return self.weights.get(name + DOWN), self.weights.get(name + UP), self.alpha / self.rank
 
-    def after_linear(self, name: str, inputs: Tensor, output: Tensor) -> Tensor:
-        """inputs [..., I] and the frozen layer's output [..., O] to the adapted output."""
-        down, up, scale = self.lora(name)
-        if down is None or up is None:
-            return output
-        low = nn.functional.linear(inputs.flatten(0, -2), down)
-        return torch.addmm(output.flatten(0, -2), low, up.T, alpha=scale).view(output.shape)
+class Adapters:
+    def __init__(self, model: Any) -> None:
+        self.model = model
+        # As they are before PEFT wraps any of them.
+        self.linear_layers, self.embeddings = structure.linear_layers(model), structure.embeddings(model)
+        self.head_name = structure.head_name(model)
+        self.names = [name for name, _ in model.named_modules()]
+        self.names += [name for name, _ in model.named_parameters()]
+        self.tuner: Any = None
+        self.active: Adapter | None = None
+        self.trained: list[Tensor] = []
 
-    def after_embedding(self, name: str, embedding: nn.Module, tokens: Tensor, output: Tensor) -> Tensor:
-        """tokens [B, T] and their frozen embeddings [B, T, H] to the same with the trained rows in."""
-        if name + ROWS not in self.weights:
-            return output
-        matches = tokens[..., None] == to_device(self.tokens, tokens.device)
-        rows = (matches.float() @ self.weights[name + ROWS]).to(output.dtype) * getattr(embedding, "embed_scale", 1)
-        return torch.where(matches.any(-1, keepdim=True), rows.to(output.dtype), output)
+    def attach(self, stored: StoredAdapter, title: str, trained: bool = False) -> Adapter:
+        """The new adapter becomes the active one. Its weights are fp32, whatever the base's are."""
+        name = f"align{len(self.tuner.peft_config) if self.tuner else 0:03d}"
+        # Given short names, PEFT would also adapt any fused experts that have them, for which there are no weights.
+        exact = stored.is_ordinary and set(stored.layers) <= self.linear_layers.keys()
+        config = (stored.configured(target_modules=set(stored.layers)) if exact else stored.configured()).config
+        config.inference_mode = False
+        try:
+            with placeholders(self.model):
+                self.inject(config, name)
+            weights, trainable = self.load(stored.weights, name)
+        except (ValueError, KeyError, RuntimeError, TypeError, AttributeError) as error:
+            if isinstance(error, torch.OutOfMemoryError):
+                raise
+            raise UserError(f"The adapter {title} does not fit its base: {first_line(error)}") from error
+        if exact:
+            current = replace(stored, weights=weights).configured(target_modules=self.short_names(stored.layers))
+        else:  # PEFT may have converted the configuration and the weights to this version's layers
+            base_weights = {key: weight for key, weight in stored.weights.items() if key in self.base_weight_names}
+            current = StoredAdapter(config, base_weights | weights)
+        self.active = Adapter(name, current, trainable)
+        self.trained += trainable.values() if trained else ()
+        self.model.eval().requires_grad_(False)
+        self.unfreeze()
+        return self.active
+
+    @property
+    def base_weight_names(self) -> set[str]:
+        """PEFT stores the base's embeddings beside an adapter that targets them."""
+        modules = {*self.embeddings, self.head_name}
+        return {f"{module}{inner}.weight" for module in modules for inner in ("", ".base_layer")}
+
+    def inject(self, config: Any, name: str) -> None:
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(0)  # an initialisation that rewrites the base may draw numbers
+            if self.tuner is None:
+                self.tuner = LoraModel(self.model, config, name)
+            else:
+                self.tuner.peft_config[name] = config
+                self.tuner.inject_adapter(self.model, name)
+        set_adapter(self.model, name)
 
     @torch.no_grad()
-    def merge_into(self, model: nn.Module) -> None:
-        modules = dict(model.named_modules())
-        for key, tensor in self.weights.items():
-            if key.endswith(DOWN):
-                module = modules[key.removesuffix(DOWN)]
-                update = self.weights[key.removesuffix(DOWN) + UP] @ tensor * (self.alpha / self.rank)
-                weight = module.get_parameter("weight")
-                weight.copy_(weight.float() + (update.T if isinstance(module, Conv1D) else update).to(weight.device))
-            elif key.endswith(ROWS) and (name := key.removesuffix(ROWS)) in modules:
-                weight = modules[name].get_parameter("weight")
-                weight[self.tokens] = tensor.to(weight)
+    def load(self, stored: dict[str, Tensor], name: str) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+        """Returns the adapter's parameters by their names in its file, and those of them that can be trained."""
+        parameters = dict(self.model.named_parameters(remove_duplicate=False))
+        weights = get_peft_model_state_dict(self.model, parameters, name, save_embedding_layers=False)
+        for weight in weights.values():
+            weight.data = torch.full(weight.shape, torch.nan, dtype=torch.float32, device=weight.device)
+        if unused := set_peft_model_state_dict(self.model, stored, name).unexpected_keys:
+            raise ValueError(f"the model has no place for {unused[0].replace(f'.{name}', '')}.")
+        if unset := next((key for key, weight in weights.items() if not weight.is_meta and weight.isnan().any()), None):
+            raise ValueError(f"its file has no usable {unset}.")
+        return weights, {key: weight for key, weight in weights.items() if weight.requires_grad}
 
+    def short_names(self, layers: list[str]) -> list[str]:
+        """As in `q_proj`, where such names match these layers and nothing else."""
+        kinds = {name.rpartition(".")[2] for name in layers}
+        matched = {name for name in self.names if name.rpartition(".")[2] in kinds}
+        has_pooler = hasattr(self.model, "pooler")  # it is dropped here, but its layer is named like the others
+        return sorted(kinds if matched == set(layers) and not has_pooler else layers)
 
-def body_modules(model: Any) -> set[nn.Module]:
-    """Those that read text. A vision tower is left out."""
-    stacks = [model.get_decoder(), *([model.get_encoder()] if model.config.is_encoder_decoder else [])]
-    return {module for stack in stacks for module in stack.modules()}
+    def activate(self, adapter: Adapter | None) -> None:
+        if adapter is not self.active:
+            set_adapter(self.model, adapter.name if adapter else NO_ADAPTER, inference_mode=True)
+            self.active = adapter
+            self.unfreeze()
 
-
-def adaptable(model: Any) -> dict[str, nn.Module]:
-    """The linear layers of the language model's body."""
-    inside = body_modules(model) & set(model.base_model.modules())
-    # Mamba reads these layers' weights without calling them, and PEFT refuses to load an adapter on `out_proj`.
-    mamba = "mamba" in model.config.model_type or model.config.model_type in ("falcon_h1", "nemotron_h")
-    unreachable = ("out_proj", "dt_proj") if mamba else ()
-    return {
-        name: module
-        for name, module in model.named_modules()
-        if isinstance(module, nn.Linear | Conv1D) and module in inside and not name.endswith(unreachable)
-    }
-
-
-def new_adapter(model: Any, rank: int, alpha: float, seed: int) -> Adapter:
-    """PEFT's initial values, which leave the model as it is."""
-    weights = {}
-    for name, module in adaptable(model).items():
-        layer: Any = module
-        inputs, outputs = (
-            (layer.nx, layer.nf) if isinstance(module, Conv1D) else (layer.in_features, layer.out_features)
-        )
-        generator = torch.Generator().manual_seed(number(seed, name))
-        weights[name + DOWN] = (torch.rand(rank, inputs, generator=generator) * 2 - 1) / math.sqrt(inputs)
-        weights[name + UP] = torch.zeros(outputs, rank)
-    return Adapter(rank, alpha, weights)
-
-
-def embeddings(model: Any) -> dict[str, Any]:
-    """The input embedding, then the output head if it has weights of its own."""
-    inputs, head = model.get_input_embeddings(), model.get_output_embeddings()
-    names = {module: name for name, module in model.named_modules()}
-    return {
-        names[each]: each for each in (inputs, head) if each is inputs or (each and each.weight is not inputs.weight)
-    }
+    def unfreeze(self) -> None:
+        """PEFT freezes the adapters that are not active, which would lose a gradient that is still to be taken."""
+        for weight in self.trained:
+            weight.requires_grad_()
 
 
 @torch.no_grad()
-def with_untrained_rows(adapter: Adapter, model: Any, markers: Sequence[int]) -> Adapter:
-    """LoRA cannot reach a token's own row, so chat markers that pre-training never saw are trained whole."""
-    if adapter.tokens:
-        return adapter
-    untrained: set[int] = set()
-    for module in embeddings(model).values():
-        weight, rows = module.weight, module.weight[list(markers)].float()
-        lengths = torch.cat([part.float().norm(dim=1) for part in weight.split(8192)])
-        cosines = torch.cat([nn.functional.normalize(rows) @ part.float().T for part in weight.split(8192)], 1)
-        nearest = (cosines / lengths.clamp(min=1e-12)).topk(2).values[:, 1]
-        faint = rows.norm(dim=1) < 0.02 * lengths.median()
-        untrained |= {marker for marker, bad in zip(markers, (nearest > UNTRAINED_COSINE) | faint, strict=True) if bad}
-    if not untrained:
-        return adapter
-    tokens = sorted(untrained)
-    added = {name + ROWS: module.weight[tokens].float() for name, module in embeddings(model).items()}
-    return replace(adapter, weights=adapter.weights | added, tokens=tokens)
+def merge_within(module: Any) -> None:
+    """Adds the active adapter to the weights inside a module, and takes PEFT's layers out of it."""
+    for name, child in list(module.named_children()):
+        if hasattr(child, "unload_and_optionally_merge_module"):
+            setattr(module, name, child.unload_and_optionally_merge_module(True, False, None))
+        elif isinstance(child, BaseTunerLayer):
+            child.merge()
+            setattr(module, name, child.get_base_layer())
+        else:
+            merge_within(child)
+    vars(module).pop("peft_config", None)
 
 
-def read_adapter(origin: ModelSource) -> tuple[Adapter, Tensor | None]:
-    """An adapter, and the score head in its file, if there is one."""
-    config, path = origin.adapter_config, origin.own.find(WEIGHTS)
-    try:
-        weights = {name.removeprefix(PREFIX): each for name, each in load_file(path or WEIGHTS).items()}
-    except (OSError, SafetensorError) as error:
-        raise UserError(f"{origin.name} has no readable {WEIGHTS}: {first_line(error)}. Restore it.") from None
-    score = weights.pop(SCORE, None)
-    tokens = config.get("trainable_token_indices") or []
-    lists = list(tokens.values()) if isinstance(tokens, dict) else [tokens]
-    odd = [name for name in VARIANTS if config.get(name)] + [n for n in weights if not n.endswith((DOWN, UP, ROWS))]
-    odd += ["trainable_token_indices"] * bool(tokens and origin.form != "decoder")
-    odd += ["init_lora_weights"] * (config.get("init_lora_weights", True) not in (True, False, "gaussian"))
-    if config.get("peft_type") != "LORA" or odd or lists.count(lists[0]) < len(lists):
-        cause = odd[0] if odd else config.get("peft_type")
-        raise UserError(f"{origin.name} is not a plain LoRA adapter ({cause}). Merge it with PEFT's merge_and_unload.")
-    alpha = config["lora_alpha"] * (math.sqrt(config["r"]) if config.get("use_rslora") else 1)
-    return Adapter(config["r"], alpha, weights, lists[0]), score
-
-
-def write_adapter(folder: Path, adapter: Adapter, origin: ModelSource, model: Any, score: Tensor | None) -> None:
-    from peft import LoraConfig
-
-    weights = dict(adapter.weights)
-    if score is not None:  # a classifier has no output head for rows to belong to
-        head = [name + ROWS for name in list(embeddings(model))[1:]]
-        weights = {name: each for name, each in weights.items() if name not in head} | {SCORE: score}
-    layers = [name.removesuffix(DOWN) for name in weights if name.endswith(DOWN)]
-    rows = [name.removesuffix(ROWS) for name in weights if name.endswith(ROWS)]
-    kinds = {name.rpartition(".")[2] for name in layers}
-    everywhere = {name for name, _ in model.named_modules() if name.rpartition(".")[2] in kinds} == set(layers)
-    everywhere &= origin.form != "encoder"  # the stock model has a pooler too, whose layer is named like the others
-    config = LoraConfig(
-        task_type=TASKS[origin.form] if score is None else "SEQ_CLS",
-        base_model_name_or_path=origin.base.name,
-        revision=origin.base.revision,
-        r=adapter.rank,
-        lora_alpha=int(adapter.alpha) if adapter.alpha % 1 == 0 else adapter.alpha,
-        fan_in_fan_out=isinstance(model.get_submodule(layers[0]), Conv1D),
-        trainable_token_indices=dict.fromkeys(rows, adapter.tokens) if len(rows) > 1 else adapter.tokens or None,
-        modules_to_save=None if score is None else ["score"],
-        inference_mode=True,
-    )
-    config.target_modules = sorted(kinds if everywhere else layers)  # a list keeps the file the same from run to run
-    config.save_pretrained(folder)
-    tensors = {PREFIX + name: each.detach().cpu().contiguous() for name, each in weights.items()}
-    save_file(tensors, folder / WEIGHTS, metadata={"format": "pt"})
+def attach_for_merging(model: Any, stored: StoredAdapter, title: str) -> None:
+    """Prepares for `merge_within`. An adapter that changes only one of a tied embedding and head unties them."""
+    head, embedding = model.get_output_embeddings(), model.get_input_embeddings()
+    if head is None:
+        stored = stored.without_module("lm_head").without_module("embed_out")
+    elif head.weight is embedding.weight and not stored.is_ordinary and not stored.config.trainable_token_indices:
+        modules = (*structure.embeddings(model), structure.head_name(model))
+        if any(name.startswith(f"{module}.") for name in stored.weights for module in modules):
+            head.weight = nn.Parameter(head.weight.detach().clone(), requires_grad=False)
+            model.config.tie_word_embeddings = False
+    Adapters(model).attach(stored, title)

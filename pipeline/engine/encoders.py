@@ -9,17 +9,18 @@ from transformers.modeling_outputs import BaseModelOutput
 
 from pipeline.engine import layouts
 from pipeline.engine.backbone import Backbone
-from pipeline.engine.kernels import to_device
-from pipeline.engine.layouts import TokenRow, Tokens
+from pipeline.engine.paths import STOCK
+from pipeline.tensors import to_device
+from pipeline.tokenization.rows import TokenRow, Tokens
 
 
 class Encoder(Backbone):
     """Only a reward model: it reads a whole conversation, whose state is the mean over its tokens."""
 
-    plain = "plain, with the mean over each conversation's tokens"
+    own_layout = "plain, with the mean over each conversation's tokens"
 
     def hidden(self, rows: Sequence[TokenRow]) -> Tensor:
-        inputs, wanted = layouts.lay_out(rows, False, self.world.device)
+        inputs, wanted = layouts.lay_out(rows, STOCK, self.device)
         mask = inputs["attention_mask"][..., None]
         means: Tensor = (self.body(**inputs)[0].float() * mask).sum(1) / mask.sum(1)
         return means.index_select(0, wanted // mask.shape[1])
@@ -28,27 +29,27 @@ class Encoder(Backbone):
 class EncoderDecoder(Backbone):
     """The encoder reads a row up to its first end-of-sequence token, in whose place the decoder then starts."""
 
-    plain = "each prompt encoded once"
+    own_layout = "each prompt encoded once"
 
     @cached_property
     def end(self) -> int:
-        return self.origin.chat().end_of_turn
+        return self.source.chat().end_of_turn
 
     def encoded(self, prompts: Sequence[Tokens]) -> dict[str, Any]:
         places = {prompt: place for place, prompt in enumerate(dict.fromkeys(map(tuple, prompts)))}
-        inputs = layouts.padded([list(prompt) for prompt in places], self.world.device)
-        index = to_device([places[tuple(prompt)] for prompt in prompts], self.world.device)
+        inputs = layouts.padded([list(prompt) for prompt in places], self.device)
+        index = to_device([places[tuple(prompt)] for prompt in prompts], self.device)
         states = self.model.get_encoder()(**inputs)[0].index_select(0, index)
         return {"encoder_outputs": BaseModelOutput(states), "attention_mask": inputs["attention_mask"][index]}
 
     def lay_out(self, rows: Sequence[TokenRow]) -> tuple[dict[str, Any], Tensor]:
         ends = [row.tokens.index(self.end) for row in rows]
-        opening = self.origin.decoder_opening
+        opening = self.source.decoder_opening
         decoded = [
             TokenRow([*opening, *row.tokens[end + 1 :]], [at - end + len(opening) - 1 for at in row.at])
             for row, end in zip(rows, ends, strict=True)
         ]
-        inputs, wanted = layouts.lay_out(decoded, False, self.world.device)
+        inputs, wanted = layouts.lay_out(decoded, STOCK, self.device)
         prompts = [row.tokens[: end + 1] for row, end in zip(rows, ends, strict=True)]
         return self.encoded(prompts) | {"decoder_input_ids": inputs["input_ids"]}, wanted
 
@@ -63,11 +64,12 @@ class EncoderDecoder(Backbone):
         return states.flatten(0, 1).index_select(0, wanted)
 
     def prompted(self, prompts: Sequence[Tokens]) -> dict[str, Any]:
-        starts = to_device([self.origin.decoder_opening] * len(prompts), self.world.device)
+        starts = to_device([self.source.decoder_opening] * len(prompts), self.device)
         return self.encoded(prompts) | {"decoder_input_ids": starts}
 
     def probe_row(self, tokens: Tokens) -> TokenRow:
-        return TokenRow([*tokens[:3], self.end, *tokens[3:]], range(3, len(tokens)))
+        tokens = [token + (token == self.end) for token in tokens]
+        return TokenRow([*tokens[:3], self.end, *tokens[4:]], range(4, len(tokens)))
 
 
 BACKBONES = {"decoder": Backbone, "encoder": Encoder, "encoder-decoder": EncoderDecoder}

@@ -1,158 +1,214 @@
-"""Networks from their origins, on as few backbones as possible, and back to disk."""
+"""Models from their sources: on as few backbones as possible, each checked and measured before it is used."""
 
-from dataclasses import replace
-from pathlib import Path
+import gc
+from collections.abc import Callable
 from typing import Any
 
 import torch
-import transformers
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 from torch import Tensor
-from torch.distributed.tensor import DTensor
 
 from pipeline.console import say
 from pipeline.distributed.world import World
-from pipeline.engine.adapters import (
-    DOWN,
-    SCORE,
-    adaptable,
-    new_adapter,
-    read_adapter,
-    with_untrained_rows,
-    write_adapter,
-)
+from pipeline.engine import planning, quantization
+from pipeline.engine.adapter_files import SCORE, StoredAdapter, read_adapter
+from pipeline.engine.adapters import attach_for_merging, merge_within
 from pipeline.engine.backbone import Backbone
 from pipeline.engine.encoders import BACKBONES
 from pipeline.engine.model import Model
-from pipeline.engine.source import SCORE_FILE, ModelSource
-from pipeline.errors import UserError
-from pipeline.settings.parts import Hardware
-from pipeline.settings.training import TrainingSettings
+from pipeline.engine.new_adapters import new_adapter, with_untrained_rows
+from pipeline.engine.paths import FastPath, Paths, usable
+from pipeline.engine.placement import Placement, placements
+from pipeline.engine.self_check import Overflow, SelfCheck
+from pipeline.engine.source import ModelSource
+from pipeline.engine.weights import load_model, load_sharded
+from pipeline.errors import UserError, first_line
+from pipeline.settings.parts import Adapting, Hardware
 from pipeline.tokenization.renderer import Chat
-
-DEFAULT_RANK = 16
 
 
 class ModelLoader:
     def __init__(self, hardware: Hardware, world: World) -> None:
         self.hardware, self.world = hardware, world
-        self.backbones: dict[tuple[str, str], Backbone] = {}
-        self.networks: dict[str, Model] = {}
+        self.placements = placements(hardware, world)
+        self.backbones: dict[tuple[str, ...], Backbone] = {}  # those that adapters share
+        self.models: dict[str, Model] = {}  # the frozen ones
+        self.rejected: dict[tuple[str, str], set[FastPath]] = {}  # by base, so that a reference rounds as its policy
 
-    def key(self, origin: ModelSource) -> tuple[str, str]:
-        return origin.base.hash, origin.quantization(self.hardware.quantize)
+    @property
+    def placement(self) -> Placement:
+        return self.placements[0]
 
-    def frozen(self, origin: ModelSource) -> Model:
+    def key(self, source: ModelSource) -> tuple[str, str]:
+        return source.base.hash, source.quantization(self.hardware.quantize)
+
+    def frozen(self, source: ModelSource) -> Model:
         """The model as it is. Adapters on one base share a backbone."""
-        if origin.identity not in self.networks:
-            self.networks[origin.identity] = self.load(origin)
-        return self.networks[origin.identity]
+        if source.identity not in self.models:
+            model = self.checked(lambda: self.load_frozen(source), trained=False)
+            self.models[source.identity] = model
+        return self.models[source.identity]
 
-    def load(self, origin: ModelSource) -> Model:
-        key = self.key(origin)
-        if key not in self.backbones:
-            classifier = origin.is_classifier and not origin.has_adapter
-            backbone = self.backbones[key] = BACKBONES[origin.form](
-                origin, self.hardware, self.world, False, classifier
-            )
-            self.describe(backbone)
-        backbone = self.backbones[key]
-        score = self.score_head(stored_score(origin, backbone.model))
-        if not origin.has_adapter:
-            return Model(backbone, score=score)
-        adapter = read_adapter(origin)[0]
-        layers = adaptable(backbone.model)
-        if stray := [name for name in adapter.weights if name.endswith(DOWN) and name.removesuffix(DOWN) not in layers]:
-            raise UserError(
-                f"{origin.name} adapts {stray[0]}, which is no linear layer of the body. Merge it with PEFT."
-            )
-        return Model(backbone, adapter.copy(self.world.device), score)
-
-    def whole(self, origin: ModelSource, classifier: bool = False) -> Model:
-        """A private fp32 copy with the adapter merged in."""
-        backbone = BACKBONES[origin.form](origin, self.hardware, self.world, full=True, classifier=classifier)
-        return Model(backbone, score=self.score_head(stored_score(origin, backbone.model)))
-
-    def reference(self, origin: ModelSource, settings: TrainingSettings) -> Model:
+    def reference(self, source: ModelSource, settings: Adapting) -> Model:
         """Computes exactly what `trainable` does before its first step."""
-        return self.whole(origin) if settings.full else self.frozen(origin)
+        return self.checked(lambda: self.load_whole(source), trained=False) if settings.full else self.frozen(source)
 
-    def trainable(self, origin: ModelSource, settings: TrainingSettings, chat: Chat, scorer: bool = False) -> Model:
-        """A copy that continues from the origin. A new score head starts at zero."""
+    def trainable(
+        self, source: ModelSource, settings: Adapting, chat: Chat, seed: int = 0, scorer: bool = False
+    ) -> Model:
+        """A copy that continues from the source."""
+        return self.checked(lambda: self.load_trainable(source, settings, chat, seed, scorer), trained=True)
+
+    def load_frozen(self, source: ModelSource) -> Model:
+        stored = read_adapter(source)[0] if source.has_adapter else None
+        backbone = self.backbone_for(source, stored)
+        adapter = backbone.attach(stored, source.name) if stored else None
+        return Model(backbone, adapter, self.score_head(source, backbone))
+
+    def load_whole(self, source: ModelSource, classifier: bool = False) -> Model:
+        """A private fp32 copy with the adapter merged in."""
+        backbone = self.load_backbone(source, full=True, classifier=classifier)
+        return Model(backbone, score=self.score_head(source, backbone))
+
+    def load_trainable(self, source: ModelSource, settings: Adapting, chat: Chat, seed: int, scorer: bool) -> Model:
+        """A new score head starts at zero."""
         if settings.full:
-            network = self.whole(origin, classifier=scorer)
-            self.describe(network.backbone)
+            model = self.load_whole(source, classifier=scorer)
         else:
-            network = self.frozen(origin)
-            model, rank = network.backbone.model, settings.lora_rank or DEFAULT_RANK
-            adapter = network.adapter or new_adapter(model, rank, settings.lora_alpha or 2 * rank, settings.seed)
-            whole = adapter if chat.has_two_parts else with_untrained_rows(adapter, model, chat.markers)
-            network = replace(network, adapter=whole.copy(self.world.device))
-            if network.adapter and network.adapter.tokens != adapter.tokens:
-                say(f"Also training the rows of {chat.decode(network.adapter.tokens)}, which the base never learnt.")
-        network = replace(network, score=self.score_head(network.score))
-        if scorer and network.score is None:
-            network.score = torch.zeros(1, network.backbone.config.hidden_size, device=self.world.device)
-        for parameter in network.parameters().values():
-            parameter.requires_grad_()
-        return network
+            stored = read_adapter(source)[0] if source.has_adapter else None
+            backbone = self.backbone_for(source, stored)
+            start = stored or new_adapter(backbone.adapters.linear_layers, settings, seed)
+            stored = (
+                start if chat.has_two_parts else with_untrained_rows(start, backbone.adapters.embeddings, chat.markers)
+            )
+            adapter = backbone.attach(stored, source.name, trained=True)
+            if stored is not start:
+                say(f"Also training the rows of {chat.decode(adapter.tokens)}, which the base never learnt.")
+            model = Model(backbone, adapter, self.score_head(source, backbone))
+        if scorer and model.score is None:
+            model.score = torch.zeros(1, model.backbone.config.hidden_size, device=model.backbone.device)
+        for weight in model.parameters().values():
+            weight.requires_grad_()
+        return model
 
-    def score_head(self, weight: Tensor | None) -> Tensor | None:
-        return None if weight is None else weight.detach().to(self.world.device, torch.float32, copy=True)
+    def score_head(self, source: ModelSource, backbone: Backbone) -> Tensor | None:
+        weight = stored_score(source, backbone.model)
+        return None if weight is None else weight.detach().to(backbone.device, torch.float32, copy=True)
 
-    def describe(self, backbone: Backbone) -> None:
-        world = self.world
-        place = (
-            f"{world.size} {'sharded ' * backbone.sharded}{world.device.type} processes"
-            if world.size > 1
-            else world.device
+    def backbone_for(self, source: ModelSource, adapter: StoredAdapter | None) -> Backbone:
+        if adapter and adapter.rewrites_base:
+            if self.world.sharded:
+                raise UserError(f"{source.name} changes its base's own weights, so it cannot be sharded. Export it.")
+            return self.load_backbone(source)
+        # An adapter that wraps more than the body's linear layers shares only with other copies of itself.
+        key = (*self.key(source), "" if not adapter or adapter.is_ordinary else source.identity)
+        if key not in self.backbones:
+            self.backbones[key] = self.load_backbone(source, classifier=source.is_classifier and not source.has_adapter)
+        return self.backbones[key]
+
+    def load_backbone(self, source: ModelSource, full: bool = False, classifier: bool = False) -> Backbone:
+        quantize = "none" if full else source.quantization(self.hardware.quantize)
+        sharded, placement = self.world.sharded and source.form == "decoder", self.placement
+        if self.world.sharded and not sharded:
+            say(f"{source.base.name} has an encoder, so it is not sharded: each process holds all of it.")
+        require_loadable(source, placement, full, quantize, sharded)
+        merged, sharding = read_adapter(source)[0] if full and source.has_adapter else None, None
+        if sharded:
+            model, sharding = load_sharded(source, self.world, placement, classifier, full, quantize, merged)
+        else:
+            dtype = torch.float32 if full else placement.dtype
+            model = load_model(source, placement.device, classifier, dtype, quantize)
+            if merged:
+                attach_for_merging(model, merged, source.name)
+                merge_within(model)
+        if placement.precision == "fp16" and source.form != "decoder" and model._keep_in_fp32_modules:
+            raise Overflow(
+                f"{source.base.name} overflows in fp16. Pass --precision fp32, or bf16 where the GPU has it."
+            )
+        return BACKBONES[source.form](model, source, self.world, placement, full, quantize, sharding)
+
+    def placed(self, work: Callable[[], Any]) -> Any:
+        """Does work that loads a model. If it fails on a device or in a precision that we chose, tries the next."""
+        while True:
+            try:
+                return work()
+            except Exception as error:  # what MPS lacks shows as errors of many kinds
+                if len(self.placements) == 1 or not (
+                    isinstance(error, Overflow) or self.placement.device.type == "mps"
+                ):
+                    raise
+                cause = first_line(error).partition(". ")[0].rstrip(".")
+            failed = self.placements.pop(0)
+            say(f"Using {self.placement}, since {failed} failed: {cause}.")
+            self.backbones.clear()
+            self.models.clear()
+            gc.collect()
+
+    def checked(self, load: Callable[[], Model], trained: bool) -> Model:
+        def prepare() -> Model:
+            model = load()
+            backbone, is_new = model.backbone, model.backbone.memory_use is None
+            backbone.use(self.choose_paths(model, trained))
+            if is_new:
+                say(self.describe(backbone))
+            if is_new or trained:
+                backbone.memory_use = planning.measure(model)
+                planning.plan_memory(backbone, self.hardware.token_budget)
+            return model
+
+        model: Model = self.placed(prepare)
+        return model
+
+    def choose_paths(self, model: Model, trained: bool) -> Paths:
+        backbone = model.backbone
+        rejected = self.rejected.setdefault(self.key(backbone.source), set())
+        candidates = usable(backbone.candidate_paths(self.hardware.layout == "auto") - rejected)
+        check = SelfCheck(model, trained)
+        if not (verdict := check.verdict(candidates)).failure:
+            if trained:
+                say(f"Self-check passed: the stock model differs in {verdict.errors}.")
+            return candidates
+        verdicts = check.one_by_one(candidates)
+        for path, verdict in verdicts.items():
+            if verdict.failure:
+                rejected.add(path)
+                say(f"Self-check: going without {path}, since that {verdict.failure}.")
+        return frozenset(verdicts.keys() - rejected)
+
+    def describe(self, backbone: Backbone) -> str:
+        place = str(backbone.placement)
+        if self.world.size > 1:
+            kind = f"sharded {backbone.device.type}" if backbone.sharding else backbone.device.type
+            place = f"{self.world.size} {kind} processes in {backbone.placement.precision}"
+        if backbone.quantize != "none":
+            place += f" over {backbone.quantize} weights"
+        if backbone.shared or backbone.own_layout:
+            layout = backbone.own_layout or "shared"
+        elif self.hardware.layout == "plain":
+            layout = "plain, as asked"
+        elif backbone.can_share:
+            layout = "plain, after the self-check"
+        else:
+            layout = f"plain, since sharing is not known to be exact for {backbone.model.config.model_type} models"
+        return f"Loaded {backbone.source.base.name} on {place}. Layout: {layout}."
+
+
+def require_loadable(source: ModelSource, placement: Placement, full: bool, quantize: str, sharded: bool) -> None:
+    stored, packed = quantization.stored_format(source), quantization.stays_packed(source)
+    if (packed and full) or (stored and sharded) or (stored not in (None, "bitsandbytes") and quantize != "none"):
+        raise UserError(
+            f"{source.base.name} is stored quantised. For --full, --shard or --quantize, use its 16-bit original."
         )
-        bits = f" over {backbone.quantize} weights" * (backbone.quantize != "none")
-        say(f"Loaded {backbone.origin.base.name} on {place} in {world.precision}{bits}. Layout: {backbone.layout}.")
+    if sharded and quantize == "8bit":
+        raise UserError("8-bit weights cannot be sharded. Use --quantize 4bit, or launch with DDP.")
+    if placement.device.type == "mps" and (packed or quantize != "none"):
+        raise UserError("quantised weights would need a kernel from the Hub")
 
 
-def stored_score(origin: ModelSource, model: Any) -> Tensor | None:
+def stored_score(source: ModelSource, model: Any) -> Tensor | None:
     """A stock classifier with an encoder has a head of another kind, so training from it starts a new one."""
-    if origin.form != "decoder":
-        return load_file(origin.score_file)[SCORE] if origin.score_file else None
-    if not origin.is_classifier:
+    if source.form != "decoder":
+        return load_file(source.score_file)[SCORE] if source.score_file else None
+    if not source.is_classifier:
         return None
-    return read_adapter(origin)[1] if origin.has_adapter else model.score.weight
-
-
-def unsharded(tensor: Tensor, keep: bool = True) -> Tensor:
-    """The whole of a tensor, on the CPU. Every process must ask for a sharded one together, but need not keep it."""
-    whole = (tensor.full_tensor() if isinstance(tensor, DTensor) else tensor).detach()
-    return whole.cpu() if keep else torch.empty(0)
-
-
-def save(network: Model, chat: Chat, folder: Path) -> None:
-    """Write an ordinary Hugging Face folder. Every process calls this, and the main one writes."""
-    model, world = network.backbone.model, network.backbone.world
-    weights = {}
-    if not network.adapter:
-        tensors = model.state_dict(keep_vars=True) | network.parameters()
-        copies = {tensor: unsharded(tensor, world.is_main) for tensor in dict.fromkeys(tensors.values())}
-        weights = {name: copies[tensor] for name, tensor in tensors.items()}  # tied weights stay one tensor
-    if not world.is_main:
-        return
-    folder.mkdir(exist_ok=True)
-    origin, score = network.backbone.origin, network.score
-    inside = origin.form == "decoder"  # whether a stock class has a place for the score head
-    if network.adapter:
-        write_adapter(folder, network.adapter, origin, model, score if inside else None)
-    else:
-        model.config.pad_token_id = chat.pad if score is not None else model.config.pad_token_id
-        model.save_pretrained(folder, state_dict={n: each for n, each in weights.items() if inside or n != SCORE})
-    save_beside_weights(origin, chat, score, folder)
-
-
-def save_beside_weights(origin: ModelSource, chat: Chat, score: Tensor | None, folder: Path) -> None:
-    """The tokenizer with its chat template; and the stop tokens, or a score head that the weights do not hold."""
-    chat.tokenizer.save_pretrained(folder)
-    if score is None:
-        stops = [chat.end_of_turn, *(token for token in chat.stop_tokens if token != chat.end_of_turn)]
-        start = origin.generation_start()
-        transformers.GenerationConfig(eos_token_id=stops, pad_token_id=chat.pad, **start).save_pretrained(folder)
-    elif origin.form != "decoder":
-        save_file({SCORE: score.detach().cpu()}, folder / SCORE_FILE)
+    return read_adapter(source)[1] if source.has_adapter else model.score.weight

@@ -1,35 +1,24 @@
 """A policy, reference, reward model or critic: a backbone, perhaps an adapter, and perhaps a score head."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+import gc
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
 import torch
 from torch import Tensor
 
-from pipeline.engine import layouts
-from pipeline.engine.adapters import SCORE, Adapter
+from pipeline.console import say
+from pipeline.engine import layouts, memory
+from pipeline.engine.adapter_files import SCORE
+from pipeline.engine.adapters import Adapter
 from pipeline.engine.backbone import Backbone
-from pipeline.engine.head import picked
-from pipeline.engine.kernels import to_device
-from pipeline.engine.layouts import TokenRow, Tokens
+from pipeline.errors import UserError
+from pipeline.tensors import to_device
 from pipeline.tokenization.examples import Example
+from pipeline.tokenization.rows import TokenRow, Tokens, preceding, response_rows, whole_rows
 
 T = TypeVar("T")
-
-
-def response_rows(prompt: Tokens, responses: Sequence[Tokens]) -> list[TokenRow]:
-    return [TokenRow(prompt + response, range(len(prompt), len(prompt) + len(response))) for response in responses]
-
-
-def whole_rows(sequences: Sequence[Tokens]) -> list[TokenRow]:
-    return [TokenRow(sequence, [len(sequence) - 1]) for sequence in sequences]
-
-
-def before(rows: Sequence[TokenRow]) -> list[TokenRow]:
-    """The positions from which the rows' tokens are predicted."""
-    return [TokenRow(row.tokens, [position - 1 for position in row.at]) for row in rows]
 
 
 @dataclass(eq=False)
@@ -43,30 +32,25 @@ class Model:
 
     def parameters(self) -> dict[str, Tensor]:
         """What training changes: the adapter if there is one, else the model; and the score head."""
-        own = self.backbone.model.named_parameters()
-        weights = self.adapter.weights if self.adapter else {n: each for n, each in own if not n.startswith("score.")}
+        if self.adapter:
+            weights = self.adapter.trainable
+        else:
+            weights = {name: weight for name, weight in self.backbone.model.named_parameters() if name != SCORE}
         head = {SCORE: self.score, "score.bias": self.bias}
-        return {**weights, **{name: each for name, each in head.items() if each is not None}}
+        return weights | {name: weight for name, weight in head.items() if weight is not None}
 
-    @contextmanager
-    def active(self) -> Iterator[Backbone]:
-        self.backbone.active = self.adapter
-        with self.backbone.world.autocast():
-            yield self.backbone
+    # One pass each. Their results are on the model's device, and can be differentiated.
 
     def logprobs(self, rows: Sequence[TokenRow], temperature: float = 1) -> Tensor:
         """The log-probability of the token at each wanted position, as fp32 [N], row after row."""
-        targets = to_device([row.tokens[at] for row in rows for at in row.at], self.backbone.world.device)
-        with self.active() as backbone:
-            if not backbone.head or not backbone.head.exact:
-                return picked(backbone.own_logits(before(rows)), targets, temperature)
-            hidden = backbone.hidden(before(rows))
-            return backbone.head.logprobs(hidden, backbone.row_logits(hidden), backbone.tokens, targets, temperature)
+        targets = to_device([row.tokens[at] for row in rows for at in row.at], self.backbone.device)
+        with self.backbone.running(self.adapter):
+            return self.backbone.logprobs(preceding(rows), targets, temperature)
 
     def states(self, rows: Sequence[TokenRow]) -> Tensor:
         """The last hidden state at each wanted position, as fp32 [N, H]."""
-        with self.active() as backbone:
-            return backbone.hidden(rows).float()
+        with self.backbone.running(self.adapter):
+            return self.backbone.hidden(rows).float()
 
     def scores(self, rows: Sequence[TokenRow]) -> Tensor:
         """The score head's output at each wanted position, as fp32 [N]."""
@@ -76,40 +60,72 @@ class Model:
             hidden = (hidden - self.features[0]) / self.features[1]
         return torch.nn.functional.linear(hidden, self.score, self.bias)[:, 0]
 
-    def idle(self) -> None:
-        """A pass that changes nothing, made so that other processes can make theirs."""
-        with self.active() as backbone:
-            nothing = backbone.hidden([TokenRow([0], [0])]).sum() * 0
-        if nothing.requires_grad:
-            nothing.backward()
-
-    def passes(self, items: Sequence[T], sequences: Callable[[T], Sequence[Tokens]]) -> Iterator[list[T]]:
-        """This process's items in micro-batches. Make exactly one pass, of the same kind, for each."""
-        with self.backbone.in_step(self.idle):
-            yield from layouts.even_batches(items, sequences, self.backbone.plan.token_budget, self.backbone.shared)
-
-    def costs(self, items: Sequence[T], sequences: Callable[[T], Sequence[Tokens]]) -> list[int]:
-        return [layouts.cost(sequences(item), self.backbone.shared) for item in items]
+    # Any amount of work, over all processes and without gradients. Their results are on the CPU.
 
     @torch.no_grad()
     def infer(
         self, groups: Sequence[Sequence[TokenRow]], measure: Callable[[list[TokenRow]], Tensor]
     ) -> list[list[Tensor]]:
-        """`logprobs`, `scores` or `states` for any number of groups, over all processes: a CPU tensor for each row."""
+        """A tensor for each row of each group. `measure` is this model's `logprobs`, `scores` or `states`."""
 
         def sequences(group: Sequence[TokenRow]) -> list[Tokens]:
             return [row.tokens for row in group]
 
-        def work(mine: list[Sequence[TokenRow]]) -> list[list[Tensor]]:
-            passes = [measure([row for group in batch for row in group]) for batch in self.passes(mine, sequences)]
-            sizes = [len(row.at) for group in mine for row in group]
-            parts = iter(torch.cat(passes).cpu().split(sizes) if passes else ())
-            return [[next(parts).clone() for _ in group] for group in mine]
+        def work(assigned: list[Sequence[TokenRow]]) -> list[list[Tensor]]:
+            results = [measure([row for group in batch for row in group]) for batch in self.passes(assigned, sequences)]
+            sizes = [len(row.at) for group in assigned for row in group]
+            parts = iter(torch.cat(results).cpu().split(sizes) if results else ())
+            return [[next(parts).clone() for _ in group] for group in assigned]
 
         costs = self.costs(groups, sequences)
-        return self.backbone.world.spread(groups, costs, lambda mine: self.backbone.retrying(lambda: work(mine)))
+        return self.backbone.world.spread(groups, costs, lambda assigned: self.retrying(lambda: work(assigned)))
 
     def response_logprobs(self, examples: Sequence[Example]) -> list[list[float]]:
         """The log-probability of each whole response of each example."""
-        groups = self.infer([response_rows(each.prompt, each.responses) for each in examples], self.logprobs)
+        groups = self.infer([response_rows(example.prompt, example.responses) for example in examples], self.logprobs)
         return [[float(response.sum()) for response in group] for group in groups]
+
+    def sequence_scores(self, groups: Sequence[Sequence[Tokens]]) -> list[list[float]]:
+        """The score of each whole sequence of each group."""
+        scores = self.infer([whole_rows(sequences) for sequences in groups], self.scores)
+        return [[float(score) for score in group] for group in scores]
+
+    # Cutting one process's work into passes.
+
+    def costs(self, items: Sequence[T], sequences: Callable[[T], Sequence[Tokens]]) -> list[int]:
+        return [layouts.cost(sequences(item), self.backbone.shared) for item in items]
+
+    def passes(self, items: Sequence[T], sequences: Callable[[T], Sequence[Tokens]]) -> list[list[T]]:
+        return layouts.even_batches(items, sequences, self.backbone.plan.token_budget, self.backbone.shared)
+
+    def idle_pass(self) -> None:
+        """A pass that changes nothing, made so that other processes can make theirs over sharded weights."""
+        nothing = self.states([TokenRow([0], [0])]).sum() * 0
+        if nothing.requires_grad:
+            nothing.backward()
+
+    def retrying(self, work: Callable[[], T]) -> T:
+        """Repeats `work` in smaller passes if it runs out of memory. Its passes all take gradients, or none does."""
+        backbone, sharding = self.backbone, self.backbone.sharding
+        while True:
+            results = []
+            if sharding:
+                sharding.started = False
+            try:
+                results.append(work())
+            except (RuntimeError, MemoryError) as error:
+                if not memory.is_exhausted(error):
+                    raise
+            if not results:
+                gc.collect()
+            if sharding and not results and not sharding.recovers:
+                # Not a UserError: the other processes are inside a collective, and only an exit frees them.
+                raise SystemExit(f"align: {memory.sharded_advice(backbone.plan, backbone.world.rank)}")
+            if sharding:
+                sharding.finish(self.idle_pass, failed=not results)
+            # Shards' gradients are summed during each pass, so one failure spoils the work of all processes.
+            if not (backbone.world.any(not results) if sharding else not results):
+                return results[0]
+            if not backbone.plan.shrink():
+                raise UserError(f"Out of memory on a single prompt. Lower --max-length. Or: {memory.SMALLER_WEIGHTS}")
+            say(f"Out of memory. Repeating the work with {backbone.plan}.", any_process=not sharding)

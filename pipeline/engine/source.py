@@ -170,26 +170,24 @@ class ModelSource:
         return self
 
 
-def trained_prompts(origins: Iterable[ModelSource]) -> np.ndarray:
+def trained_prompts(sources: Iterable[ModelSource]) -> np.ndarray:
     """The keys of the prompts that any of these models learnt from."""
-    return np.concatenate([np.empty(0, np.int64), *(origin.trained_prompts() for origin in origins)])
+    return np.concatenate([np.empty(0, np.int64), *(source.trained_prompts() for source in sources)])
 
 
 def locate(name: str, trust_remote_code: bool = False) -> ModelSource:
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
     own = find_files(name)
-    origin = ModelSource(name, own, own, read_output(Path(name)) if own.revision is None else None, trust_remote_code)
+    source = ModelSource(name, own, own, read_output(Path(name)) if own.revision is None else None, trust_remote_code)
     if own.find("config.json") or not (adapter := own.find(ADAPTER_CONFIG)):
-        return origin
-    settings = origin.adapter_config
+        return source
+    settings = source.adapter_config
     try:
         base = find_files(settings.get("base_model_name_or_path") or "", settings.get("revision"))
     except UserError as error:
         raise UserError(f"The base model that {adapter} names is missing. {error}") from None
-    if origin.output and origin.manifest["base"]["hash"] != base.hash:
+    if source.output and source.manifest["base"]["hash"] != base.hash:
         raise UserError(f"{base.name} has changed since {name} was trained on it. Restore it, or train {name} again.")
-    return replace(origin, base=base)
+    return replace(source, base=base)
 
 
 def find_files(name: str, revision: str | None = None) -> Files:

@@ -1,119 +1,82 @@
 """Reading a model's weights: whole, quantised, or a layer at a time into shards."""
 
 import json
-from dataclasses import replace
-from functools import partial
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 import transformers
 from accelerate import init_empty_weights
 from safetensors import SafetensorError, safe_open
-from torch import Tensor, nn
+from torch import nn
 from torch.distributed.tensor import DTensor
 
+from pipeline.console import say
+from pipeline.distributed.sharding import Sharding
 from pipeline.distributed.world import World
-from pipeline.engine import memory
-from pipeline.engine.adapters import Adapter, body_modules
+from pipeline.engine import memory, quantization, structure
+from pipeline.engine.adapter_files import StoredAdapter
+from pipeline.engine.adapters import attach_for_merging, merge_within
+from pipeline.engine.libraries import loading_weights
+from pipeline.engine.placement import Placement
 from pipeline.engine.source import Files, ModelSource
 from pipeline.errors import UserError
 
 LOADERS = {"decoder": "AutoModelForCausalLM", "encoder": "AutoModel", "encoder-decoder": "AutoModelForSeq2SeqLM"}
 STORED = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
+OUR_HEADS = ("score.", "pooler.")  # a checkpoint may lack these, since we make or drop them
 
 
-def local(tensor: Tensor) -> Tensor:
-    """This process's part of a tensor."""
-    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
-
-
-def load_model(
-    origin: ModelSource, device: torch.device | None, classifier: bool, dtype: torch.dtype, quantize: str
-) -> Any:
-    """With no device, the weights stay views of their files."""
-    options: dict[str, Any] = {"dtype": dtype, "output_loading_info": True}
-    if quantize != "none":
-        options["quantization_config"] = transformers.BitsAndBytesConfig(
-            load_in_8bit=quantize == "8bit",
-            load_in_4bit=quantize == "4bit",
-            bnb_4bit_quant_type="nf4",
-            bnb_4bit_use_double_quant=True,
-            bnb_4bit_compute_dtype=dtype,
-        )
-    if device:
-        options["device_map"] = {"": device}
-    if getattr(origin.config.get_text_config(), "attn_logit_softcapping", None):
-        options["attn_implementation"] = "eager"  # SDPA leaves the cap out
-    loader = getattr(transformers, LOADERS[origin.form])
-    if classifier and origin.form == "decoder":
-        loader, options["num_labels"] = transformers.AutoModelForSequenceClassification, 1
+def from_pretrained(source: ModelSource, loader: Any, optional: tuple[str, ...] = (), **options: Any) -> Any:
+    """With transformers' own layers: by default it would download kernels, some of which have no backward pass."""
     try:
-        model, report = origin.load(loader, origin.base, **options)
+        with loading_weights():
+            model, report = source.load(loader, source.base, use_kernels=False, output_loading_info=True, **options)
     except UserError as error:
         if error.__cause__ and memory.is_exhausted(error.__cause__):
-            raise UserError(f"Out of memory while loading {origin.base.name}. {memory.SMALLER_WEIGHTS}") from None
+            raise UserError(f"Out of memory while loading {source.base.name}. {memory.SMALLER_WEIGHTS}") from None
         raise
-    if missing := sorted(name for name in report["missing_keys"] if not name.startswith(("score.", "pooler."))):
-        raise UserError(f"{origin.base.name} lacks weights, such as {missing[0]}. Give a whole checkpoint.")
-    if (
-        origin.form == "encoder-decoder"
-        and model.get_output_embeddings().weight is not model.get_input_embeddings().weight
-    ):
-        model.config.tie_word_embeddings = False  # transformers says True of every T5, and would save it so
-    if hasattr(model, "pooler"):  # it is never read, and many checkpoints leave it random
-        model.pooler = None
-    if getattr(model, "is_loaded_in_4bit", False) or getattr(model, "is_loaded_in_8bit", False):
-        make_trainable_through(model)
-    model.generation_config = transformers.GenerationConfig()  # a checkpoint's top-k or penalties would bias samples
+    if missing := sorted(name for name in report["missing_keys"] if not name.startswith(optional)):
+        raise UserError(f"{source.base.name} lacks weights, such as {missing[0]}. Give a whole checkpoint.")
+    if unused := sorted(name for name in report["unexpected_keys"] if any(part.isdigit() for part in name.split("."))):
+        say(f"{source.base.name} holds {len(unused):,} weights that its model does not use, such as {unused[0]}.")
     return model.eval().requires_grad_(False)  # it stays in eval mode: that is what keeps dropout off
 
 
-class Int8Product(torch.autograd.Function):
-    """inputs [..., I] times the weights codes [O, I] * scales [O] / 127, which are unpacked anew for the gradient.
-
-    bitsandbytes' own product rounds the inputs too, and spares the outliers that it finds across the batch, so a row
-    would depend on its neighbours. It also keeps its inputs where activation checkpointing cannot free them.
-    """
-
-    @staticmethod
-    def unpacked(codes: Tensor, scales: Tensor, like: Tensor) -> Tensor:
-        return (codes * (scales[:, None] / 127)).to(like.dtype)
-
-    @staticmethod
-    def forward(context: Any, inputs: Tensor, codes: Tensor, scales: Tensor) -> Tensor:
-        context.packed = codes, scales
-        return nn.functional.linear(inputs, Int8Product.unpacked(codes, scales, inputs))
-
-    @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        codes, scales = context.packed
-        return gradient @ Int8Product.unpacked(codes, scales, gradient), None, None
-
-
-def make_trainable_through(model: nn.Module) -> None:
-    import bitsandbytes
-
-    def int8(layer: Any, inputs: Tensor) -> Tensor:
-        output: Tensor = Int8Product.apply(inputs, layer.weight.data, layer.weight.SCB)
-        return output if layer.bias is None else output + layer.bias.to(output.dtype)
-
-    for layer in model.modules():
-        if isinstance(layer, bitsandbytes.nn.Linear8bitLt):
-            layer.forward = partial(int8, layer)
-        elif isinstance(layer, bitsandbytes.nn.Linear4bit):
-            layer.support_avx512bf16_for_cpu = False  # in eval mode it would repack for a kernel that has no gradient
+def load_model(
+    source: ModelSource, device: torch.device | None, classifier: bool, dtype: torch.dtype, quantize: str
+) -> Any:
+    """With no device, the weights stay views of their files."""
+    options: dict[str, Any] = {"dtype": dtype} | quantization.loading_options(source, quantize, dtype)
+    if device:
+        options["device_map"] = {"": device}
+    if getattr(source.config.get_text_config(), "attn_logit_softcapping", None):
+        options["attn_implementation"] = "eager"  # SDPA leaves the cap out
+    loader = getattr(transformers, LOADERS[source.form])
+    if classifier and source.form == "decoder":
+        loader = transformers.AutoModelForSequenceClassification
+        if "config" in options:
+            options["config"].num_labels = 1
+        else:
+            options["num_labels"] = 1
+    model = from_pretrained(source, loader, OUR_HEADS, **options)
+    if source.form == "encoder-decoder" and len(structure.embeddings(model)) > 1:
+        model.config.tie_word_embeddings = False  # transformers says True of every T5, and would save it so
+    if hasattr(model, "pooler"):  # it is never read, and many checkpoints leave it random
+        model.pooler = None
+    quantization.let_gradients_through(model)
+    model.generation_config = transformers.GenerationConfig()  # a checkpoint's top-k or penalties would bias samples
+    return model
 
 
-def layers_of(model: Any) -> dict[str, nn.Module]:
-    """The language model's blocks, by name: the units of sharding and of recomputation."""
-    inside = body_modules(model) - {model.get_input_embeddings()}
-    found: dict[str, nn.Module] = {}
-    for name, module in model.named_modules():
-        kind = type(module).__name__.removeprefix("FSDP")
-        if kind in (model._no_split_modules or ()) and module in inside:
-            found[name] = module
-            inside -= set(module.modules())
-    return found
+def empty_model(source: ModelSource) -> Any:
+    """The model's layers, without reading or holding any weights."""
+    with loading_weights(), init_empty_weights():
+        loader = getattr(transformers, LOADERS[source.form])
+        model = loader.from_config(source.config, trust_remote_code=source.trust_remote_code)
+    if hasattr(model, "pooler"):
+        model.pooler = None
+    return model
 
 
 def stored_dtype(files: Files) -> torch.dtype | None:
@@ -130,46 +93,54 @@ def stored_dtype(files: Files) -> torch.dtype | None:
     return STORED[kinds.pop()] if len(kinds) == 1 else None
 
 
-def load_sharded(
-    origin: ModelSource, world: World, classifier: bool, dtype: torch.dtype, merged: Adapter | None
-) -> Any:
-    """FSDP2 over the layers. The embeddings and the head stay whole, since they are read outside the body.
-
-    Weights that are loaded in their stored dtype are views of the file, which a node's processes share through the
-    page cache. Only one layer at a time is copied, converted and cut up, so no process ever holds the whole model.
-    """
-    from torch.distributed.device_mesh import init_device_mesh
-    from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
-
-    model = load_model(origin, None, classifier, stored_dtype(origin.base) or dtype, "none")
-    if not (layers := layers_of(model)):
-        raise UserError(f"{origin.name} does not name its layers, so it cannot be sharded. Launch with DDP.")
-    with init_empty_weights(include_buffers=False):
+def recompute_buffers(model: Any, dtype: torch.dtype) -> None:
+    """Those that a model computes, such as rotary frequencies, were rounded to the dtype that it was loaded in."""
+    with loading_weights(), init_empty_weights(include_buffers=False):
         blank = type(model)._from_config(model.config, dtype=dtype)
     stored = model.state_dict().keys()
-    for name, buffer in blank.named_buffers():  # those that a model computes were rounded to the stored dtype
-        owner, _, own = name.rpartition(".")
-        setattr(model.get_submodule(owner), own, model.get_buffer(name).to(buffer.dtype) if name in stored else buffer)
-    updates = dict(merged.weights) if merged else {}
+    for name, buffer in blank.named_buffers():
+        owner, _, attribute = name.rpartition(".")
+        value = model.get_buffer(name).to(buffer.dtype) if name in stored else buffer
+        setattr(model.get_submodule(owner), attribute, value)
 
-    def place(parameters: list[nn.Parameter], prefix: str) -> None:
-        for parameter in parameters:
-            parameter.data = parameter.data.to(world.device, dtype, copy=True)
-        if merged:
-            own = {name: updates.pop(name) for name in list(updates) if name.startswith(prefix)}
-            replace(merged, weights=own).merge_into(model)
 
-    mesh = init_device_mesh(world.device.type, (world.size,))
-    # Autocast alone would keep its 16-bit copy of every gathered layer, which is the whole model on each device.
-    mixed = MixedPrecisionPolicy(world.dtype, dtype) if dtype != world.dtype else MixedPrecisionPolicy()
-    for name, layer in layers.items():
-        place(list(layer.parameters()), f"{name}.")
-        fully_shard(layer.requires_grad_(), mesh=mesh, reshard_after_forward=True, mp_policy=mixed)
-    inside = {parameter for layer in layers.values() for parameter in layer.parameters()}
-    place([parameter for parameter in model.parameters() if parameter not in inside], "")
+def load_sharded(
+    source: ModelSource,
+    world: World,
+    placement: Placement,
+    classifier: bool,
+    full: bool,
+    quantize: str,
+    merged: StoredAdapter | None,
+) -> tuple[Any, Sharding]:
+    """Weights that are loaded in their stored dtype are views of the file, which a node's processes share.
+
+    Only one layer at a time is copied, converted and cut up, so no process ever holds the whole model.
+    """
+    dtype = torch.float32 if full else placement.dtype
+    model = load_model(source, None, classifier, stored_dtype(source.base) or dtype, "none")
+    if not (blocks := structure.blocks(model)):
+        raise UserError(f"{source.name} does not name its layers, so it cannot be sharded. Launch with DDP.")
+    recompute_buffers(model, dtype)
+    if merged:
+        attach_for_merging(model, merged, source.name)
+
+    def place(weights: Iterable[nn.Parameter]) -> None:
+        for weight in weights:
+            weight.data = weight.data.to(placement.device, dtype, copy=True)
+
+    sharding = Sharding(world, dtype, placement.dtype)
+    for block in blocks.values():
+        place(block.parameters())
+        merge_within(block)
+        if quantize == "4bit":
+            quantization.pack_for_sharding(block, dtype)
+        sharding.add_layer(block.requires_grad_(full))
+    place(weight for weight in model.parameters() if not isinstance(weight, DTensor))
+    merge_within(model)
     for buffer in model.buffers():
-        buffer.data = buffer.data.to(world.device)
-    fully_shard(model.base_model, mesh=mesh, ignored_params=set(model.base_model.parameters()) - inside)
-    with torch.no_grad(), world.autocast():  # the first pass fixes the gradients' dtype, for the weights then trainable
-        model.base_model(input_ids=torch.zeros(1, 1, dtype=torch.long, device=world.device), use_cache=False)
-    return model.requires_grad_(False)
+        buffer.data = buffer.data.to(placement.device)
+    sharding.add_root(model.base_model)
+    with torch.no_grad(), placement.computing():  # FSDP's first pass fixes the dtype of trainable weights' gradients
+        model.base_model(input_ids=torch.zeros(1, 1, dtype=torch.long, device=placement.device), use_cache=False)
+    return model.requires_grad_(False), sharding

@@ -7,15 +7,16 @@ from statistics import fmean
 from typing import Any
 
 from pipeline.data.group import Group, Response
-from pipeline.engine.layouts import TokenRow
 from pipeline.engine.loading import ModelLoader
-from pipeline.engine.model import response_rows
 from pipeline.evaluation.journal import Journal
 from pipeline.evaluation.prompts import PromptedModel
 from pipeline.evaluation.statistics import repetition
 from pipeline.hashing import number
-from pipeline.sampling.local import Request, sample, sampled_logprobs
+from pipeline.sampling.kl import sampled_logprobs, token_logprobs
+from pipeline.sampling.local import LocalSampler
+from pipeline.sampling.sampler import Request
 from pipeline.tokenization.examples import Example, text_pieces
+from pipeline.tokenization.rows import TokenRow, response_rows
 
 PERPLEXITY_TOKENS = 100_000
 
@@ -35,7 +36,7 @@ class Answers:
 
 
 def fingerprint(speaker: PromptedModel, loader: ModelLoader) -> object:
-    return speaker.origin.identity, loader.key(speaker.origin), speaker.chat.fingerprint, speaker.decoding
+    return speaker.source.identity, loader.key(speaker.source), speaker.chat.fingerprint, speaker.decoding
 
 
 def answer(
@@ -55,19 +56,20 @@ def answer(
         return [response_rows(who.prompt(group), [tokens]) for group, tokens in zip(part, responses, strict=True)]
 
     def work(part: Sequence[Group]) -> list[Any]:
-        network = loader.frozen(speaker.origin)
+        model = loader.frozen(speaker.source)
         requests = [Request(speaker.prompt(group), [number(seed, group.identity)]) for group in part]
-        drawn = sample(network, requests, speaker.decoding)
+        sampler = LocalSampler(model)
+        drawn = sampler.sample(requests, speaker.decoding)
         responses = [own[0].tokens for own in drawn]
         if not comparable or speaker is baseline:
             return [[tokens, 0.0] for tokens in responses]
-        ours = sampled_logprobs(network, read_by(speaker, part, responses), drawn, temperature)
-        reference = loader.frozen(baseline.origin)
-        theirs = reference.infer(read_by(baseline, part, responses), lambda rows: reference.logprobs(rows, temperature))
+        ours = sampled_logprobs(model, sampler, read_by(speaker, part, responses), drawn, temperature)
+        reference = loader.frozen(baseline.source)
+        theirs = token_logprobs(reference, read_by(baseline, part, responses), temperature)
         return [[tokens, float((a - b).sum())] for tokens, (a,), (b,) in zip(responses, ours, theirs, strict=True)]
 
     key = fingerprint(speaker, loader), fingerprint(baseline, loader), seed
-    rows = journal.map(f"answers of {speaker.origin.name}", key, groups, work)
+    rows = journal.map(f"answers of {speaker.source.name}", key, groups, work)
     responses = [speaker.response(group, tokens) for group, (tokens, _) in zip(groups, rows, strict=True)]
     return Answers(responses, fmean(kl for _, kl in rows) if comparable else None)
 
@@ -83,7 +85,7 @@ def perplexity(speaker: PromptedModel, texts: Sequence[str], loader: ModelLoader
             break
 
     def work(part: Sequence[Example]) -> list[float]:
-        return [own[0] for own in loader.frozen(speaker.origin).response_logprobs(part)]
+        return [own[0] for own in loader.frozen(speaker.source).response_logprobs(part)]
 
-    logprobs = journal.map(f"perplexity of {speaker.origin.name}", fingerprint(speaker, loader), pieces, work)
+    logprobs = journal.map(f"perplexity of {speaker.source.name}", fingerprint(speaker, loader), pieces, work)
     return math.exp(min(700, -sum(logprobs) / sum(len(each.responses[0]) for each in pieces))) if pieces else None

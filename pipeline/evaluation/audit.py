@@ -25,12 +25,13 @@ from pipeline.evaluation.publishing import lineage, publish, short_names, shown_
 from pipeline.evaluation.verdict import reward_verdict
 from pipeline.hashing import number
 from pipeline.judges.rewards import find_reward
+from pipeline.outputs.identity import as_recorded
 from pipeline.outputs.output import Output
-from pipeline.outputs.workspace import Workspace
+from pipeline.outputs.workspace import Workspace, stored_records
 from pipeline.preferences.store.address import is_store
 from pipeline.preferences.store.store import Store
 from pipeline.settings.inference import EvalSettings
-from pipeline.training.inputs import Data, claimed, identity
+from pipeline.training.inputs import Data, claimed
 
 SHOWN = 5
 
@@ -144,14 +145,15 @@ def figures(groups: Sequence[Group], scores: Sequence[Sequence[float | None]]) -
 
 def audit(settings: EvalSettings, world: World) -> Output:
     rewards = [find_reward(name, settings.trust_remote_code, settings.template == "none") for name in settings.model]
-    origins = [reward.origin for reward in rewards if reward.origin]
+    sources = [reward.source for reward in rewards if reward.source]
     data = Data(settings.data, "preferences", world)
-    everything = identity("eval", settings, model=[reward.identity for reward in rewards], data=data.hashes)
-    workspace = Workspace(settings.out, everything, settings.overwrite)
-    with claimed(workspace, origins, world) as folder:
+    hashes = {"model": [reward.identity for reward in rewards], "data": data.hashes}
+    settings, record = as_recorded("eval", settings, hashes, world.once(lambda: stored_records(settings.out)))
+    workspace = Workspace(settings.out, record, settings.overwrite)
+    with claimed(workspace, sources, world) as folder:
         if isinstance(folder, Output):
             return folder
-        seen = set(trained_prompts(origins).tolist())
+        seen = set(trained_prompts(sources).tolist())
         ballots = Ballots(world.once(lambda: labelling_models(data)))
         groups, trained = held_out(data, seen, ballots, settings)
         loader, journal = ModelLoader(settings, world), Journal(world, settings.checkpoint_every)
@@ -164,11 +166,11 @@ def audit(settings: EvalSettings, world: World) -> Output:
             "prompts": len({group.key for group in groups}),
             "trained_on": trained,
             "unlisted": [
-                row["name"] for row, each in zip(rows, rewards, strict=True) if each.origin and not each.origin.output
+                row["name"] for row, each in zip(rows, rewards, strict=True) if each.source and not each.source.output
             ],
             "data": data.described(),
             "annotator_agreement": ballots.agreement(),
             "models": [row | reward_verdict(row) for row in rows],
-            "lineage": lineage(origins),
+            "lineage": lineage(sources),
         }
         return world.once(lambda: publish(workspace, folder, settings, report))

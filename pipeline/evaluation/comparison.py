@@ -34,10 +34,11 @@ from pipeline.evaluation.statistics import known_mean
 from pipeline.evaluation.verdict import verdict
 from pipeline.hashing import digest
 from pipeline.judges.rewards import find_reward
+from pipeline.outputs.identity import as_recorded
 from pipeline.outputs.output import Output
-from pipeline.outputs.workspace import Workspace
+from pipeline.outputs.workspace import Workspace, stored_records
 from pipeline.settings.inference import EvalSettings
-from pipeline.training.inputs import Data, claimed, identity
+from pipeline.training.inputs import Data, claimed
 
 SHOWN = 5  # best and worst samples of each model
 
@@ -45,8 +46,8 @@ SHOWN = 5  # best and worst samples of each model
 def unseen_prompts(data: Data, speakers: Sequence[PromptedModel], settings: EvalSettings) -> tuple[list[Group], int]:
     """One prompt for each opening question, so that they are independent; and how many were trained on."""
     corpus = prompt_corpus(data, speakers, settings)
-    say(corpus.census.summary())
-    trained = np.isin(corpus.keys, trained_prompts(speaker.origin for speaker in speakers))
+    say(corpus.stats.summary())
+    trained = np.isin(corpus.keys, trained_prompts(speaker.source for speaker in speakers))
     fresh = corpus.select(~trained)
     groups: list[Group] = []
     for example in fresh.select(np.unique(fresh.keys, return_index=True)[1]):
@@ -112,9 +113,9 @@ def counted(judge: Judge, name: str, pairs: Sequence[Group], shares: Shares) -> 
     return [None if index in surplus else share for index, share in enumerate(shares)]
 
 
-def held_out_texts(text: Data, groups: Sequence[Group], origins: Sequence[ModelSource]) -> list[str]:
+def held_out_texts(text: Data, groups: Sequence[Group], sources: Sequence[ModelSource]) -> list[str]:
     """The start of the text for perplexity, less what a model was trained on."""
-    seen = set(trained_prompts(origins).tolist())
+    seen = set(trained_prompts(sources).tolist())
     given = (
         group for group, _ in DataStats("prompts").select(read(text.files), lambda _: None) if group.key not in seen
     )
@@ -126,18 +127,18 @@ def held_out_texts(text: Data, groups: Sequence[Group], origins: Sequence[ModelS
 
 def compare(settings: EvalSettings, world: World) -> Output:
     speakers = [PromptedModel.named(name, settings) for name in [str(settings.baseline), *settings.model]]
-    origins, continues = [speaker.origin for speaker in speakers], speakers[0].chat.continues_text
+    sources, continues = [speaker.source for speaker in speakers], speakers[0].chat.continues_text
     data, text = Data(settings.data, "prompts", world), Data(settings.text, "prompts", world)
     loader, journal = ModelLoader(settings, world), Journal(world, settings.checkpoint_every)
     measures = [find_reward(each, settings.trust_remote_code, continues) for each in settings.measure]
     manager = tasks.find_tasks(settings, world) if settings.tasks else None
     groups, trained = unseen_prompts(data, speakers, settings)
-    texts = held_out_texts(text, groups, origins)
+    texts = held_out_texts(text, groups, sources)
     collection = "eval-" + digest([fingerprint(speaker, loader) for speaker in speakers], settings.seed)[:12]
     judge = choose_judge(settings, continues, collection, loader, journal)
     hashes = {
-        "baseline": origins[0].identity,
-        "model": [origin.identity for origin in origins[1:]],
+        "baseline": sources[0].identity,
+        "model": [source.identity for source in sources[1:]],
         "template": digest([speaker.chat.template for speaker in speakers]),
         "data": data.hashes,
         "text": text.hashes,
@@ -146,11 +147,14 @@ def compare(settings: EvalSettings, world: World) -> Output:
         "measure": [measure.identity for measure in measures],
         "task_folder": tasks.task_files(settings),
     }
-    workspace = Workspace(settings.out, identity("eval", settings, **hashes), settings.overwrite, renewable="votes")
-    with claimed(workspace, origins, world) as folder:
+    recorded, record = as_recorded("eval", settings, hashes, world.once(lambda: stored_records(settings.out)), "votes")
+    if recorded is not settings:  # the folder's report was made with other defaults, which it keeps
+        return compare(recorded, world)
+    workspace = Workspace(settings.out, record, settings.overwrite, renewable="votes")
+    with claimed(workspace, sources, world) as folder:
         if isinstance(folder, Output):
             return folder
-        names = short_names([origin.name for origin in origins])
+        names = short_names([source.name for source in sources])
         benchmarks = tasks.run_all(speakers, settings, manager, world)
         answers = [answer(speaker, speakers[0], groups, settings.seed, loader, journal) for speaker in speakers]
         scores = [each_score(judge.scores, groups, own.responses) if judge.scores else [] for own in answers]
@@ -170,7 +174,7 @@ def compare(settings: EvalSettings, world: World) -> Output:
         labels = short_names([measure.name for measure in measures])
         scorers = {label: journalled(each, loader, journal) for label, each in zip(labels, measures, strict=True)}
         rows: list[dict[str, Any]] = [
-            {"name": name, "path": speaker.origin.name, "reward": known_mean(own_scores), **own.figures()}
+            {"name": name, "path": speaker.source.name, "reward": known_mean(own_scores), **own.figures()}
             | {"perplexity": perplexity(speaker, texts, loader, journal)}
             | {
                 "measures": {
@@ -180,23 +184,23 @@ def compare(settings: EvalSettings, world: World) -> Output:
             | {"tasks": marks, "lengths": [len(response.tokens) for response in own.responses]}
             for name, speaker, own, own_scores, marks in zip(names, speakers, answers, scores, benchmarks, strict=True)
         ]
-        for row, origin, own, pairs, shares in zip(rows[1:], origins[1:], scores[1:], paired, judged, strict=True):
+        for row, source, own, pairs, shares in zip(rows[1:], sources[1:], scores[1:], paired, judged, strict=True):
             margins = [(a or 0) - (b or 0) for a, b in zip(own, scores[0], strict=True)] or [0.0] * len(pairs)
-            row |= contest(pairs, shares, margins) | {"trained_against_judge": judge.trained(origin)}
+            row |= contest(pairs, shares, margins) | {"trained_against_judge": judge.trained(source)}
             row |= verdict(row, rows[0], judge.kind)
         report = {
             "kind": "comparison",
             "judge": {"kind": judge.kind, "name": judge.name},
             "prompts": len(groups),
             "trained_on": trained,
-            "unlisted": [name for name, origin in zip(names, origins, strict=True) if not origin.output],
+            "unlisted": [name for name, source in zip(names, sources, strict=True) if not source.output],
             "data": data.described(),
             "text": text.described(),
             "sampling": {key: getattr(speakers[0].decoding, key) for key in ("temperature", "top_p", "max_new_tokens")}
             | {"seed": settings.seed},
             "baseline": rows[0],
             "models": rows[1:],
-            "lineage": lineage(origins),
+            "lineage": lineage(sources),
         }
         waiting = [how_to_vote(judge)] if judge.kind == "people" and any(row["unjudged"] for row in rows[1:]) else []
         samples = [

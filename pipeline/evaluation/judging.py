@@ -41,8 +41,7 @@ class Judge:
         return any(
             each["reward_hash"] in (self.identity, self.parent) or each["reward"] == function
             for step in origin.manifest.get("lineage", [])
-            if "reward" in step
-            for each in step.get("rewards", [step])  # a manifest of 0.1.0 has just the one
+            for each in step.get("rewards", [])
         )
 
 
@@ -53,9 +52,9 @@ def journalled(reward: Reward, loader: ModelLoader, journal: Journal) -> Scorer:
     def score(groups: Sequence[Group]) -> list[Shares]:
         return loaded()(groups)
 
-    if not reward.origin:
+    if not reward.source:
         return score
-    key = reward.identity, loader.key(reward.origin), getattr(loader.hardware, "template", None)
+    key = reward.identity, loader.key(reward.source), getattr(loader.hardware, "template", None)
     return lambda groups: journal.map(f"scores of {reward.name}", key, groups, score)
 
 
@@ -70,7 +69,7 @@ def by_scores(ours: Shares, theirs: Shares) -> Shares:
 
 
 def by_reward(reward: Reward, loader: ModelLoader, journal: Journal) -> Judge:
-    manifest = reward.origin.manifest if reward.origin else {}
+    manifest = reward.source.manifest if reward.source else {}
     parent = manifest["parent"]["hash"] if manifest.get("stage") == "export" else None
     return Judge("reward", reward.name, reward.identity, journalled(reward, loader, journal), parent=parent)
 

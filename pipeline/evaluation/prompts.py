@@ -4,18 +4,18 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from pipeline.data.group import Group, Response, Unusable
-from pipeline.engine.layouts import Tokens
 from pipeline.engine.source import ModelSource, locate
-from pipeline.sampling.local import Decoding
+from pipeline.sampling.sampler import Decoding
 from pipeline.settings.inference import EvalSettings, SampleSettings
 from pipeline.tokenization.corpus import Corpus
 from pipeline.tokenization.renderer import Chat
+from pipeline.tokenization.rows import Tokens
 from pipeline.training.inputs import Data, decoding
 
 
 @dataclass(frozen=True)
 class PromptedModel:
-    origin: ModelSource
+    source: ModelSource
     chat: Chat
     decoding: Decoding
     room: int  # tokens that a prompt may have
@@ -25,10 +25,10 @@ class PromptedModel:
         return cls.of(locate(name, settings.trust_remote_code).require_generator(), settings.template, settings)
 
     @classmethod
-    def of(cls, origin: ModelSource, template: str, settings: SampleSettings | EvalSettings) -> "PromptedModel":
-        chat, limit = origin.chat(template), origin.length_limit(settings.max_length)
+    def of(cls, source: ModelSource, template: str, settings: SampleSettings | EvalSettings) -> "PromptedModel":
+        chat, limit = source.chat(template), source.length_limit(settings.max_length)
         how = decoding(settings, chat, limit)
-        return cls(origin, chat, how, limit - how.max_new_tokens)
+        return cls(source, chat, how, limit - how.max_new_tokens)
 
     def prompt(self, group: Group) -> Tokens:
         """Empty if this model cannot take the prompt."""

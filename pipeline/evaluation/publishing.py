@@ -27,11 +27,11 @@ def short_names(names: Sequence[str]) -> list[str]:
     return [name if chosen.count(name) == 1 else f"{name} ({place})" for place, name in enumerate(chosen, 1)]
 
 
-def curves(step: dict[str, Any], origins: Sequence[ModelSource]) -> list[dict[str, Any]]:
+def curves(step: dict[str, Any], sources: Sequence[ModelSource]) -> list[dict[str, Any]]:
     """A stage's metrics, if its folder is still where it was, or beside a model that descends from it."""
     there = Path(step["out"])
     near = [
-        path for each in origins if each.output for path in (each.output.path, each.output.path.parent / there.name)
+        path for each in sources if each.output for path in (each.output.path, each.output.path.parent / there.name)
     ]
     for path in (*near, there):
         try:
@@ -44,12 +44,12 @@ def curves(step: dict[str, Any], origins: Sequence[ModelSource]) -> list[dict[st
     return []
 
 
-def lineage(origins: Sequence[ModelSource]) -> list[dict[str, Any]]:
+def lineage(sources: Sequence[ModelSource]) -> list[dict[str, Any]]:
     steps: list[dict[str, Any]] = []
-    for origin in origins:
-        steps += [step for step in origin.manifest.get("lineage", []) if step not in steps]
+    for source in sources:
+        steps += [step for step in source.manifest.get("lineage", []) if step not in steps]
     names = short_names([step["out"] for step in steps])
-    return [step | {"name": name, "curves": curves(step, origins)} for name, step in zip(names, steps, strict=True)]
+    return [step | {"name": name, "curves": curves(step, sources)} for name, step in zip(names, steps, strict=True)]
 
 
 def shown_pair(group: Group, order: Sequence[int] = (0, 1)) -> dict[str, Any]:

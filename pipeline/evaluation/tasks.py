@@ -13,6 +13,8 @@ from pathlib import Path
 from typing import Any
 
 from pipeline.distributed.world import World
+from pipeline.engine.backbone import replaced
+from pipeline.engine.libraries import without_messages
 from pipeline.engine.loading import ModelLoader
 from pipeline.errors import UserError, first_line, suggest
 from pipeline.evaluation.journal import Journal
@@ -68,19 +70,27 @@ def run_tasks(speaker: PromptedModel, settings: EvalSettings, manager: Any, load
     from lm_eval import simple_evaluate
     from lm_eval.models.huggingface import HFLM
 
-    world, origin, chat = loader.world, speaker.origin, speaker.chat
-    backend = "causal" if origin.form == "decoder" else "seq2seq"
+    world, source, chat = loader.world, speaker.source, speaker.chat
+    backend = "causal" if source.form == "decoder" else "seq2seq"
     bos = None if chat.continues_text else False  # a template that wants a first token writes it itself
 
     def evaluate(task: str) -> dict[str, Any]:
-        with loader.frozen(origin).active() as backbone, redirect_stdout(sys.stderr):
-            backbone.model.generation_config.eos_token_id = chat.stop_tokens
-            backbone.model.generation_config.update(**origin.generation_start())
+        model = loader.frozen(source)
+        backbone, precision = model.backbone, model.backbone.placement.precision
+        backbone.model.generation_config.eos_token_id = chat.stop_tokens
+        backbone.model.generation_config.update(**source.generation_start())
+        # lm-eval sets autocast by itself. It also ties the weights again, which fails once PEFT has wrapped them.
+        options: dict[str, Any] = {"mixed_precision_dtype": None if precision == "fp32" else backbone.placement.dtype}
+        options |= {"softmax_dtype": "float32", "backend": backend, "batch_size": BATCH, "add_bos_token": bos}
+        with (
+            backbone.running(model.adapter),
+            replaced(backbone.model, "tie_weights", lambda: None),
+            without_messages(logging.getLogger("lm_eval.models.huggingface"), "`pretrained`"),
+            redirect_stdout(sys.stderr),
+        ):
             try:
                 found = simple_evaluate(
-                    HFLM(
-                        backbone.model, backend=backend, tokenizer=chat.tokenizer, batch_size=BATCH, add_bos_token=bos
-                    ),
+                    HFLM(backbone.model, tokenizer=chat.tokenizer, **options),
                     tasks=[task],
                     task_manager=manager,
                     num_fewshot=settings.fewshot,
@@ -100,15 +110,10 @@ def run_tasks(speaker: PromptedModel, settings: EvalSettings, manager: Any, load
         return world.spread(names, [1] * len(names), lambda mine: [evaluate(task) for task in mine])
 
     how = settings.fewshot, settings.task_limit, settings.system_prompt, task_files(settings), version("lm-eval")
-    key = origin.identity, loader.key(origin), chat.fingerprint, how
+    key = source.identity, loader.key(source), chat.fingerprint, how
     # A task may take hours, and lm-eval ends its forked workers with the SIGTERM that patience would make them ignore.
-    parts = Journal(world, world.size, patient=False).map(f"tasks of {origin.name}", key, settings.tasks, work)
+    parts = Journal(world, world.size, patient=False).map(f"tasks of {source.name}", key, settings.tasks, work)
     return {label: figure for part in parts for label, figure in part.items()}
-
-
-def is_news(record: logging.LogRecord) -> bool:
-    """lm-eval warns of being handed a loaded model, which is no choice of the user's."""
-    return "`pretrained`" not in record.getMessage()
 
 
 def run_all(
@@ -117,7 +122,6 @@ def run_all(
     """lm-eval calls the model itself, so it gets one in the plain layout, which is freed before others are loaded."""
     if not settings.tasks:
         return [{} for _ in speakers]
-    logging.getLogger("lm_eval.models.huggingface").addFilter(is_news)
     loader = ModelLoader(settings.model_copy(update={"layout": "plain"}), world)
     results = [run_tasks(speaker, settings, manager, loader) for speaker in speakers]
     del loader

@@ -13,11 +13,10 @@ from urllib.parse import urlsplit
 
 from pipeline.data.group import Group, Response, Unusable, assistant, user
 from pipeline.distributed.world import World
-from pipeline.engine.layouts import TokenRow
 from pipeline.engine.loading import ModelLoader
-from pipeline.engine.model import response_rows
 from pipeline.engine.source import ModelSource
 from pipeline.errors import UserError, first_line
+from pipeline.tokenization.rows import TokenRow, response_rows
 
 # For each question: 1 if A is better, 0 if B is, 0.5 for neither, None for no usable answer.
 Ask = Callable[[Sequence[str]], list[float | None]]
@@ -55,9 +54,9 @@ def judge_pairs(ask: Ask, pairs: Sequence[Group]) -> list[float | None]:
     return [None if a is None or b is None else (a + 1 - b) / 2 for a, b in zip(said[::2], said[1::2], strict=True)]
 
 
-def local(origin: ModelSource, loader: ModelLoader) -> Ask:
+def local(source: ModelSource, loader: ModelLoader) -> Ask:
     """The likelier of the two letters is the answer, so even a small model always gives one."""
-    chat = origin.chat()
+    chat = source.chat()
     letters = [Response(assistant(letter), finished=False) for letter in "AB"]
 
     def rows(question: str) -> list[TokenRow]:
@@ -66,11 +65,11 @@ def local(origin: ModelSource, loader: ModelLoader) -> Ask:
         except Unusable:
             return []
         found = response_rows(turns[0].prompt, [turn.response for turn in turns])
-        return found if all(len(row.tokens) <= (origin.context or len(row.tokens)) for row in found) else []
+        return found if all(len(row.tokens) <= (source.context or len(row.tokens)) for row in found) else []
 
     def ask(questions: Sequence[str]) -> list[float | None]:
-        network, groups = loader.frozen(origin), [rows(question) for question in questions]
-        answers = iter(network.infer([group for group in groups if group], network.logprobs))
+        model, groups = loader.frozen(source), [rows(question) for question in questions]
+        answers = iter(model.infer([group for group in groups if group], model.logprobs))
         return [float((own := next(answers))[0].sum() > own[1].sum()) if group else None for group in groups]
 
     return ask

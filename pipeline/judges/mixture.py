@@ -41,8 +41,8 @@ class Mixture:
         return self.sole.identity if self.sole else digest(identities, self.weights)
 
     @property
-    def origins(self) -> list[ModelSource]:
-        return [each.origin for each in self.rewards.values() if each.origin]
+    def sources(self) -> list[ModelSource]:
+        return [each.source for each in self.rewards.values() if each.source]
 
     def described(self) -> list[dict[str, Any]]:
         terms = zip(self.weights, self.rewards.values(), strict=True)
@@ -50,7 +50,7 @@ class Mixture:
 
     def total(self, scores: dict[str, float | None]) -> float | None:
         """A function's None adds nothing, as in TRL. A model's voids the sum, or writing too much would escape it."""
-        if any(scores[name] is None for name, each in self.rewards.items() if each.origin):
+        if any(scores[name] is None for name, each in self.rewards.items() if each.source):
             return None
         terms = zip(self.weights, scores.values(), strict=True)
         given = [weight * score for weight, score in terms if score is not None]

@@ -11,8 +11,8 @@ import transformers
 from pipeline.data.group import Group, Response, Unusable
 from pipeline.engine import layouts
 from pipeline.engine.loading import ModelLoader
-from pipeline.engine.model import Model, whole_rows
 from pipeline.engine.source import ModelSource, locate
+from pipeline.engine.weights import from_pretrained
 from pipeline.errors import UserError, suggest
 from pipeline.hashing import digest
 from pipeline.judges import functions as reward_functions
@@ -30,7 +30,7 @@ class Reward:
     name: str
     identity: str
     load: Callable[[ModelLoader], Scorer]
-    origin: ModelSource | None = None
+    source: ModelSource | None = None
 
 
 def find_reward(given: str | Callable[..., Any], trust_remote_code: bool, continues_text: bool = False) -> Reward:
@@ -39,14 +39,14 @@ def find_reward(given: str | Callable[..., Any], trust_remote_code: bool, contin
         name = reward_name(given)
         return Reward(name, reward_functions.identity(function), partial(function_scorer, name, function))
     name, _, label = given.partition(",label=")
-    origin = locate(name, trust_remote_code)
-    if not origin.is_classifier:
+    source = locate(name, trust_remote_code)
+    if not source.is_classifier:
         raise UserError(f"{name} is not a reward model or a sequence classifier. Train one with `align reward`.")
-    if origin.output or origin.has_adapter or origin.score_file:
-        return Reward(name, origin.identity, partial(model_scorer, origin, origin.chat()), origin)
-    index = choose_label(origin, label)
-    load = partial(classifier_scorer, origin, origin.tokenizer(), index, continues_text)
-    return Reward(given, digest(origin.identity, index), load, origin)
+    if source.output or source.has_adapter or source.score_file:
+        return Reward(name, source.identity, partial(model_scorer, source, source.chat()), source)
+    index = choose_label(source, label)
+    load = partial(classifier_scorer, source, source.tokenizer(), index, continues_text)
+    return Reward(given, digest(source.identity, index), load, source)
 
 
 def function_scorer(name: str, function: Callable[..., Any], loader: ModelLoader) -> Scorer:
@@ -55,11 +55,6 @@ def function_scorer(name: str, function: Callable[..., Any], loader: ModelLoader
         return loader.world.once(lambda: reward_functions.call(name, function, groups))
 
     return score
-
-
-def score_sequences(network: Model, groups: Sequence[Sequence[list[int]]]) -> list[list[float]]:
-    scores = network.infer([whole_rows(sequences) for sequences in groups], network.scores)
-    return [[float(score) for score in group] for group in scores]
 
 
 def each_response(
@@ -79,46 +74,47 @@ def conversation_tokens(chat: Chat, group: Group, response: Response) -> list[in
         return []
 
 
-def model_scorer(origin: ModelSource, chat: Chat, loader: ModelLoader) -> Scorer:
-    network, offset = loader.frozen(origin), origin.manifest.get("offset", 0.0)
-    if network.score is None or len(network.score) != 1:
-        raise UserError(f"{origin.name} has no score head with one output. Merge it, and give it as a classifier.")
+def model_scorer(source: ModelSource, chat: Chat, loader: ModelLoader) -> Scorer:
+    model, offset = loader.frozen(source), source.manifest.get("offset", 0.0)
+    if model.score is None or len(model.score) != 1:
+        raise UserError(f"{source.name} has no score head with one output. Merge it, and give it as a classifier.")
 
     def encode(group: Group, response: Response) -> list[int]:
         tokens = conversation_tokens(chat, group, response)
-        return tokens if len(tokens) <= (origin.context or len(tokens)) else []
+        return tokens if len(tokens) <= (source.context or len(tokens)) else []
 
     def centred(groups: list[list[list[int]]]) -> list[list[float]]:
-        return [[score - offset for score in group] for group in score_sequences(network, groups)]
+        return [[score - offset for score in group] for group in model.sequence_scores(groups)]
 
     return partial(each_response, encode=encode, score=centred)
 
 
-def choose_label(origin: ModelSource, label: str) -> int | None:
+def choose_label(source: ModelSource, label: str) -> int | None:
     """The class whose probability is the reward, or None where a single output is the reward itself."""
-    names = {str(name).casefold(): int(index) for index, name in origin.config.id2label.items()}
+    names = {str(name).casefold(): int(index) for index, name in source.config.id2label.items()}
     if label and label.casefold() not in names:
-        raise UserError(f"{origin.name} has no label '{label}'. {suggest(label, origin.config.id2label.values())}")
+        raise UserError(f"{source.name} has no label '{label}'. {suggest(label, source.config.id2label.values())}")
     if len(names) == 1:
         return None
     if not label and len(names) == 2:  # the second class of "non-toxic, toxic" is no reward, so only names tell
         label = next((name for name in ("positive", "label_1") if name in names), "")
     if not label:
-        choices = ", ".join(origin.config.id2label.values())
-        raise UserError(f"Say which class of {origin.name} is good, as in {origin.name},label=NAME. It has: {choices}.")
+        choices = ", ".join(source.config.id2label.values())
+        raise UserError(f"Say which class of {source.name} is good, as in {source.name},label=NAME. It has: {choices}.")
     return names[label.casefold()]
 
 
 def classifier_scorer(
-    origin: ModelSource, tokenizer: Any, label: int | None, continues_text: bool, loader: ModelLoader
+    source: ModelSource, tokenizer: Any, label: int | None, continues_text: bool, loader: ModelLoader
 ) -> Scorer:
     world = loader.world
-    model = origin.load(transformers.AutoModelForSequenceClassification, origin.base, dtype=world.dtype)
-    model = model.to(world.device).eval()
+    placement = loader.placements[-1]  # it has no self-check, so it gets the safest choice
+    options: dict[str, Any] = {"dtype": placement.dtype, "device_map": {"": placement.device}}
+    model = from_pretrained(source, transformers.AutoModelForSequenceClassification, **options)
     chat = None
     if tokenizer.chat_template:  # even with an encoder, it is read through the template that it was trained with
-        chat = origin.chat() if origin.form == "decoder" else Chat(tokenizer)
-    limit = min(origin.context or tokenizer.model_max_length, tokenizer.model_max_length)
+        chat = source.chat() if source.form == "decoder" else Chat(tokenizer)
+    limit = min(source.context or tokenizer.model_max_length, tokenizer.model_max_length)
     pad = model.config.get_text_config().pad_token_id
     budget = 0 if pad is None else loader.hardware.token_budget or 4096  # without a pad id it reads one row at a time
 
@@ -142,7 +138,7 @@ def classifier_scorer(
             inputs = {
                 name: torch.nn.utils.rnn.pad_sequence(
                     [torch.tensor(row[name]) for row in rows], True, (pad or 0) * (name == "input_ids")
-                ).to(world.device)
+                ).to(placement.device)
                 for name in rows[0]
             }
             logits = model(**inputs).logits.float()

@@ -13,7 +13,7 @@ from filelock import FileLock, Timeout
 
 from pipeline.console import say
 from pipeline.errors import UserError
-from pipeline.outputs.output import FORMAT, MANIFEST, METRICS, RUN, Output, read_output, read_record
+from pipeline.outputs.output import MANIFEST, METRICS, RUN, Output, read_output, read_record
 
 CHECKPOINTS = "checkpoints"
 DRAFT = "draft"  # the result is written here, and moves up once it is whole
@@ -89,17 +89,22 @@ def require_no_foreign_files(out: Path) -> None:
         raise UserError(f"{out} holds {clash.name}, which align did not write. Choose another --out.")
 
 
+def stored_records(out: Path) -> list[dict[str, Any]]:
+    """Those of the finished and unfinished runs in an output folder."""
+    paths = out / MANIFEST, out / RUN, out / REPLACEMENT / RUN
+    return [record for path in paths if (record := read_record(path))]
+
+
 class Workspace:
-    """`identity` holds all that decides the result: the settings, with inputs as content hashes."""
+    """`record` says which run this is. identity.py makes it."""
 
     def __init__(
-        self, out: Path, identity: dict[str, Any], overwrite: bool, reminder: str = "", renewable: str = ""
+        self, out: Path, record: dict[str, Any], overwrite: bool, reminder: str = "", renewable: str = ""
     ) -> None:
         self.out, self.overwrite = out, overwrite
         self.reminder = reminder  # for whoever later tries to continue this run with other inputs
         self.renewable = renewable  # a result that differs only in this entry is out of date, and is replaced unasked
-        self.identity = json.loads(json.dumps(identity))
-        self.record = {"format": FORMAT, "stage": identity["stage"], "identity": self.identity}
+        self.record, self.identity = record, record["identity"]
         self.folder = out
         self.lock = FileLock(out / LOCK, timeout=0)
         self.created = self.started = False
@@ -145,7 +150,7 @@ class Workspace:
         say(f"{cause} It will be replaced.")
 
     def resumable(self) -> bool:
-        return any((self.folder / CHECKPOINTS).glob("*.pt"))
+        return any((self.folder / CHECKPOINTS).glob("step-*"))
 
     def begin(self) -> None:
         unfinished = read_record(self.folder / RUN)
@@ -189,7 +194,7 @@ class Workspace:
         """Every step can be repeated, so a kill at any moment leaves work that the next claim completes."""
         draft = folder / DRAFT
         manifest = json.loads((draft / MANIFEST).read_bytes())
-        write_json(self.out / RUN, {name: manifest[name] for name in self.record})
+        write_json(self.out / RUN, {name: manifest[name] for name in self.record if name in manifest})
         (self.out / MANIFEST).unlink(missing_ok=True)
         for name in manifest["replaced"]:
             (self.out / Path(name).name).unlink(missing_ok=True)

@@ -8,12 +8,13 @@ from typing import Any
 
 import numpy as np
 
+from pipeline.algorithms.ppo import Ppo
 from pipeline.data.reading import read
 from pipeline.data.sources import Source
 from pipeline.data.stats import DataStats
 from pipeline.data.uses import USE_FOR, Use
 from pipeline.distributed.world import World
-from pipeline.engine.loading import DEFAULT_RANK
+from pipeline.engine.new_adapters import DEFAULT_RANK
 from pipeline.engine.source import ModelSource, locate
 from pipeline.errors import UserError
 from pipeline.evaluation.prompts import PromptedModel, prompt_corpus
@@ -24,8 +25,32 @@ from pipeline.recipe.reading import Recipe, Stage, about, names_in
 from pipeline.settings.inference import EvalSettings, SampleSettings
 from pipeline.settings.parts import Hardware
 from pipeline.settings.training import PpoSettings, TrainingSettings
-from pipeline.training import job
+from pipeline.training.algorithm import Needs
 from pipeline.training.inputs import Data
+from pipeline.training.preparing import check_model, split, target_layers
+
+
+@dataclass(frozen=True)
+class AdapterShape:
+    rank: int
+    alpha: float
+    dora: bool
+    targets: list[str]
+
+
+def adapter_shape(settings: TrainingSettings, root: ModelSource, earlier: AdapterShape | None) -> AdapterShape:
+    """That of the adapter which a stage leaves. It must be that of any `earlier` one which the stage continues."""
+    if earlier is None:
+        rank = settings.lora_rank or DEFAULT_RANK
+        return AdapterShape(rank, settings.lora_alpha or 2 * rank, settings.dora, settings.lora_targets)
+    continues = f"it continues the adapter in {settings.model}, so it cannot"
+    if settings.lora_rank not in (None, earlier.rank) or settings.lora_alpha not in (None, earlier.alpha):
+        raise UserError(f"{continues} have another rank or alpha.")
+    if settings.dora and not earlier.dora:
+        raise UserError(f"{continues} become DoRA.")
+    if settings.lora_targets and target_layers(root, settings.lora_targets) != target_layers(root, earlier.targets):
+        raise UserError(f"{continues} have other targets.")
+    return earlier
 
 
 @dataclass(frozen=True)
@@ -35,7 +60,7 @@ class PlannedModel:
     root: ModelSource
     template: str | None = None  # None until a stage has fixed it
     is_reward: bool = False
-    lora: tuple[float, float] | None = None
+    lora: AdapterShape | None = None
     prompts: tuple[np.ndarray, ...] = ()  # the keys that it is sure to be trained on
 
 
@@ -90,22 +115,20 @@ class Checker:
 
     def training(self, settings: TrainingSettings) -> PlannedModel:
         promise = self.model(settings.model, settings, generates=settings.stage != "reward")
-        job.check_model(
+        check_model(
             settings,
             promise.root if settings.model not in self.models else replace(promise.root, own=promise.root.base),
         )
-        rank = settings.lora_rank or (promise.lora or [DEFAULT_RANK])[0]
-        lora = rank, settings.lora_alpha or (promise.lora[1] if promise.lora else 2 * rank)
-        if promise.lora and lora != promise.lora:
-            raise UserError(f"it continues the adapter in {settings.model}, so it cannot have another rank or alpha.")
+        lora = adapter_shape(settings, promise.root, promise.lora)
         chat, limit = promise.root.chat(promise.template or "auto"), promise.root.length_limit(settings.max_length)
         use = USE_FOR[settings.stage]
         data, extra = self.data(settings.data, use), self.data(settings.eval_data, use)
-        if isinstance(settings, PpoSettings):
-            self.read_through(self.data(settings.ptx_data, "groups"), "groups", settings.max_skipped)
+        needs = Ppo.needs(settings) if isinstance(settings, PpoSettings) else Needs()
+        for text in needs.texts.values():
+            self.read_through(self.data(text, "groups"), "groups", settings.max_skipped)
         prompts = promise.prompts
         if data and extra:
-            train, _ = job.split(settings, chat, limit, data, extra, np.concatenate(prompts))
+            train, _ = split(settings, needs, chat, limit, data, extra, np.concatenate(prompts))
             prompts += (train.keys,) * (not settings.max_steps and settings.epochs >= 1)
         inherited = promise.root.has_adapter and not promise.lora
         return replace(

@@ -14,6 +14,7 @@ import torch
 import yaml
 
 from pipeline.console import OUTCOME, Result, say
+from pipeline.distributed.parents import RECIPE_PROCESS
 from pipeline.errors import Interrupted, UserError, Waiting, suggest
 from pipeline.outputs.output import read_output
 from pipeline.preferences.store.waiting import require_rankings
@@ -62,6 +63,7 @@ def launch(stage: Stage, command: list[str]) -> Any:
         (config := Path(folder, "stage.yaml")).write_text(yaml.safe_dump(values))
         note_file = Path(folder, "outcome.json")
         environment = {"TORCH_ELASTIC_SHUTDOWN_TIMEOUT": str(SAVING_TIME), **os.environ, OUTCOME: str(note_file)}
+        environment[RECIPE_PROCESS] = str(os.getpid())
         arguments = [*command, stage.command.words, "--config", str(config)]
         process = subprocess.Popen(arguments, stdout=subprocess.DEVNULL, env=environment)
         received = []

@@ -1,9 +1,9 @@
 """Groups of settings that several commands share."""
 
 from collections.abc import Callable
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, PlainSerializer, PlainValidator
+from pydantic import BeforeValidator, Field, PlainSerializer, PlainValidator, model_validator
 
 from pipeline.errors import UserError
 from pipeline.settings.parsing import Folder, Name, Settings, Sources, as_list, as_text
@@ -17,10 +17,6 @@ OPERATIONAL = frozenset(
 OPTIMISER = frozenset(
     {"epochs", "max_steps", "batch_size", "learning_rate", "schedule", "warmup"}
     | {"optimizer", "weight_decay", "max_grad_norm"}
-)
-# Settings that came after format 1. At its default each is no part of a run's identity, so stored runs still match.
-LATER = frozenset(
-    {"probe", "loss", "label_smoothing", "margin", "advantages", "reward_weights", "ptx_data", "ptx_weight"}
 )
 
 
@@ -104,6 +100,29 @@ class ModelAndData(Settings):
     """Decides initial weights, the order of the data, and samples."""
 
 
+class Adapting(Settings):
+    full: bool = False
+    """Train every weight instead of a LoRA adapter."""
+    lora_rank: int | None = Field(None, gt=0)
+    """The rank of a new adapter (default 16). An adapter that is continued keeps its own."""
+    lora_alpha: float | None = Field(None, gt=0)
+    """A new adapter's update is scaled by alpha / rank (default: twice the rank)."""
+    lora_targets: Annotated[list[str], BeforeValidator(as_list)] = []
+    """The linear layers that a new adapter changes, by the ends of their names, as in q_proj v_proj. By default all."""
+    dora: bool = False
+    """Make a new adapter DoRA, which also trains the length of each row of a layer's weights. It is slower."""
+
+    @model_validator(mode="after")
+    def adapter_or_full(self) -> Self:
+        if self.full and getattr(self, "quantize", None) in ("8bit", "4bit"):
+            raise ValueError("Quantised weights cannot be trained. Drop --full or --quantize")
+        if self.full and (self.lora_rank or self.lora_alpha or self.lora_targets or self.dora):
+            raise ValueError(
+                "--full trains no adapter. Drop it, or --lora-rank, --lora-alpha, --lora-targets and --dora"
+            )
+        return self
+
+
 class Optimising(Settings):
     eval_data: Sources = []
     """Held-out data. Its prompts are removed from the training data. By default a share of --data is held out."""
@@ -129,12 +148,6 @@ class Optimising(Settings):
     """AdamW's weight decay."""
     max_grad_norm: float = Field(1, gt=0)
     """Gradients are clipped to this norm."""
-    full: bool = False
-    """Train every weight instead of a LoRA adapter."""
-    lora_rank: int | None = Field(None, gt=0)
-    """The rank of a new adapter (default 16). An adapter that is continued keeps its own."""
-    lora_alpha: float | None = Field(None, gt=0)
-    """A new adapter's update is scaled by alpha / rank (default: twice the rank)."""
     activation_checkpointing: bool | None = None
     """Recompute activations to save memory. By default this follows the device's memory."""
     checkpoint_every: int = Field(25, gt=0)

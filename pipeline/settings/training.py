@@ -5,11 +5,21 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import BeforeValidator, Field, model_validator
 
 from pipeline.data.uses import Purpose
-from pipeline.settings.parsing import Sources, as_list
-from pipeline.settings.parts import Generating, Hardware, ModelAndData, Optimising, Rendering, RewardNames, Writing
+from pipeline.settings.parsing import Name, Sources, as_list
+from pipeline.settings.parts import (
+    OPTIMISER,
+    Adapting,
+    Generating,
+    Hardware,
+    ModelAndData,
+    Optimising,
+    Rendering,
+    RewardNames,
+    Writing,
+)
 
 
-class TrainingSettings(Hardware, Rendering, Optimising, Writing, ModelAndData):
+class TrainingSettings(Hardware, Rendering, Adapting, Optimising, Writing, ModelAndData):
     stage: ClassVar[Purpose]
     rates: ClassVar[tuple[float, float]]  # the default learning rate with LoRA, and with --full
 
@@ -17,13 +27,8 @@ class TrainingSettings(Hardware, Rendering, Optimising, Writing, ModelAndData):
     def peak_rate(self) -> float:
         return self.learning_rate or self.rates[self.full]
 
-    @model_validator(mode="after")
-    def consistent(self) -> Self:
-        if self.full and self.quantize in ("8bit", "4bit"):
-            raise ValueError("Quantised weights cannot be trained. Drop --full or --quantize")
-        if self.full and (self.lora_rank or self.lora_alpha):
-            raise ValueError("--full trains no adapter. Drop it, or --lora-rank and --lora-alpha")
-        return self
+    def chosen_defaults(self) -> dict[str, Any]:
+        return {"learning_rate": self.peak_rate}
 
 
 class Previewing(Generating):
@@ -49,6 +54,9 @@ class RewardSettings(TrainingSettings):
     probe: bool = False
     """Fit only a linear head, exactly, on features that are computed once. No optimiser's setting applies."""
 
+    def ignored(self) -> frozenset[str]:
+        return OPTIMISER if self.probe else frozenset()
+
     @model_validator(mode="after")
     def frozen_for_a_probe(self) -> Self:
         if self.probe and self.full:
@@ -73,10 +81,11 @@ class DpoSettings(Previewing, TrainingSettings):
     sft_weight: float = Field(0, ge=0)
     """Add this much of the SFT loss on each prompt's best responses, which keeps their text likely."""
 
-    @model_validator(mode="before")
-    @classmethod
-    def beta_for_simpo(cls, values: Any) -> Any:
-        return {"beta": 2.0} | values if values.get("loss") == "simpo" else values
+    @model_validator(mode="after")
+    def beta_for_simpo(self) -> Self:
+        if self.loss == "simpo" and "beta" not in self.model_fields_set:
+            vars(self)["beta"] = 2.0  # set directly, so that it still counts as a default
+        return self
 
     @model_validator(mode="after")
     def nothing_ignored(self) -> Self:
@@ -150,3 +159,10 @@ class PpoSettings(Generating, TrainingSettings):
         if "ptx_weight" in self.model_fields_set and not self.ptx_data:
             raise ValueError("--ptx-weight needs text. Give --ptx-data")
         return self
+
+
+class DoctorSettings(Hardware, Adapting):
+    """Check that a model trains correctly on this machine, and how fast."""
+
+    model: Name
+    """A Hub name, a folder, or a stage's output."""

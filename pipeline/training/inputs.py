@@ -10,16 +10,16 @@ from pipeline.console import say
 from pipeline.data.sources import Source, content_hash
 from pipeline.data.uses import Purpose, Use
 from pipeline.distributed.world import World
-from pipeline.engine import memory
+from pipeline.engine import cpu_tuning, memory
 from pipeline.engine.source import ModelSource
 from pipeline.errors import UserError
 from pipeline.hashing import digest
 from pipeline.outputs.output import RUN, Output
 from pipeline.outputs.workspace import Workspace, differences
 from pipeline.preferences.store.snapshot import as_files, pinned
-from pipeline.sampling.local import Decoding
+from pipeline.sampling.sampler import Decoding
 from pipeline.settings.parsing import Settings
-from pipeline.settings.parts import LATER, OPERATIONAL, OPTIMISER, Generating, Rendering, new_tokens
+from pipeline.settings.parts import Generating, Rendering, new_tokens
 from pipeline.tokenization.corpus import Corpus, load_corpus
 from pipeline.tokenization.renderer import Chat
 
@@ -46,27 +46,18 @@ class Data:
         if self.world.size > 1:
             self.world.once(lambda: len(load()))  # the others then find it in the cache
         corpus = load()
-        if self.world.size > 1 and len(set(self.world.gather(digest(corpus.keys.tolist(), corpus.census.tokens)))) > 1:
+        if self.world.size > 1 and len(set(self.world.gather(digest(corpus.keys.tolist(), corpus.stats.tokens)))) > 1:
             raise UserError("The processes read different data. Give every node the same files and the same command.")
-        corpus.census.require_enough(settings.max_skipped)
+        corpus.stats.require_enough(settings.max_skipped)
         return corpus
 
 
-def identity(stage: str, settings: Settings, **inputs: Any) -> dict[str, Any]:
-    """All that decides a result. `inputs` replace names and paths by hashes of their content."""
-    fields = type(settings).model_fields
-    unused = {name for name in fields.keys() & LATER if getattr(settings, name) == fields[name].default}
-    unused |= OPTIMISER if getattr(settings, "probe", False) else set()
-    everything = {"stage": stage} | settings.model_dump(mode="json", exclude=set(OPERATIONAL)) | inputs
-    return {name: value for name, value in everything.items() if name not in unused}
-
-
-def provenance(settings: Settings, origin: ModelSource, quantize: str) -> dict[str, Any]:
+def provenance(settings: Settings, source: ModelSource, quantize: str) -> dict[str, Any]:
     """How every model's manifest begins."""
     return {
         "settings": settings.model_dump(mode="json"),
-        "base": vars(origin.base) | {"quantize": quantize, "form": origin.form} | origin.generation_start(),
-        "parent": {"name": origin.name, "hash": origin.identity},
+        "base": vars(source.base) | {"quantize": quantize, "form": source.form} | source.generation_start(),
+        "parent": {"name": source.name, "hash": source.identity},
     }
 
 
@@ -79,13 +70,13 @@ def claimed(workspace: Workspace, inputs: Sequence[ModelSource], world: World) -
     """Yields the finished output if there is one, else the folder to work in."""
 
     def claim() -> Output | Path:
-        for name in (each.name for origin in inputs for each in (origin.own, origin.base) if each.revision is None):
+        for name in (files.name for model in inputs for files in (model.own, model.base) if files.revision is None):
             if os.path.isdir(workspace.out) and os.path.samefile(workspace.out, name):
                 raise UserError(f"{workspace.out} is also an input of this command. Choose another --out.")
         return workspace.claim()
 
     first, *others = world.gather(workspace.identity)
-    if other := next((each for each in others if each != first), None):
+    if other := next((identity for identity in others if identity != first), None):
         raise UserError(f"The processes were given different runs ({differences(first, other)}). Give all the same.")
     try:
         found = world.once(claim)  # a node that looked for the folder before it is made would remember it as missing
@@ -93,7 +84,7 @@ def claimed(workspace: Workspace, inputs: Sequence[ModelSource], world: World) -
             say(f"{found.path} is finished already, with these settings and inputs.")
         elif world.any(not (found / RUN).exists()):
             raise UserError(f"Not every process sees {found}. Put --out on a file system that all nodes share.")
-        with memory.keeping_pages(world.device):
+        with cpu_tuning.keeping_pages(world.device):
             yield found
     except OSError as error:
         if error.errno is None:

@@ -1,4 +1,4 @@
-"""Dear results, kept in the cache under a hash of all that decides them."""
+"""Costly results, kept in the cache under a hash of all that decides them."""
 
 import json
 from collections.abc import Callable

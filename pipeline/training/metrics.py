@@ -35,7 +35,9 @@ def start_tracker(name: str, settings: TrainingSettings, done: int) -> Any:
         else:
             tracker = kind(f"align-{settings.stage}")
             tracker.start()
-            tracker.store_init_configuration({key: str(each) for key, each in settings.model_dump(mode="json").items()})
+            tracker.store_init_configuration(
+                {key: str(value) for key, value in settings.model_dump(mode="json").items()}
+            )
     except Exception as error:  # each tracker raises kinds of its own
         raise UserError(f"The tracker {name} did not start: {first_line(error)}. Mend that, or drop it.") from error
     return tracker

@@ -21,12 +21,13 @@ def deferred_signals(world: World) -> Iterator[Callable[[], int]]:
         if os.getpid() != owner:  # a worker forked by a reward function, which its pool must be able to end
             signal.signal(kind, signal.SIG_DFL)
             return os.kill(os.getpid(), kind)
-        by_hand = kind == signal.SIGINT and world.size == 1  # a launcher repeats signals, a person insists
+        by_hand = kind == signal.SIGINT and world.size == 1  # a launcher may send one signal twice
         if received and by_hand:
             raise KeyboardInterrupt
         if world.is_main and not received:
             with suppress(OSError):  # Ctrl-C also ends a `tee` that was reading this
-                os.write(2, b"Saving first." + b" Press Ctrl-C again to quit without saving." * by_hand + b"\n")
+                hint = b" Press Ctrl-C again to quit without saving." if by_hand else b""
+                os.write(2, b"Saving first." + hint + b"\n")
         received.append(kind)
 
     kinds = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()

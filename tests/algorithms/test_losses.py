@@ -6,13 +6,12 @@ import pytest
 import torch
 from torch import tensor
 
-from pipeline.algorithms import advantages as ppo_math
-from pipeline.algorithms import losses
-from pipeline.algorithms.rollouts import Rollout, Scale, critic_experiences, observe
+from pipeline.algorithms import advantages, losses
+from pipeline.algorithms.rollouts import Rollout, ScoreMoments, critic_experiences
 from pipeline.data.group import Comparison
-from pipeline.engine.layouts import TokenRow
-from pipeline.sampling.local import Sample
+from pipeline.sampling.sampler import Sample
 from pipeline.settings.training import PpoSettings
+from pipeline.tokenization.rows import TokenRow
 
 
 def test_each_prompt_weighs_the_same_and_a_tie_pulls_scores_together():
@@ -26,7 +25,7 @@ def test_each_prompt_weighs_the_same_and_a_tie_pulls_scores_together():
 
 
 def test_every_token_pays_for_its_kl_and_the_last_gets_the_score():
-    rewards = ppo_math.token_rewards(2.0, tensor([-1.0, -2.0, -0.5]), tensor([-1.5, -1.0, -0.5]), 0.1)
+    rewards = advantages.token_rewards(2.0, tensor([-1.0, -2.0, -0.5]), tensor([-1.5, -1.0, -0.5]), 0.1)
     assert rewards.tolist() == pytest.approx([-0.05, 0.1, 2.0])
 
 
@@ -39,39 +38,44 @@ def test_every_token_pays_for_its_kl_and_the_last_gets_the_score():
     ],
 )
 def test_gae(gamma, gae_lambda, expected):
-    found = ppo_math.advantages(tensor([0.0, 0.1, 1.0]), tensor([0.5, 0.3, 0.8]), gamma, gae_lambda)
+    found = advantages.gae(tensor([0.0, 0.1, 1.0]), tensor([0.5, 0.3, 0.8]), gamma, gae_lambda)
     assert found.tolist() == pytest.approx(expected, abs=1e-6)
 
 
 def test_the_policy_gains_nothing_past_the_clip_and_still_pays_for_harm():
     logprobs = tensor([1.5, 1.5, 0.5, 0.5, 1.1]).log().requires_grad_()
-    loss = ppo_math.policy_loss(logprobs, torch.zeros(5), tensor([2.0, -2.0, 2.0, -2.0, 2.0]), clip=0.2)
+    loss = advantages.policy_loss(logprobs, torch.zeros(5), tensor([2.0, -2.0, 2.0, -2.0, 2.0]), clip=0.2)
     loss.sum().backward()
     assert loss.tolist() == pytest.approx([-2.4, 3.0, -1.0, 1.6, -2.2])
     assert logprobs.grad.tolist() == pytest.approx([0, 3.0, -1.0, 0, -2.2])
 
 
 def test_a_value_gains_nothing_past_its_clip():
-    loss = ppo_math.value_loss(tensor([0.9, 0.1, -0.5]), torch.zeros(3), torch.ones(3), clip=0.2)
+    loss = advantages.value_loss(tensor([0.9, 0.1, -0.5]), torch.zeros(3), torch.ones(3), clip=0.2)
     assert loss.tolist() == pytest.approx([0.32, 0.405, 1.125])
 
 
 def test_whitening_and_equal_values():
-    assert ppo_math.whiten(tensor([1.0, 3.0])).tolist() == pytest.approx([-1, 1], abs=2e-4)
-    assert ppo_math.whiten(tensor([0.3, 0.3, 0.3])).abs().max() < 1e-3
-    assert ppo_math.whiten(tensor([5.0])).tolist() == [0]
+    assert advantages.whiten(tensor([1.0, 3.0])).tolist() == pytest.approx([-1, 1], abs=2e-4)
+    assert advantages.whiten(tensor([0.3, 0.3, 0.3])).abs().max() < 1e-3
+    assert advantages.whiten(tensor([5.0])).tolist() == [0]
 
 
 @pytest.mark.parametrize(("kl", "expected"), [(60, 0.102), (6.6, 0.101), (6, 0.1), (0, 0.098)])
 def test_the_kl_controller_moves_by_at_most_two_percent(kl, expected):
-    assert ppo_math.adapted_coefficient(0.1, kl, target=6) == pytest.approx(expected)
+    assert advantages.adapted_coefficient(0.1, kl, target=6) == pytest.approx(expected)
 
 
 def test_reward_statistics_run_over_steps_and_equal_rewards_have_no_scale():
-    moments = [0, 0.0, 0.0]
-    assert observe(moments, [7, 7]) == (7, 1)
-    assert observe(moments, [1, 1]) == pytest.approx((4, 3))
-    assert observe([0, 0.0, 0.0], [0, 0]) == (0, 1)
+    def observed(*scores):
+        moments = ScoreMoments()
+        for score in scores:
+            moments.add(score)
+        return moments.mean, moments.deviation
+
+    assert observed(7, 7) == (7, 1)
+    assert observed(7, 7, 1, 1) == pytest.approx((4, 3))
+    assert observed(0, 0) == (0, 1)
 
 
 def test_returns_and_advantages_of_a_finished_and_a_cut_response():
@@ -81,7 +85,9 @@ def test_returns_and_advantages_of_a_finished_and_a_cut_response():
 
     group = [rollout([1], True, 5.0, [-1.0], [-2.0]), rollout([4, 4], False, 1.0, [-1.0, -1.0], [-1.0, -3.0])]
     settings = PpoSettings(model="m", data="d", out="o", reward="r", gae_lambda=1, stop_penalty=0.5)
-    (found,) = critic_experiences([group], [[tensor([0.4]), tensor([-0.2, -1.2])]], Scale(3, 2), 0.1, settings)
+    (found,) = critic_experiences(
+        [group], [[tensor([0.4]), tensor([-0.2, -1.2])]], ScoreMoments(count=1, mean=3, squared_error=4), 0.1, settings
+    )
     # Scores become 1 and -1. The first pays 0.1 for KL. The second pays 0.2 for KL and 0.5 for not stopping.
     assert found.returns.tolist() == pytest.approx([0.9, -1.7, -1.7])
     # Advantages of 0.5, -1.5 and -0.5 have a mean of -0.5 and a deviation of the root of 2/3.

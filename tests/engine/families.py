@@ -5,7 +5,8 @@ from peft import PeftModel
 from transformers import AutoModelForCausalLM
 
 from pipeline.distributed.world import World
-from pipeline.engine.loading import ModelLoader, save
+from pipeline.engine.loading import ModelLoader
+from pipeline.engine.saving import save
 from pipeline.engine.source import locate
 from pipeline.settings.training import SftSettings
 from tests import tiny
@@ -42,22 +43,31 @@ PLAIN = {
 }
 
 
-def pair(folder, family, **hardware):
-    """Our network with a random adapter, and the same as PEFT loads it from our files."""
+def trainable(base, scorer=False, **changes):
+    settings, source = SftSettings(model=base, data="-", out="-", **{"device": "cpu"} | changes), locate(str(base))
+    return ModelLoader(settings, World(settings)).trainable(source, settings, source.chat(), scorer=scorer)
+
+
+def pair(folder, family, **changes):
+    """Our model with a random adapter, and the same as PEFT loads it from our files."""
     base = tiny.save_model(folder / "base", family, **(SHARED | PLAIN)[family])
-    model = AutoModelForCausalLM.from_pretrained(base)
-    for weight in model.parameters():  # norms start at one and biases at zero, which would hide their absence
+    stock = AutoModelForCausalLM.from_pretrained(base)
+    for weight in stock.parameters():  # norms start at one and biases at zero, which would hide their absence
         weight.data += 0.2 * torch.randn_like(weight) * (weight.ndim == 1)
-    model.save_pretrained(base)
-    settings = SftSettings(model=str(base), data="unused", out=folder, lora_rank=2, device="cpu", **hardware)
-    origin = locate(str(base))
-    network = ModelLoader(settings, World(settings)).trainable(origin, settings, origin.chat())
+    stock.save_pretrained(base)
+    model = trainable(base, lora_rank=2, **changes)
     generator = torch.Generator().manual_seed(1)
-    for weight in network.parameters().values():
-        weight.data += 0.05 * torch.randn(weight.shape, generator=generator)
-    save(network, origin.chat(), folder / "adapter")
+    for weight in model.parameters().values():
+        weight.data += 0.05 * torch.randn(weight.shape, generator=generator).to(weight.device)
+    save(model, model.backbone.source.chat(), folder / "adapter")
     stock = AutoModelForCausalLM.from_pretrained(base, attn_implementation="eager")
-    return network, PeftModel.from_pretrained(stock, folder / "adapter", is_trainable=True).eval()
+    return model, PeftModel.from_pretrained(stock, folder / "adapter", is_trainable=True).eval()
+
+
+def file_name(name):
+    """A parameter of PEFT's model as its adapter's file names it."""
+    name = name.removeprefix("base_model.model.").replace(".modules_to_save", "").replace(".default", "")
+    return name.replace("magnitude_vector.weight", "magnitude_vector")
 
 
 def stock_logprobs(model, row, temperature=1):

@@ -10,12 +10,15 @@ import pipeline
 from pipeline import UserError
 from pipeline.data.group import Group, Response, Unusable, assistant, user
 from pipeline.distributed.world import World
-from pipeline.engine.loading import ModelLoader, save
-from pipeline.engine.model import response_rows
+from pipeline.engine.loading import ModelLoader
+from pipeline.engine.paths import FastPath
+from pipeline.engine.saving import save
 from pipeline.engine.source import locate
-from pipeline.sampling.local import Decoding, Request, sample
+from pipeline.sampling.local import LocalSampler
+from pipeline.sampling.sampler import Decoding, Request
 from pipeline.settings.training import SftSettings
 from pipeline.tokenization.examples import encode_demonstration, encode_preference
+from pipeline.tokenization.rows import response_rows
 from tests import tiny
 from tests.stages.test_outputs import EXCHANGE, card_lines, score
 
@@ -67,13 +70,13 @@ def tuned(stage, t5):
 @pytest.fixture(params=["t5", "mt5", "bart"])
 def pair(request, tmp_path):
     base = saved(tmp_path / "base", request.param)
-    settings, origin = SftSettings(model=base, data="unused", out=tmp_path, device="cpu"), locate(str(base))
-    network = ModelLoader(settings, World(settings)).trainable(origin, settings, origin.chat())
-    for weight in network.parameters().values():
+    settings, source = SftSettings(model=base, data="unused", out=tmp_path, device="cpu"), locate(str(base))
+    loaded = ModelLoader(settings, World(settings)).trainable(source, settings, source.chat())
+    for weight in loaded.parameters().values():
         weight.data += 0.02 * torch.randn_like(weight)
-    save(network, origin.chat(), tmp_path / "adapter")
+    save(loaded, source.chat(), tmp_path / "adapter")
     stock = transformers.AutoModelForSeq2SeqLM.from_pretrained(base)
-    return network, PeftModel.from_pretrained(stock, tmp_path / "adapter", is_trainable=True).eval()
+    return loaded, PeftModel.from_pretrained(stock, tmp_path / "adapter", is_trainable=True).eval()
 
 
 def stock_logprobs(stock, prompt, response):
@@ -84,28 +87,28 @@ def stock_logprobs(stock, prompt, response):
 
 @pytest.mark.parametrize("checkpointing", [False, True])
 def test_values_and_gradients_are_the_stock_models_with_each_prompt_encoded_once(pair, checkpointing):
-    network, stock = pair
+    loaded, stock = pair
     groups = [([5, 6, 7, 8, 1], [[9, 10, 1], [1], [11, 0, 12, 13]]), ([7, 1], [[9, 10, 1], [4, 4, 4, 4, 4, 1]])]
-    shapes, network.backbone.plan.checkpointing = [], checkpointing
-    network.backbone.model.get_encoder().register_forward_hook(lambda _, __, out: shapes.append(out[0].shape[:2]))
-    ours = network.logprobs([row for group in groups for row in response_rows(*group)])
+    shapes, loaded.backbone.plan.checkpointing = [], checkpointing
+    loaded.backbone.model.get_encoder().register_forward_hook(lambda _, __, out: shapes.append(out[0].shape[:2]))
+    ours = loaded.logprobs([row for group in groups for row in response_rows(*group)])
     theirs = torch.cat([stock_logprobs(stock, prompt, each) for prompt, responses in groups for each in responses])
     assert shapes == [(2, 5)]
-    assert network.backbone.head.exact
+    assert FastPath.HEAD in loaded.backbone.paths
     torch.testing.assert_close(ours, theirs, atol=1e-4, rtol=1e-5)
     ((ours + theirs) @ torch.linspace(-1, 2, len(ours))).backward()
     expected = {name: each.grad for name, each in stock.named_parameters() if each.requires_grad}
-    assert len(expected) == len(network.parameters()) and any(".encoder." in name for name in expected)
+    assert len(expected) == len(loaded.parameters()) and any(".encoder." in name for name in expected)
     for name, gradient in expected.items():
-        mine = network.parameters()[name.removeprefix("base_model.model.").replace(".default", "")].grad
+        mine = loaded.parameters()[name.removeprefix("base_model.model.").replace(".default", "")].grad
         assert (mine - gradient).norm() <= 1e-4 * gradient.norm(), name
 
 
 @torch.no_grad()
 def test_samples_of_unequal_prompts_have_the_stock_models_probabilities(pair):
-    network, stock = pair
+    loaded, stock = pair
     requests = [Request([5, 6, 7, 8, 1], range(3)), Request([7, 1], range(3, 5))]
-    for request, samples in zip(requests, sample(network, requests, Decoding(6, [1], 1)), strict=True):
+    for request, samples in zip(requests, LocalSampler(loaded).sample(requests, Decoding(6, [1], 1)), strict=True):
         for drawn in samples:
             assert drawn.logprobs == pytest.approx(
                 stock_logprobs(stock, request.prompt, drawn.tokens).tolist(), abs=1e-4

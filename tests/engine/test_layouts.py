@@ -5,9 +5,10 @@ import random
 import pytest
 import torch
 
-from pipeline.engine import head, layouts
-from pipeline.engine.model import response_rows
-from tests.engine.families import PLAIN, SHARED, pair, stock_logprobs
+from pipeline.engine import cpu_tuning, head, layouts, tree
+from pipeline.engine.paths import FastPath
+from pipeline.tokenization.rows import response_rows
+from tests.engine.families import PLAIN, SHARED, file_name, pair, stock_logprobs
 
 
 def some_rows():
@@ -25,65 +26,49 @@ def some_rows():
     ]
 
 
-def assert_equals_stock(network, stock):
+def assert_equals_stock(model, stock):
     rows = some_rows()
-    ours, theirs = network.logprobs(rows, 0.7), torch.cat([stock_logprobs(stock, row, 0.7) for row in rows])
+    for weight in (*model.parameters().values(), *stock.parameters()):
+        weight.grad = None
+    ours, theirs = model.logprobs(rows, 0.7), torch.cat([stock_logprobs(stock, row, 0.7) for row in rows])
     torch.testing.assert_close(ours, theirs, atol=2e-4, rtol=1e-5)
     factors = torch.linspace(-1, 2, len(ours))
     ((ours + theirs) @ factors).backward()
     expected = {name: each.grad for name, each in stock.named_parameters() if each.requires_grad}
-    assert len(expected) == len(network.parameters())
+    assert len(expected) == len(model.parameters())
     for name, gradient in expected.items():
-        mine = network.parameters()[name.removeprefix("base_model.model.").replace(".default", "")].grad
+        mine = model.parameters()[file_name(name)].grad
         assert (mine - gradient).norm() <= 1e-4 * gradient.norm(), name
 
 
 @pytest.fixture(autouse=True)
 def small_blocks(monkeypatch):
-    monkeypatch.setitem(layouts.BLOCK, "cpu", 7)
-    monkeypatch.setitem(head.CHUNK, "cpu", 1)
-    monkeypatch.setattr(head, "STREAMED", 1)
+    monkeypatch.setattr(tree, "CPU_BLOCK", 7)
+    monkeypatch.setattr(head, "CPU_CHUNK", 1)
+    monkeypatch.setattr(cpu_tuning, "STREAMED", 1)
 
 
-@pytest.mark.parametrize("family", layouts.EXACT_MODELS)
+@pytest.mark.parametrize("family", tree.EXACT_MODELS)
 def test_shared_rows_are_exact(tmp_path, family):
-    network, stock = pair(tmp_path, family)
-    assert network.backbone.layout == "shared"
-    assert_equals_stock(network, stock)
+    model, stock = pair(tmp_path, family)
+    assert model.backbone.shared and FastPath.CPU_LAYERS in model.backbone.paths
+    assert_equals_stock(model, stock)
+    model.backbone.use(model.backbone.paths - {FastPath.CPU_LAYERS, FastPath.CPU_HEAD})  # as on a GPU
+    assert_equals_stock(model, stock)
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt2", "mistral", "gemma2", *PLAIN])
 def test_plain_rows_are_exact(tmp_path, family):
-    network, stock = pair(tmp_path, family, layout="plain" if family in SHARED else "auto")
-    assert network.backbone.layout.startswith("plain")
-    assert_equals_stock(network, stock)
-
-
-def test_the_probe_catches_a_model_that_is_wrongly_thought_to_share(tmp_path, monkeypatch):
-    monkeypatch.setattr(layouts, "EXACT_MODELS", ("lfm2",))
-    network, stock = pair(tmp_path, "lfm2")
-    assert "on a probe" in network.backbone.layout
-    assert_equals_stock(network, stock)
-
-
-def test_the_probe_catches_a_head_that_we_compute_wrongly(tmp_path, monkeypatch):
-    start = head.Head.__init__
-
-    def forgetful(self, *given):
-        start(self, *given)
-        self.softcap = None
-
-    monkeypatch.setattr(head.Head, "__init__", forgetful)
-    network, stock = pair(tmp_path, "gemma2")
-    assert "the model's own logits" in network.backbone.layout
-    assert_equals_stock(network, stock)
+    model, stock = pair(tmp_path, family, layout="plain" if family in SHARED else "auto")
+    assert not model.backbone.shared
+    assert_equals_stock(model, stock)
 
 
 def test_a_prompt_is_held_once_and_nothing_is_padded():
-    tree = layouts.Tree.of([[1, 2, 3, 4], [7], [1, 2, 5]])
-    assert tree.tokens.tolist() == [1, 2, 3, 4, 5, 7]
-    assert tree.depths.tolist() == [0, 1, 2, 3, 2, 0]
-    assert [path.tolist() for path in tree.paths] == [[0, 1, 2, 3], [5], [0, 1, 4]]
+    laid_out = tree.Tree.of([[1, 2, 3, 4], [7], [1, 2, 5]])
+    assert laid_out.tokens.tolist() == [1, 2, 3, 4, 5, 7]
+    assert laid_out.depths.tolist() == [0, 1, 2, 3, 2, 0]
+    assert [path.tolist() for path in laid_out.paths] == [[0, 1, 2, 3], [5], [0, 1, 4]]
 
 
 def test_passes_are_evened_out_where_that_takes_no_more_of_them():

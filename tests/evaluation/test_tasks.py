@@ -74,6 +74,19 @@ def test_tasks_run_before_and_after(evaluate, folder, sft, dpo, capfd):
     assert "choose acc" in str(report["output"])
 
 
+@pytest.mark.parametrize("precision", ["bf16", pytest.param("fp16", marks=pytest.mark.slow)])
+def test_tasks_run_in_half_precision_on_an_adapter_with_token_rows(
+    evaluate, stage, folder, tmp_path, monkeypatch, precision
+):
+    monkeypatch.setattr("pipeline.engine.new_adapters.untrained_tokens", lambda _, markers: markers)
+    base = tiny.save_model(tmp_path / "base", tie_word_embeddings=True)
+    sft = stage("sft", base, max_steps=20, learning_rate=1e-2)
+    how = {"tasks": ["likely", "write"], "task_folder": folder, "precision": precision}
+    (model,) = evaluate(model=sft, baseline=base, judge=tiny.says_yes, max_prompts=2, **how)["models"]
+    expected = by_hand(sft, [], QUESTIONS)["likely perplexity"]
+    assert model["tasks"]["likely perplexity"]["value"] == pytest.approx(expected, rel=0.1)
+
+
 @pytest.mark.slow
 def test_few_shots_and_a_system_prompt_reach_the_model(evaluate, folder, dpo):
     how = {"tasks": "likely", "task_folder": folder, "task_limit": 3, "fewshot": 1, "system_prompt": "Be true."}

@@ -9,10 +9,11 @@ from transformers import AutoModelForCausalLM
 
 from pipeline.distributed.world import World
 from pipeline.engine.loading import ModelLoader
-from pipeline.engine.model import response_rows
 from pipeline.engine.source import locate
-from pipeline.sampling.local import Decoding, Request, sample
+from pipeline.sampling.local import LocalSampler
+from pipeline.sampling.sampler import Decoding, Request
 from pipeline.settings.parts import Hardware
+from pipeline.tokenization.rows import response_rows
 from tests import tiny
 from tests.engine.families import PLAIN, SHARED, pair, stock_logprobs
 
@@ -26,8 +27,8 @@ STOPS = list(range(0, 300, 8))  # so that rows finish at many different steps
 
 @pytest.mark.parametrize("family", SHARED | PLAIN)
 def test_samples_have_the_probabilities_that_the_stock_model_gives_them(tmp_path, family):
-    network, stock = pair(tmp_path, family)
-    groups = sample(network, REQUESTS, Decoding(12, STOPS, temperature=1.5))
+    loaded, stock = pair(tmp_path, family)
+    groups = LocalSampler(loaded).sample(REQUESTS, Decoding(12, STOPS, temperature=1.5))
     assert len({len(drawn.tokens) for group in groups for drawn in group}) > 1
     for request, group in zip(REQUESTS, groups, strict=True):
         for drawn, row in zip(group, response_rows(request.prompt, [each.tokens for each in group]), strict=True):
@@ -37,8 +38,10 @@ def test_samples_have_the_probabilities_that_the_stock_model_gives_them(tmp_path
 
 
 def test_a_sample_depends_on_its_seed_and_not_on_its_batch_or_layout(tmp_path):
-    def tokens(network, requests):
-        return [drawn.tokens for group in sample(network, requests, Decoding(12, STOPS, 1.5)) for drawn in group]
+    def tokens(loaded, requests):
+        return [
+            drawn.tokens for group in LocalSampler(loaded).sample(requests, Decoding(12, STOPS, 1.5)) for drawn in group
+        ]
 
     shared, plain = pair(tmp_path / "a", "mistral")[0], pair(tmp_path / "b", "mistral", layout="plain")[0]
     together = tokens(shared, REQUESTS)
@@ -48,10 +51,10 @@ def test_a_sample_depends_on_its_seed_and_not_on_its_batch_or_layout(tmp_path):
 
 
 def test_temperature_zero_is_greedy(tmp_path):
-    network, stock = pair(tmp_path, "llama")
+    loaded, stock = pair(tmp_path, "llama")
     prompt = REQUESTS[0].prompt
     expected = stock.generate(input_ids=torch.tensor([prompt]), max_new_tokens=8, do_sample=False, eos_token_id=0)
-    ((drawn,),) = sample(network, [Request(prompt, [0])], Decoding(8, [0], temperature=0))
+    ((drawn,),) = LocalSampler(loaded).sample([Request(prompt, [0])], Decoding(8, [0], temperature=0))
     assert prompt + drawn.tokens == expected[0].tolist()
 
 
@@ -62,8 +65,8 @@ def test_frequencies_follow_the_model_whatever_its_generation_config_says(tmp_pa
     biased = {"do_sample": True, "top_k": 1, "repetition_penalty": 5.0, "suppress_tokens": list(range(100))}
     (tmp_path / "generation_config.json").write_text(json.dumps(biased))
     hardware = Hardware(device="cpu", layout=layout)
-    network, prompt, count = ModelLoader(hardware, World(hardware)).frozen(locate(str(tmp_path))), [10, 11, 12], 1000
-    (group,) = sample(network, [Request(prompt, range(count))], Decoding(1, [0], 1.3, top_p))
+    loaded, prompt, count = ModelLoader(hardware, World(hardware)).frozen(locate(str(tmp_path))), [10, 11, 12], 1000
+    (group,) = LocalSampler(loaded).sample([Request(prompt, range(count))], Decoding(1, [0], 1.3, top_p))
     logits = AutoModelForCausalLM.from_pretrained(tmp_path)(torch.tensor([prompt])).logits[0, -1]
     chances, order = (logits / 1.3).softmax(-1).sort(descending=True)
     kept = int((chances.cumsum(0) < top_p).sum()) + 1

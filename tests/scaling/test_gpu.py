@@ -12,16 +12,19 @@ from tests.scaling.runs import STAGES, TRAINING, assert_close, outcome, run_unti
 
 pytestmark = pytest.mark.gpu
 two_cards = pytest.mark.skipif(torch.cuda.device_count() < 2, reason="there are not two CUDA devices")
+PLACE = "cuda:0" if torch.cuda.device_count() else "cpu"
 EXACT = {"device": "auto", "precision": "fp32"}
 
 
+@pytest.mark.rehearsed
 @pytest.mark.parametrize("stage", STAGES)
 def test_a_card_gives_the_cpus_result_in_fp32(runs, alone, tmp_path, stage, capsys):
     runs[stage].but(**EXACT)(tmp_path / "out")
-    assert "on cuda:0 in fp32. Layout: shared" in capsys.readouterr().err
+    assert f"on {PLACE} in fp32. Layout: shared" in capsys.readouterr().err
     assert_close(tmp_path / "out", alone(stage))
 
 
+@pytest.mark.rehearsed
 @pytest.mark.parametrize(
     "changes",
     [
@@ -34,7 +37,7 @@ def test_a_card_gives_the_cpus_result_in_fp32(runs, alone, tmp_path, stage, caps
     ids=str,
 )
 def test_every_stage_learns_in_few_bits(stage, base, files, changes):
-    changes = changes | {"device": "auto"}
+    changes = {"device": "auto", "precision": "bf16"} | changes
     slower = changes | {"learning_rate": 3e-4 if changes.get("full") else 1e-3}
     sft = stage("sft", base, max_steps=60, learning_rate=1e-2, **changes)
     reward, dpo = stage("reward", sft, max_steps=30, **slower), stage("dpo", sft, max_steps=15, **slower)
@@ -46,6 +49,7 @@ def test_every_stage_learns_in_few_bits(stage, base, files, changes):
     assert ppo.results["reward"] > ppo.results["reward_before"]
 
 
+@pytest.mark.rehearsed
 @pytest.mark.parametrize("stage", TRAINING)
 def test_a_killed_run_resumes_on_a_card(runs, alone, tmp_path, stage):
     run, out = runs[stage].but(**EXACT), tmp_path / "out"

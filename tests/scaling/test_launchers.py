@@ -163,6 +163,18 @@ def test_a_kill_leaves_no_process_behind(runs, tmp_path, victim):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("processes", [1, 2])
+def test_a_killed_recipe_takes_its_launcher_and_processes_with_it(runs, tmp_path, processes):
+    recipe = write_recipe(tmp_path, {"num_processes": processes}, runs["reward"].but(max_steps=10**6))
+    with command("pipeline", "run", recipe, log=tmp_path / "log") as process:
+        wait_for_steps(tmp_path / "reward", process)
+        started = psutil.Process(process.pid).children(recursive=True)
+        assert len(started) > processes
+        process.kill()
+        assert_gone(started)
+
+
+@pytest.mark.slow
 def test_sigterm_reaches_a_launched_stage_which_saves_first(runs, tmp_path):
     recipe = write_recipe(tmp_path, {"num_processes": 2}, runs["reward"].but(max_steps=10**6, checkpoint_every=10**6))
     with command("pipeline", "run", recipe, log=tmp_path / "log") as process:
@@ -171,7 +183,7 @@ def test_sigterm_reaches_a_launched_stage_which_saves_first(runs, tmp_path):
         process.terminate()
         assert process.wait(PATIENCE) == 128 + signal.SIGTERM
     steps = len((tmp_path / "reward" / "metrics.jsonl").read_bytes().splitlines())
-    assert os.listdir(tmp_path / "reward" / "checkpoints") == [f"step-{steps:09d}.pt"]
+    assert os.listdir(tmp_path / "reward" / "checkpoints") == [f"step-{steps:09d}"]
     assert "Traceback" not in (tmp_path / "log").read_text()
     assert_gone(ranks)
 

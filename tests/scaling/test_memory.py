@@ -5,30 +5,18 @@ import weakref
 
 import pytest
 import torch
-import transformers
 
 from pipeline import UserError
-from pipeline.distributed.world import World
-from pipeline.engine import memory
+from pipeline.engine import libraries
 from pipeline.engine.backbone import Backbone
-from pipeline.engine.layouts import TokenRow
-from pipeline.engine.loading import ModelLoader
-from pipeline.engine.source import locate
-from pipeline.settings.training import SftSettings
+from pipeline.tokenization.rows import TokenRow
 from pipeline.training import checkpoints
 from pipeline.training.optimizer import Optimizer
 from tests import tiny
+from tests.engine.families import trainable
 from tests.scaling.runs import STAGES, TRAINING, assert_close, outcome
 
-LLAMA_8B = transformers.LlamaConfig(
-    hidden_size=4096, intermediate_size=14336, num_hidden_layers=32, num_attention_heads=32, num_key_value_heads=8
-)
 ROW = TokenRow(list(range(5, 45)), range(1, 40))
-
-
-def trainable(model, **changes):
-    settings, origin = SftSettings(model=model, data="-", out="-", device="cpu", **changes), locate(str(model))
-    return ModelLoader(settings, World(settings)).trainable(origin, settings, origin.chat())
 
 
 def assert_starts_at_the_reference(stage, first):
@@ -54,25 +42,21 @@ def test_every_stage_runs_on_a_quantised_base(runs, tmp_path, stage, bits, capsy
 
 @pytest.mark.parametrize("bits", ["4bit", "8bit"])
 def test_a_quantised_base_gives_the_gradients_of_its_unpacked_weights(base, bits, monkeypatch):
-    import bitsandbytes
+    bitsandbytes = libraries.bitsandbytes()
 
     monkeypatch.setattr(bitsandbytes.nn.modules, "has_avx512bf16", lambda: True)  # where it has a shortcut without any
     ours, theirs = trainable(base, quantize=bits), trainable(base)
-    layers = [
-        (name, each)
-        for name, each in ours.backbone.model.named_modules()
-        if isinstance(each, bitsandbytes.nn.Linear4bit if bits == "4bit" else bitsandbytes.nn.Linear8bitLt)
-    ]
+    layers = ours.backbone.adapters.linear_layers.items()
     assert len(layers) == 14
     for name, layer in layers:
-        weight = theirs.backbone.model.get_submodule(name).weight
+        weight = theirs.backbone.adapters.linear_layers[name].weight
         assert layer.weight.nbytes == weight.numel() * int(bits[0]) // 8
         if bits == "4bit":
             weight.copy_(bitsandbytes.functional.dequantize_4bit(layer.weight.data, layer.weight.quant_state))
         else:
             weight.copy_(bitsandbytes.functional.int8_vectorwise_dequant(layer.weight.data, layer.weight.SCB))
-    for network in (ours, theirs):
-        network.logprobs([ROW]).mean().backward()
+    for loaded in (ours, theirs):
+        loaded.logprobs([ROW]).mean().backward()
     for name, parameter in theirs.parameters().items():
         torch.testing.assert_close(ours.parameters()[name].grad, parameter.grad, rtol=1e-4, atol=1e-5)
 
@@ -91,22 +75,11 @@ def test_the_task_is_learnt_in_few_bits_and_the_next_stage_keeps_them(stage, bas
     assert f"over {changes['quantize']} weights" in capsys.readouterr().err
 
 
-def test_a_base_that_is_stored_quantised_is_not_trained_in_full(runs, base, tmp_path):
-    stored = tmp_path / "stored"
-    trainable(base, quantize="4bit").backbone.model.save_pretrained(stored)
-    tiny.tiny_tokenizer().save_pretrained(stored)
-    assert not trainable(stored).backbone.precise
-    with pytest.raises(UserError, match="is stored quantised"):
-        trainable(stored, full=True)
-
-
 def test_the_8bit_optimiser_keeps_bytes_and_follows_adamw(runs, alone, tmp_path, monkeypatch):
-    save, states = checkpoints.save, []
-    monkeypatch.setattr(checkpoints, "save", lambda *given: (states.append(given[2]), save(*given)))
+    write, saved = checkpoints.write, []
+    monkeypatch.setattr(checkpoints, "write", lambda *given: (saved.append(given[2]), write(*given)))
     ours = runs["sft"].but(full=True, optimizer="adamw8bit")(tmp_path / "out").metrics
-    moments = states[0]["learners"][0]["moments"]["lm_head.weight"]
-    (packed,) = [each for each in moments.values() if isinstance(each, dict)]
-    assert packed["state1"].dtype == packed["state2"].dtype == torch.uint8
+    assert {saved[0][f"0/moments/lm_head.weight/state{n}"].dtype for n in (1, 2)} == {torch.uint8}
     for own, exact in zip(ours, outcome(alone("sft", full=True))["metrics"], strict=True):
         assert own["loss"] == pytest.approx(exact["loss"], rel=0.01)
 
@@ -143,44 +116,13 @@ def test_activation_checkpointing_changes_no_result(runs, alone, tmp_path, stage
 
 @pytest.mark.parametrize("bits", ["none", "4bit", "8bit"])
 def test_activation_checkpointing_frees_what_is_inside_a_layer(base, bits):
-    network, inner = trainable(base, quantize=bits), []
-    layer = network.backbone.layers[-1].mlp
+    loaded, inner = trainable(base, quantize=bits), []
+    layer = loaded.backbone.blocks[-1].mlp
     layer.register_forward_pre_hook(lambda _, inputs: inner.append(weakref.ref(inputs[0].untyped_storage())))
     for checkpointing in (False, True):
-        network.backbone.plan.checkpointing = checkpointing
-        logprobs = network.logprobs([ROW])
+        loaded.backbone.plan.checkpointing = checkpointing
+        logprobs = loaded.logprobs([ROW])
         assert logprobs.requires_grad and (inner[-1]() is None) == checkpointing
-
-
-def test_the_plan_follows_the_free_memory():
-    """The figures of docs/scaling.md."""
-    assert memory.token_bytes(LLAMA_8B, 2) == (7_340_032, 983_040, 131_072)
-    plans = [memory.plan(LLAMA_8B, 2, "cuda", int(free * 1e9), 2048, None) for free in (4, 7, 63, 200)]
-    assert [(plan.token_budget, plan.checkpointing) for plan in plans] == [
-        (1024, True),
-        (4096, True),
-        (4096, False),
-        (16384, False),
-    ]
-    assert memory.plan(LLAMA_8B, 2, "cuda", int(63e9), 8192, None).checkpointing
-
-
-@pytest.mark.parametrize(("precision", "least", "most"), [("fp32", 0.5, 0.6), ("bf16", 0.7, 1)])
-def test_the_estimate_covers_what_a_pass_really_keeps(tmp_path, precision, least, most):
-    """On a model in Llama's proportions. In fp32 the lean layers keep less."""
-    sizes = {"hidden_size": 256, "intermediate_size": 896, "num_attention_heads": 8, "head_dim": 32}
-    network, kept = trainable(tiny.save_model(tmp_path, **sizes), precision=precision), {}
-    backbone = network.backbone
-    weights = {each.data_ptr() for each in (*backbone.model.parameters(), *network.parameters().values())}
-
-    def keep(tensor):
-        kept[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
-        return tensor
-
-    with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor), network.active():
-        hidden = backbone.hidden([TokenRow([5] * 256, range(256))])
-    measured = sum(size for address, size in kept.items() if address not in weights) / len(hidden)
-    assert least < measured / memory.token_bytes(backbone.config, backbone.world.dtype.itemsize)[0] <= most
 
 
 def limit_passes(monkeypatch, fits):
@@ -192,10 +134,10 @@ def limit_passes(monkeypatch, fits):
 
     def limited(backbone, rows):
         def watch(_, inputs, output):
-            if output.requires_grad and not fits(backbone, rows):
+            if backbone.memory_use and output.requires_grad and not fits(backbone, rows):
                 output.register_hook(fail)
 
-        with backbone.layers[0].register_forward_hook(watch):
+        with backbone.blocks[0].register_forward_hook(watch):
             return hidden(backbone, rows)
 
     monkeypatch.setattr(Backbone, "hidden", limited)
@@ -214,8 +156,8 @@ def test_running_out_of_memory_while_sampling_draws_fewer_rows(runs, alone, tmp_
 
     expected, decode = alone("sample"), sampling.decode_shared
 
-    def limited(network, prompts, drawing):
-        decode(network, prompts, drawing)
+    def limited(loaded, prompts, drawing):
+        decode(loaded, prompts, drawing)
         if len(prompts) > 2:
             torch.empty(1 << 60, dtype=torch.uint8)
 

@@ -4,14 +4,19 @@ import ctypes
 import os
 import platform
 import signal
+from contextlib import ExitStack
+from unittest import mock
 
 import psutil
 import pytest
 import torch
+from safetensors.torch import load_file
+from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 
 from pipeline import UserError
 from pipeline.distributed.world import World
+from pipeline.engine import libraries
 from pipeline.engine.loading import ModelLoader
 from pipeline.engine.source import locate
 from pipeline.settings.parts import Hardware
@@ -20,7 +25,7 @@ from tests import tiny
 from tests.scaling.processes import forked, succeeded
 from tests.scaling.runs import STAGES, assert_close, assert_identical, outcome, run_until
 
-UPDATE = "pipeline.training.optimizer:Optimizer.update"
+UPDATE = "pipeline.training.model:TrainableModel.update"
 SLOW = pytest.mark.slow
 # A budget of one token makes a pass of each prompt, so that the ranks make unequal numbers of passes.
 SHARDED = {"shard": True, "token_budget": 1}
@@ -108,15 +113,65 @@ def test_two_processes_train_on_a_quantised_base(runs, alone, tmp_path):
         assert_close(pair(runs["sft"].but(quantize=bits), tmp_path / bits), alone("sft", quantize=bits))
 
 
-def learners_of(run, out):
+@pytest.mark.parametrize(
+    ("stage", "changes"),
+    [
+        ("dpo", {"quantize": "4bit"}),
+        pytest.param("ppo", {"quantize": "4bit", "activation_checkpointing": True}, marks=SLOW),
+        pytest.param("sft", {"quantize": "4bit", "dora": True}, marks=SLOW),
+        pytest.param("sft", {"dora": True, "lora_targets": ("q_proj", "down_proj")}, marks=SLOW),
+    ],
+    ids=str,
+)
+def test_a_4bit_base_and_dora_are_sharded(runs, alone, tmp_path, stage, changes):
+    assert_close(pair(runs[stage].but(**SHARDED, **changes), tmp_path / "out"), alone(stage, **changes))
+
+
+def held_bytes(model):
+    hardware = Hardware(device="cpu", shard=True, quantize="4bit", precision="bf16")
+    blocks = ModelLoader(hardware, World(hardware)).frozen(locate(model)).backbone.blocks
+    return sum(weight.to_local().nbytes for block in blocks for weight in block.parameters() if weight.ndim > 1)
+
+
+@SLOW
+def test_each_process_holds_its_part_of_the_4bit_weights(base):
+    count = sum(weight.numel() for name, weight in tiny.weights(base).items() if "_proj." in name)
+    assert succeeded(held_bytes, str(base), count=2) == [count / 4] * 2
+
+
+@SLOW
+@pytest.mark.parametrize("stage", ["reward", "dpo"])
+def test_two_processes_in_bf16_follow_one(runs, alone, tmp_path, stage):
+    ours = outcome(pair(runs[stage].but(precision="bf16", **SHARDED), tmp_path / "out"))["metrics"]
+    for step, expected in zip(ours, outcome(alone(stage, precision="bf16"))["metrics"], strict=True):
+        assert step["loss"] == pytest.approx(expected["loss"], rel=0.05)
+
+
+def saving_alone(run, out, *moment):
+    DTensor.full_tensor = None  # nothing may be gathered
+    run_until(run, out, *moment)
+
+
+def test_each_process_saves_its_own_shard_and_any_number_resume_it(runs, alone, tmp_path, capsys):
+    run, out = runs["sft"].but(full=True), tmp_path / "out"
+    forked(saving_alone, run.but(shard=True), out, UPDATE, 2, signal.SIGTERM, count=2)
+    shards = [load_file(path) for path in sorted(out.glob("checkpoints/step-000000002/*.safetensors"))]
+    for name in ("0/weights/{}", "0/moments/{}/exp_avg_sq"):
+        assert [shard[name.format("model.layers.0.mlp.up_proj.weight")].shape for shard in shards] == [(32, 32)] * 2
+    run(out)
+    assert "processes 2 to 1" in capsys.readouterr().err
+    assert_close(out, alone("sft", full=True))
+
+
+def models_of(run, out):
     """What this rank's policy and critic have become."""
     from pipeline.training import loop
 
     train, found = loop.train, []
 
-    def watched(method, *others):
-        steps = train(method, *others)
-        found.extend({name: each.detach() for name, each in own.parameters.items()} for own in method.learners)
+    def watched(algorithm, *others):
+        steps = train(algorithm, *others)
+        found.extend(model.snapshot() for model in algorithm.models)
         return steps
 
     loop.train = watched
@@ -126,9 +181,9 @@ def learners_of(run, out):
 
 def test_the_critic_stays_the_same_on_every_rank(runs, tmp_path):
     run = runs["ppo"].but(max_steps=3)
-    first, second = succeeded(learners_of, run, tmp_path / "two", count=2)
+    first, second = succeeded(models_of, run, tmp_path / "two", count=2)
     torch.testing.assert_close(first, second, rtol=0, atol=0)
-    assert_close(first, succeeded(learners_of, run, tmp_path / "one")[0])
+    assert_close(first, succeeded(models_of, run, tmp_path / "one")[0])
     start = {
         name.removeprefix("base_model.model."): each for name, each in tiny.weights(run.settings["reward"]).items()
     }
@@ -154,10 +209,11 @@ def loading(model):
 
     fully_shard, used = fsdp.fully_shard, []
     fsdp.fully_shard = lambda *module, **options: (used.append(private()), fully_shard(*module, **options))
+    libraries.bitsandbytes()  # so that importing it does not count
     hardware, origin = Hardware(device="cpu", shard=True), locate(model)
     world, before = World(hardware), private()
     weights = [
-        each for layer in ModelLoader(hardware, world).whole(origin).backbone.layers for each in layer.parameters()
+        each for layer in ModelLoader(hardware, world).load_whole(origin).backbone.blocks for each in layer.parameters()
     ]
     assert all(isinstance(each, DTensor) for each in weights)
     return sum(each.to_local().nbytes for each in weights), max(used) - before
@@ -180,6 +236,7 @@ def test_no_process_ever_holds_the_whole_of_a_sharded_model(tmp_path):
         pytest.param("ppo", {"full": True, "shard": True, "learning_rate": 3e-4}, marks=SLOW),
         pytest.param("ppo", {"shard": True}, marks=SLOW),
         pytest.param("dpo", {}, marks=SLOW),
+        pytest.param("ppo", {"final_kl": 1e-3}, marks=SLOW),
     ],
     ids=str,
 )
@@ -197,7 +254,7 @@ def test_a_signal_to_one_rank_saves_all_and_one_process_continues(runs, alone, t
     out = tmp_path / "out"
     for ended in forked(run_until, runs["ppo"], out, UPDATE, 2, signal.SIGTERM, 1, count=2):
         assert ended.status == 128 + signal.SIGTERM and "saved after step 1 of 5" in ended.output
-    assert checkpoints.load(checkpoints.newest(out / "checkpoints"))["step"] == 1
+    assert [path.name for path in checkpoints.saved(out / "checkpoints")] == ["step-000000001"]
     runs["ppo"](out)
     assert "processes 2 to 1" in capsys.readouterr().err
     assert_close(out, alone("ppo"))
@@ -225,7 +282,7 @@ def refusals(runs, folder):
     cases = [
         (sft, "out"),
         (sft.but(data="data.jsonl"), folder / "d"),
-        (sft.but(shard=True, quantize="4bit"), folder / "a"),
+        (sft.but(shard=True, quantize="8bit"), folder / "a"),
         (sft.but(shard=True, full=True, optimizer="adamw8bit"), folder / "b"),
         (sft.but(seed=rank), folder / "c"),
         (runs["ppo"].but(reward=failing_reward), folder / "e"),
@@ -254,19 +311,65 @@ def test_what_cannot_run_correctly_is_refused_on_every_rank(runs, tmp_path):
             assert cause in message
 
 
-def exhausted_on_the_second_rank(run, out):
-    from pipeline.engine.model import Model
+def exhausted_on_the_second_rank(run, out, place, recovers=True):
+    """Any pass of training over more than one prompt fails there."""
+    from pipeline.distributed.sharding import Collective, Sharding
+    from pipeline.training.model import TrainableModel
 
-    def fail(*_):
+    def fail(*_, **__):
         raise torch.OutOfMemoryError("CUDA out of memory")
 
+    def limited(model, rows, *more):
+        if len(rows) == 1 or not torch.is_grad_enabled():
+            return logprobs(model, rows, *more)
+        with ExitStack() as faults:
+            mlp = model.backbone.blocks[place != "early backward"].mlp
+            if place == "forward":
+                faults.enter_context(mlp.register_forward_pre_hook(fail))
+            elif place == "gathering":
+                faults.enter_context(model.backbone.blocks[0].register_forward_hook(lambda *_: starve(faults)))
+            elif place != "head":
+                faults.enter_context(
+                    mlp.register_forward_hook(lambda _, __, output: output.register_hook(fail) and None)
+                )
+            result = logprobs(model, rows, *more)
+        return fail() if place == "head" else result
+
+    def starve(faults):
+        faults.enter_context(mock.patch.object(Collective, "allocate", fail))
+
+    logprobs = TrainableModel.logprobs
     if World(Hardware(device="cpu")).rank:
-        Model.logprobs = fail
+        TrainableModel.logprobs = limited
+    if not recovers:
+        Sharding.recovers = False
     run(out)
 
 
-def test_a_rank_that_runs_out_of_memory_says_what_to_change(runs, tmp_path):
-    run = runs["sft"].but(eval_data=[], held_out=0, token_budget=512)
-    main, other = forked(exhausted_on_the_second_rank, run, tmp_path / "out", count=2)
+@pytest.mark.parametrize(
+    ("place", "changes"),
+    [
+        ("backward", {}),
+        ("backward", {"shard": True, "full": True}),
+        *(
+            pytest.param(place, {"shard": True, "full": full}, marks=SLOW)
+            for place, full in [("forward", False), ("gathering", True), ("head", False), ("early backward", False)]
+        ),
+    ],
+    ids=str,
+)
+def test_several_processes_recover_when_one_runs_out_of_memory(runs, alone, tmp_path, place, changes):
+    if changes.get("shard") and not hasattr(FSDPModule, "reset_iter_state"):
+        pytest.skip("this version of torch cannot abandon a sharded pass")
+    ended = forked(exhausted_on_the_second_rank, runs["sft"].but(**changes), tmp_path / "out", place, count=2)
+    assert [process.status for process in ended] == [0, 0], ended[0].output + ended[1].output
+    assert "Out of memory. Repeating the work with a token budget of 1" in ended[0].output + ended[1].output
+    assert_close(tmp_path / "out", alone("sft", full=changes.get("full", False)))
+
+
+@SLOW
+def test_a_sharded_process_that_cannot_recover_says_what_to_change(runs, tmp_path):
+    run = runs["sft"].but(shard=True, token_budget=512)
+    main, other = forked(exhausted_on_the_second_rank, run, tmp_path / "out", "head", False, count=2)
     assert main.status == other.status == 1
     assert "--token-budget 256 --activation-checkpointing" in other.output

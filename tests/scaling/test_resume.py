@@ -10,16 +10,17 @@ from pathlib import Path
 import psutil
 import pytest
 import torch
+from safetensors.torch import load_file
 
 from pipeline import UserError
-from pipeline.evaluation import answers
 from pipeline.preferences.store.store import Store
+from pipeline.sampling.local import LocalSampler
 from pipeline.training import checkpoints
 from tests import tiny
 from tests.scaling.processes import forked, signal_at, started
 from tests.scaling.runs import STAGES, assert_identical, outcome, run_until
 
-UPDATE = "pipeline.training.optimizer:Optimizer.update"
+UPDATE = "pipeline.training.model:TrainableModel.update"
 DRAW = "pipeline.sampling.local:decode_shared"
 # In training: within step 4, so that step 3 is logged and not saved. Else: within the second chunk of prompts.
 MOMENTS = dict.fromkeys(("sft", "reward", "dpo"), (UPDATE, 4)) | {"ppo": (UPDATE, 12), "eval": (DRAW, 2)}
@@ -32,7 +33,7 @@ def kill(run, out, *moment):
 
 
 def saved_steps(out):
-    return [checkpoints.load(path)["step"] for path in sorted((out / "checkpoints").glob("*.pt"))]
+    return [checkpoints.read_content(path)["step"] for path in checkpoints.saved(out / "checkpoints")]
 
 
 def chunks_saved(stage, out):
@@ -58,8 +59,8 @@ def test_a_killed_stage_resumes_to_the_same_bits(runs, alone, tmp_path, stage, c
 
 def test_a_resumed_evaluation_does_not_answer_again(runs, tmp_path, monkeypatch):
     kill(runs["eval"], tmp_path / "out")
-    sample, asked = answers.sample, []
-    monkeypatch.setattr(answers, "sample", lambda *given: (asked.extend(given[1]), sample(*given))[1])
+    sample, asked = LocalSampler.sample, []
+    monkeypatch.setattr(LocalSampler, "sample", lambda *given: (asked.extend(given[1]), sample(*given))[1])
     runs["eval"](tmp_path / "out")
     assert len(asked) == 2 * 7 - 3
 
@@ -74,6 +75,7 @@ def test_a_resumed_evaluation_does_not_answer_again(runs, tmp_path, monkeypatch)
         ("sft", {"optimizer": "adamw8bit", "quantize": "4bit", "lora_rank": 128}),
         ("dpo", {"quantize": "8bit"}),
         ("sft", {"precision": "fp16"}),
+        *((stage, {"precision": "bf16"}) for stage in ("sft", "reward", "dpo", "ppo")),
     ],
     ids=str,
 )
@@ -87,7 +89,9 @@ def test_other_kinds_of_training_resume_to_the_same_bits(runs, alone, tmp_path, 
 @pytest.mark.parametrize(
     "moment",
     [
-        ("pipeline.training.checkpoints:flush", 2),  # a checkpoint is written, and not yet renamed
+        ("pipeline.training.checkpoints:checksums", 2),  # a checkpoint's tensors are written, and not its values
+        ("pipeline.training.checkpoints:flush_names", 3),  # it is whole, and not yet renamed
+        ("shutil:rmtree", 6),  # an old one is on its way out
         ("pipeline.outputs.workspace:Workspace.finish", 1),  # the model is written, without its manifest
         ("pipeline.outputs.workspace:Workspace.publish", 1),
         ("pipeline.outputs.workspace:Workspace.tidy", 1),  # the result is in place, beside its checkpoints
@@ -146,25 +150,35 @@ def unfinished(killed, tmp_path):
 def test_old_checkpoints_are_pruned_and_hold_no_frozen_weights(unfinished, alone):
     assert saved_steps(unfinished) == [3, 4]
     trained = tiny.weights(alone("reward"))
-    (state,) = checkpoints.load(checkpoints.newest(unfinished / "checkpoints"))["learners"]
-    assert {f"base_model.model.{name}" for name in state["weights"]} == trained.keys()
-    assert state["moments"].keys() == state["weights"].keys()
+    names = checkpoints.shapes(checkpoints.saved(unfinished / "checkpoints")[-1]).keys()
+    forms = "0/weights/{}", "0/moments/{}/exp_avg", "0/moments/{}/exp_avg_sq"
+    assert names == {form.format(name.removeprefix("base_model.model.")) for name in trained for form in forms}
 
 
-@pytest.mark.parametrize("damage", ["cut short", "one bit", "empty"])
+def newest_tensors(out):
+    (path,) = checkpoints.saved(out / "checkpoints")[-1].glob("*.safetensors")
+    return path
+
+
+@pytest.mark.parametrize("damage", ["cut short", "one bit", "empty", "missing", "one digit"])
 def test_a_damaged_newest_checkpoint_gives_way_to_the_one_before(runs, alone, unfinished, damage, capsys):
-    newest = checkpoints.newest(unfinished / "checkpoints")
-    content = bytearray(newest.read_bytes())
-    weights = next(iter(checkpoints.load(newest)["learners"][0]["weights"].values()))
-    content[content.index(weights.numpy().tobytes())] ^= 1
-    newest.write_bytes({"cut short": newest.read_bytes()[:-100], "one bit": content, "empty": b""}[damage])
+    path = newest_tensors(unfinished)
+    content = bytearray(path.read_bytes())
+    content[content.index(next(iter(load_file(path).values())).numpy().tobytes())] ^= 1
+    if damage == "missing":
+        path.unlink()
+    elif damage == "one digit":
+        values = path.with_name("state.json")
+        values.write_text(values.read_text().replace('"updates": 4', '"updates": 5'))
+    else:
+        path.write_bytes({"cut short": path.read_bytes()[:-100], "one bit": content, "empty": b""}[damage])
     runs["reward"](unfinished)
     assert "is damaged, so the one before it is used.\nResuming after step 3." in capsys.readouterr().err
     assert_identical(unfinished, alone("reward"))
 
 
 def test_a_run_never_starts_again_silently(runs, unfinished):
-    for path in (unfinished / "checkpoints").iterdir():
+    for path in (unfinished / "checkpoints").glob("*/*.safetensors"):
         path.write_bytes(b"")
     with pytest.raises(UserError, match=r"Every checkpoint in .* is damaged"):
         runs["reward"](unfinished)
@@ -178,7 +192,7 @@ def with_files_up_to(size, run, out):
 
 def test_a_full_disk_costs_no_checkpoint(runs, alone, unfinished):
     """The system refuses a real write half way through the checkpoint."""
-    size = checkpoints.newest(unfinished / "checkpoints").stat().st_size
+    size = newest_tensors(unfinished).stat().st_size
     (ended,) = forked(with_files_up_to, size // 2, runs["reward"], unfinished)
     assert ended.status == 1 and "Free some space" in ended.output and "Traceback" not in ended.output
     assert saved_steps(unfinished) == [3, 4] and len(os.listdir(unfinished / "checkpoints")) == 2
@@ -188,7 +202,7 @@ def test_a_full_disk_costs_no_checkpoint(runs, alone, unfinished):
 
 def test_a_full_disk_at_the_very_end_costs_no_step(runs, alone, tmp_path, capsys):
     out, size = tmp_path / "out", (alone("reward") / "adapter_model.safetensors").stat().st_size
-    kill(runs["reward"], out, "pipeline.training.job:save", 1)
+    kill(runs["reward"], out, "pipeline.training.stage:save", 1)
     (ended,) = forked(with_files_up_to, size // 2, runs["reward"], out)
     assert ended.status == 1 and "Free some space" in ended.output and "Traceback" not in ended.output
     runs["reward"](out)
@@ -239,7 +253,10 @@ class Touches:
 
 
 def test_a_checkpoint_runs_no_code(runs, unfinished, tmp_path):
-    torch.save({"step": Touches(tmp_path / "ran")}, checkpoints.newest(unfinished / "checkpoints"))
+    assert {path.suffix for path in unfinished.glob("checkpoints/*/*")} == {".safetensors", ".json"}
+    for path in checkpoints.saved(unfinished / "checkpoints"):
+        checkpoints.remove(path)
+    torch.save({"step": Touches(tmp_path / "ran")}, unfinished / "checkpoints/step-000000004.pt")  # as in format 1
     with pytest.raises(UserError, match="not a checkpoint of plain values"):
         runs["reward"](unfinished)
     assert not (tmp_path / "ran").exists()

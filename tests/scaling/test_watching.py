@@ -12,24 +12,24 @@ import pytest
 from pipeline import UserError
 from pipeline.errors import Interrupted
 from pipeline.training import checkpoints
-from pipeline.training.optimizer import Optimizer
+from pipeline.training.model import TrainableModel
 
 
 def test_tensorboard_shows_each_step_once_after_a_resume(runs, tmp_path, monkeypatch):
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
     run, out = runs["reward"].but(trackers="tensorboard"), tmp_path / "out"
-    update = Optimizer.update
+    update = TrainableModel.update
 
-    def stopping(learner, *given):
-        if learner.updates == 3:
+    def stopping(model, *given):
+        if model.optimizer.updates == 3:
             signal.raise_signal(signal.SIGINT)
-        return update(learner, *given)
+        return update(model, *given)
 
     with monkeypatch.context() as patch, pytest.raises(Interrupted):
-        patch.setattr(Optimizer, "update", stopping)
+        patch.setattr(TrainableModel, "update", stopping)
         run.but(checkpoint_every=3)(out)
-    checkpoints.newest(out / "checkpoints").unlink()  # so step 4 has been logged, and is lost
+    checkpoints.remove(checkpoints.saved(out / "checkpoints")[-1])  # so step 4 has been logged, and is lost
     (earlier,) = (out / "tensorboard").iterdir()
     earlier.rename(earlier.with_name("events.out.tfevents.0"))  # they are read by name, which has whole seconds
     metrics = run(out).metrics

@@ -11,7 +11,6 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
 
 import pipeline
 from pipeline import UserError
-from pipeline.engine.adapters import Adapter
 from pipeline.engine.source import locate
 from tests import tiny
 
@@ -90,6 +89,8 @@ def test_a_quantised_run(stage, tmp_path, bits):
     how = {"bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True, "llm_int8_threshold": 0.0}
     config = BitsAndBytesConfig(**{f"load_in_{bits}": True}, **how)
     rounded = AutoModelForCausalLM.from_pretrained(base, quantization_config=config, device_map="cpu")
+    for layer in rounded.modules():
+        layer.support_avx512bf16_for_cpu = False  # on some CPUs it would compute in bf16
     # bitsandbytes' own 8-bit layers would round their inputs too, which training does not.
     trained = PeftModel.from_pretrained(rounded.dequantize() if bits == "8bit" else rounded, sft.path)
     card = assert_same_model(exported, sft, trained, tolerance=1e-3)
@@ -135,7 +136,7 @@ def test_sixteen_bits_are_the_merged_weights_rounded_once(dpo, tmp_path, dtype, 
 
 
 def test_a_wrong_merge_is_not_kept(dpo, tmp_path, monkeypatch):
-    monkeypatch.setattr(Adapter, "merge_into", lambda *_: None)
+    monkeypatch.setattr("peft.tuners.lora.Linear.merge", lambda *_: None)
     with pytest.raises(UserError, match="not kept"):
         pipeline.export(model=dpo, out=tmp_path / "out")
     assert not (tmp_path / "out").exists()

@@ -14,9 +14,10 @@ import pipeline
 from pipeline.data.group import Group, assistant, user
 from pipeline.distributed.world import World
 from pipeline.engine.loading import ModelLoader
-from pipeline.engine.model import Model, response_rows
+from pipeline.engine.model import Model
 from pipeline.engine.source import locate
 from pipeline.settings.parts import Hardware
+from pipeline.tokenization.rows import response_rows
 from tests import tiny
 from tests.engine.families import stock_logprobs
 from tests.vocabularies import CHATML, base_tokenizer
@@ -33,9 +34,9 @@ def card_lines(output):
 def assert_peft_computes_what_we_do(output):
     hardware, (row,) = Hardware(device="cpu"), response_rows(locate(str(output.path)).chat().prompt([user("a")]), [[7]])
     row = row._replace(at=range(1, len(row.tokens)))
-    network = ModelLoader(hardware, World(hardware)).frozen(locate(str(output.path)))
+    loaded = ModelLoader(hardware, World(hardware)).frozen(locate(str(output.path)))
     stock = AutoPeftModelForCausalLM.from_pretrained(output.path)
-    torch.testing.assert_close(network.logprobs([row]), stock_logprobs(stock, row), atol=2e-4, rtol=1e-5)
+    torch.testing.assert_close(loaded.logprobs([row]), stock_logprobs(stock, row), atol=2e-4, rtol=1e-5)
 
 
 def score(reward, rows, folder, **settings):
@@ -146,8 +147,8 @@ def test_a_bf16_checkpoint_is_trained_in_fp32_on_a_cpu(stage, base, tmp_path):
     AutoModelForCausalLM.from_pretrained(base, dtype=torch.bfloat16).save_pretrained(tmp_path)
     tiny.tiny_tokenizer().save_pretrained(tmp_path)
     hardware = Hardware(device="cpu")
-    network = ModelLoader(hardware, World(hardware)).frozen(locate(str(tmp_path)))
-    assert {each.dtype for each in network.parameters().values()} == {torch.float32}
+    loaded = ModelLoader(hardware, World(hardware)).frozen(locate(str(tmp_path)))
+    assert {each.dtype for each in loaded.parameters().values()} == {torch.float32}
     assert {each.dtype for each in tiny.weights(stage("sft", tmp_path, max_steps=1)).values()} == {torch.float32}
 
 

@@ -26,7 +26,7 @@ def ours(stage, tmp_path, monkeypatch):
 
         def watched(self, *arguments):
             norm = combine(self, *arguments)
-            gradients.append({key: each.grad.clone() for key, each in self.parameters.items()})
+            gradients.append({key: each.grad.clone() for key, each in self.weights.items()})
             return norm
 
         monkeypatch.setattr(Optimizer, "combine", watched)

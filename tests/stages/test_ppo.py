@@ -4,7 +4,6 @@ import math
 import multiprocessing
 import signal
 import time
-from dataclasses import replace
 
 import pytest
 import torch
@@ -12,7 +11,7 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 import pipeline
 from pipeline import UserError
-from pipeline.training.optimizer import Optimizer
+from pipeline.training.model import TrainableModel
 from tests import tiny
 from tests.vocabularies import base_tokenizer
 
@@ -88,24 +87,27 @@ def test_the_temperature_applies_to_sampler_policy_and_reference_alike(ppo, tmp_
 
 
 def test_only_the_policy_and_the_critic_change(ppo, reward, monkeypatch):
-    learners, start = [], Optimizer.__init__
+    started, start = [], TrainableModel.__init__
+
+    def frozen(model):
+        weights = model.backbone.model.named_parameters()
+        return {weight: weight.clone() for _, weight in weights if not weight.requires_grad}
 
     def noted(self, *arguments):
         start(self, *arguments)
-        learners.append(
-            (self, self.weights(), {n: w.clone() for n, w in self.network.backbone.model.state_dict().items()})
-        )
+        started.append((self, self.snapshot(), frozen(self)))
 
-    monkeypatch.setattr(Optimizer, "__init__", noted)
+    monkeypatch.setattr(TrainableModel, "__init__", noted)
     ppo(reward, activation_checkpointing=True)
-    (policy, _, base), (critic, first, _) = learners
-    assert policy.network.backbone is critic.network.backbone
+    (policy, _, _), (critic, first, others) = started
+    assert policy.backbone is critic.backbone
     assert all(
         torch.equal(each, first[name.removeprefix("base_model.model.")]) for name, each in tiny.weights(reward).items()
     )
-    for learner, before, _ in learners:
-        assert all((each != before[name]).any() for name, each in learner.weights().items())
-    assert all(torch.equal(each, base[name]) for name, each in policy.network.backbone.model.state_dict().items())
+    for model, before, _ in started:
+        assert all((weight != before[name]).any() for name, weight in model.snapshot().items())
+    assert len(others) == 21 + 2 * 28  # the base, the reference and the reward model
+    assert frozen(policy).keys() == others.keys() and all(torch.equal(*pair) for pair in others.items())
 
 
 def test_the_critic_first_predicts_the_reward_models_standardised_scores(ppo, reward, monkeypatch):
@@ -114,10 +116,10 @@ def test_the_critic_first_predicts_the_reward_models_standardised_scores(ppo, re
     pairs, standardise = [], Critic.standardise
 
     def watched(self, groups, scale):
-        critic = replace(self.learner.network, features=standardise(self, groups, scale))
+        standardise(self, groups, scale)
+        critic = self.model
         for rollout in (each for group in groups for each in group if each.text in ("yes", "no") and each.finished):
             pairs.append((critic.scores([rollout.row])[-1].item(), (rollout.score - scale.mean) / scale.deviation))
-        return critic.features
 
     monkeypatch.setattr(Critic, "standardise", watched)
     ppo(reward, max_steps=1)
@@ -164,10 +166,10 @@ def test_a_reward_that_scores_nothing_stops_the_run(ppo, tmp_path):
 
 
 def test_a_loss_that_is_not_finite_never_reaches_the_weights(ppo, monkeypatch):
-    from pipeline.algorithms import advantages as ppo_math
+    from pipeline.algorithms import ppo as ppo_module
 
-    real, calls = ppo_math.policy_loss, iter(range(100))
-    monkeypatch.setattr(ppo_math, "policy_loss", lambda *given: real(*given) * (math.nan if next(calls) == 1 else 1))
+    real, calls = ppo_module.policy_loss, iter(range(100))
+    monkeypatch.setattr(ppo_module, "policy_loss", lambda *given: real(*given) * (math.nan if next(calls) == 1 else 1))
     output = ppo(tiny.says_yes)
     assert [row["loss"] is None for row in output.metrics] == [True, False]
     assert all(each.isfinite().all() for each in tiny.weights(output).values())
@@ -179,6 +181,17 @@ def test_runaway_kl_keeps_the_last_good_model(ppo, sft):
     assert output.results["stopped"]
     assert "kept as it was after step 0" in str(output)
     assert all(torch.equal(each, tiny.weights(sft)[name]) for name, each in tiny.weights(output).items())
+
+
+def test_full_ppo_copies_its_weights_only_now_and_then_until_the_kl_nears_its_limit(ppo, monkeypatch):
+    copies, snapshot = [], TrainableModel.snapshot
+    monkeypatch.setattr(TrainableModel, "snapshot", lambda model: copies.append(None) or snapshot(model))
+    how = {"full": True, "advantages": "rloo", "learning_rate": 1e-4, "schedule": "constant", "eval_limit": 0}
+    kls = [step["kl"] for step in ppo(tiny.says_yes, max_steps=18, **how).metrics]
+    assert len(copies) == 2  # at the start, and after step 16
+    limit = max(kls) * 0.99
+    good = max(step for step, kl in enumerate(kls[: kls.index(max(kls))]) if kl > limit / 2 or step % 16 == 0)
+    assert good and f"as it was after step {good}." in str(ppo(tiny.says_yes, max_steps=18, max_kl=limit, **how))
 
 
 def test_a_final_kl_draws_the_weights_back_along_their_change(ppo, sft):

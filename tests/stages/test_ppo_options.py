@@ -6,14 +6,14 @@ from peft import AutoPeftModelForCausalLM
 from transformers import AutoTokenizer
 
 import pipeline
-from pipeline.algorithms.rollouts import Rollout, Scale, group_experience
-from pipeline.engine.layouts import TokenRow
+from pipeline.algorithms.rollouts import Rollout, ScoreMoments, group_experience
 from pipeline.engine.source import locate
 from pipeline.evaluation.judging import Judge
 from pipeline.judges.mixture import Mixture
 from pipeline.judges.rewards import find_reward
-from pipeline.sampling.local import Sample
+from pipeline.sampling.sampler import Sample
 from pipeline.settings.training import PpoSettings
+from pipeline.tokenization.rows import TokenRow
 from pipeline.training.optimizer import Optimizer
 from tests import tiny
 
@@ -45,14 +45,17 @@ def test_advantages_among_a_prompts_responses(kind, scores, expected):
 
     settings = PpoSettings(model="m", data="d", out="o", reward="r", advantages=kind)
     found = group_experience(
-        [rollout(*each) for each in zip(scores, [3, 0, 0], strict=False)], Scale(3, 2), 0.1, settings
+        [rollout(*each) for each in zip(scores, [3, 0, 0], strict=False)],
+        ScoreMoments(count=1, mean=3, squared_error=4),
+        0.1,
+        settings,
     )
     assert found.advantages.tolist() == pytest.approx([value for value in expected for _ in range(2)], abs=1e-3)
 
 
 @pytest.mark.parametrize("kind", ["rloo", "grpo"])
 def test_it_learns_without_a_critic(stage, sft, kind, monkeypatch):
-    monkeypatch.delattr("pipeline.algorithms.ppo.start_critic")
+    monkeypatch.delattr("pipeline.algorithms.ppo.Critic")
     rows = stage("ppo", sft, reward=tiny.says_yes, advantages=kind, max_steps=12, learning_rate=1e-3).metrics
     assert rows[0]["reward"] < 0.7 and rows[-1]["reward"] > 0.9
 
@@ -85,7 +88,7 @@ def test_ptx_adds_the_gradient_of_the_stock_language_model_loss(stage, sft, tmp_
 
     def watched(self, divisor):
         norm = combine(self, divisor)
-        gradients.append({name: each.grad.clone() for name, each in self.parameters.items()})
+        gradients.append({name: each.grad.clone() for name, each in self.weights.items()})
         return norm
 
     monkeypatch.setattr(Optimizer, "combine", watched)

@@ -11,36 +11,40 @@ import numpy as np
 from pipeline.cache import cache_folder
 from pipeline.console import progress
 from pipeline.engine.loading import ModelLoader
-from pipeline.engine.model import whole_rows
 from pipeline.engine.source import ModelSource
 from pipeline.hashing import digest, number
 from pipeline.outputs.workspace import flush
 from pipeline.tokenization.corpus import Corpus
 from pipeline.tokenization.examples import Example
+from pipeline.tokenization.rows import whole_rows
 from pipeline.training.memo import libraries
 
 CHUNK = 64  # prompts between two saves
 
 
 def remembered_states(
-    loader: ModelLoader, origin: ModelSource, examples: Corpus | Sequence[Example]
+    loader: ModelLoader, source: ModelSource, examples: Corpus | Sequence[Example]
 ) -> list[np.ndarray]:
     """[responses, H] for each example. A conversation's state is computed once, in whatever data it turns up."""
-    world, network = loader.world, loader.frozen(origin)
-    folder = cache_folder() / "states" / digest(origin.identity, loader.key(origin), world.precision, libraries())
+    world, model = loader.world, loader.frozen(source)
+    folder = (
+        cache_folder()
+        / "states"
+        / digest(source.identity, loader.key(source), str(model.backbone.placement), libraries())
+    )
     keys = [[number(sequence) for sequence in example.sequences] for example in examples]
-    known = world.once(lambda: read_states(folder, [key for own in keys for key in own]))
-    lacking = [any(key not in known for key in own) for own in keys]
+    known = world.once(lambda: read_states(folder, [key for group in keys for key in group]))
+    lacking = [any(key not in known for key in group) for group in keys]
     missing = (pair for pair, lacks in zip(zip(keys, examples, strict=True), lacking, strict=True) if lacks)
     with progress("features", sum(lacking)) as advance:
         while chunk := list(islice(missing, CHUNK)):
-            found = network.infer([whole_rows(example.sequences) for _, example in chunk], network.states)
-            states = (state[0].numpy() for own in found for state in own)
-            new = dict(zip((key for own, _ in chunk for key in own), states, strict=True))
+            found = model.infer([whole_rows(example.sequences) for _, example in chunk], model.states)
+            states = (state[0].numpy() for group in found for state in group)
+            new = dict(zip((key for group, _ in chunk for key in group), states, strict=True))
             world.once(partial(write_states, folder, new))
             known |= new
             advance(len(chunk))
-    return [np.stack([known[key] for key in own]) for own in keys]
+    return [np.stack([known[key] for key in group]) for group in keys]
 
 
 def read_states(folder: Path, keys: list[int]) -> dict[int, np.ndarray]:
@@ -48,8 +52,8 @@ def read_states(folder: Path, keys: list[int]) -> dict[int, np.ndarray]:
     wanted = set(keys)
     for path in sorted(folder.glob("*.npz")):
         with np.load(path) as saved:
-            if wanted.intersection(own := saved["keys"].tolist()):
-                known |= zip(own, saved["states"], strict=True)
+            if wanted.intersection(saved_keys := saved["keys"].tolist()):
+                known |= zip(saved_keys, saved["states"], strict=True)
     return known
 
 

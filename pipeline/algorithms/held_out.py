@@ -1,0 +1,77 @@
+"""What a stage reports of its held-out prompts: how it ranks their responses, and what it writes for them."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from statistics import fmean
+
+import torch
+
+from pipeline.algorithms.losses import VoteLoss, bradley_terry, preference_terms
+from pipeline.console import excerpt
+from pipeline.data.group import agreement
+from pipeline.engine.model import Model
+from pipeline.evaluation.statistics import proportion
+from pipeline.hashing import number
+from pipeline.sampling.kl import sampled_logprobs, token_logprobs
+from pipeline.sampling.sampler import Request, Sample
+from pipeline.settings.training import Previewing
+from pipeline.tokenization.examples import Example
+from pipeline.tokenization.renderer import Chat
+from pipeline.tokenization.rows import Tokens, response_rows
+from pipeline.training.algorithm import Findings
+from pipeline.training.job import Job
+
+NOTHING_HELD_OUT = "No held-out prompt was measured, so there is no figure for new ones. Add data, or --eval-data."
+
+
+def held_out_accuracy(
+    rewards: Sequence[float], examples: Sequence[Example], loss: VoteLoss = bradley_terry
+) -> Findings:
+    if not examples:
+        return Findings({}, [NOTHING_HELD_OUT])
+    terms = preference_terms(torch.tensor(rewards), examples, loss)
+    results = {"loss": float(terms["loss"].mean())}
+    if not len(terms["accuracy"]):
+        return Findings(results, ["Every held-out comparison is a tie, so there is no accuracy."])
+    accuracy = proportion(terms["accuracy"].tolist())
+    lengths = [agreement(example.characters, example.comparisons) for example in examples]
+    longer = fmean(hit for hit in lengths if hit is not None)
+    line = f'Accuracy on {accuracy.count} held-out prompts: {accuracy}. "The longer reply wins" gets {longer:.1%}.'
+    interval = {"accuracy_low": accuracy.low, "accuracy_high": accuracy.high}
+    return Findings(results | {"accuracy": accuracy.value, "longer_wins": longer} | interval, [line])
+
+
+def describe(chat: Chat, prompts: Sequence[Tokens], samples: Sequence[Sample], kl: Sequence[float] = ()) -> Findings:
+    responses = [chat.response(prompt, sample.tokens) for prompt, sample in zip(prompts, samples, strict=True)]
+    results = {
+        "length": fmean(len(sample.tokens) for sample in samples),
+        "stop_rate": fmean(response.finished for response in responses),
+    }
+    line = f"{len(samples)} sampled answers: {results['length']:.0f} tokens on average, {results['stop_rate']:.0%} stop"
+    if kl:
+        results["kl"] = fmean(kl)
+        line += f", KL {results['kl']:.2f} nats from the reference"
+    rows = [
+        {"prompt": chat.decode(prompt), "response": response.text, "finished": response.finished}
+        for prompt, response in zip(prompts, responses, strict=True)
+    ]
+    return Findings(results, [f"{line}. The first:", f"  {excerpt(responses[0].text)}"], rows)
+
+
+def preview(job: Job, settings: Previewing, policy: Model, reference: Model | None = None) -> Findings:
+    """A look at what the model writes, since a loss can improve while the text decays."""
+    prompts = [example.prompt for example in job.held_out[: settings.samples]]
+    if not prompts:
+        return Findings({}, [])
+    sampler, decoding = job.sampler(policy), job.decoding(settings)
+    if job.source.context:
+        room = job.source.context - max(map(len, prompts))
+        decoding = replace(decoding, max_new_tokens=min(decoding.max_new_tokens, room))
+    groups = sampler.sample([Request(prompt, [number(job.settings.seed, prompt)]) for prompt in prompts], decoding)
+    samples, kl = [sample for (sample,) in groups], []
+    if reference and decoding.temperature:
+        rows = [response_rows(prompt, [sample.tokens]) for prompt, sample in zip(prompts, samples, strict=True)]
+        before = token_logprobs(reference, rows, decoding.temperature)
+        after = sampled_logprobs(policy, sampler, rows, groups, decoding.temperature)
+        kl = [float((new - old).sum()) for (new,), (old,) in zip(after, before, strict=True)]
+    return describe(job.chat, prompts, samples, kl)

@@ -1,0 +1,231 @@
+"""Before any work, a model's fast paths are compared with the stock model, on its own device and in its precision.
+
+The stock side is transformers' and PEFT's code on padded rows, with none of our patches or kernels in the model.
+"""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from pipeline.distributed.sharding import local
+from pipeline.engine import gradient_flow, memory
+from pipeline.engine.backbone import replaced
+from pipeline.engine.decoding import SharedDecoder
+from pipeline.engine.head import picked
+from pipeline.engine.model import Model
+from pipeline.engine.paths import STOCK, FastPath, Paths, usable
+from pipeline.errors import UserError, first_line
+from pipeline.tensors import to_device
+from pipeline.tokenization.rows import TokenRow
+
+TEMPERATURE = 0.7  # not 1, so that a path which ignores it shows
+DECODED = 3  # tokens at the end of each row
+# Rows as long as a real sliding window would take minutes, so both sides' windows are narrowed to fit in short ones.
+WINDOW, WINDOW_SETTINGS = 6, ("sliding_window", "attention_chunk_size")
+
+
+class Errors(NamedTuple):
+    values: float  # as a share of the stock values' spread
+    gradients: float  # in the worst tensor, as a share of its norm
+
+    def within(self, limits: "Errors") -> bool:
+        return self.values <= limits.values and self.gradients <= limits.gradients
+
+    def __str__(self) -> str:
+        return f"values by {self.values:.1e}" + (f" and gradients by {self.gradients:.1e}" if self.gradients else "")
+
+
+FP32_TOLERANCE, HALF_TOLERANCE = Errors(1e-3, 5e-3), Errors(0.02, 0.1)
+# Some models magnify rounding, as when a router changes its mind. They are allowed this multiple of what one rounding
+# of the embeddings does to the stock model, up to a limit beyond which a fault could hide.
+NOISE_MULTIPLE, MOST_TOLERANCE = 3, Errors(0.2, 0.7)
+
+
+class Untrainable(UserError):
+    """The stock model itself is wrong here, so there is no path to fall back on."""
+
+
+class Overflow(Untrainable):
+    """It gives numbers that are not finite."""
+
+
+@dataclass(frozen=True)
+class Outcome:
+    values: Tensor  # [wanted positions]: log-probabilities, or scores
+    gradients: list[Tensor] = field(default_factory=list)  # this process's part of each trained weight's
+    decoded: Tensor | None = None  # [rows * DECODED]: the last log-probabilities again, a token at a time
+
+
+@dataclass(frozen=True)
+class Verdict:
+    errors: Errors | None  # None if it did not run
+    failure: str = ""
+
+
+def probe_rows(model: Model) -> list[TokenRow]:
+    """Two responses to one prompt, and another prompt that starts alike. They hold tokens that have trained rows."""
+    config = model.backbone.config
+    drawn = torch.randint(config.vocab_size // 2, (48,), generator=torch.Generator().manual_seed(0)).tolist()
+    if isinstance(start := getattr(config, "bos_token_id", None), int) and 0 <= start < config.vocab_size:
+        drawn[0] = start  # its activations are the largest, and so the first to overflow
+    for place, token in zip((5, 14, 21, 27), model.adapter.tokens if model.adapter else (), strict=False):
+        drawn[place] = token
+    sequences = drawn[:22], drawn[:12] + drawn[22:32], drawn[:2] + drawn[32:]
+    return [model.backbone.probe_row(tokens) for tokens in sequences]
+
+
+@contextmanager
+def revealing(model: Model, trained: bool) -> Iterator[None]:
+    """Makes faults visible on short rows: windows are narrow, and weights that start at zero hide no gradient."""
+    backbone = model.backbone
+    added = model.parameters().values() if model.adapter else [model.score] if model.score is not None else []
+    zeros = [weight for weight in added if trained and not weight.any()]
+    with ExitStack() as changes:
+        changes.enter_context(replaced(backbone.plan, "checkpointing", True))
+        for owner in (backbone.config, *backbone.model.modules()):
+            for name in WINDOW_SETTINGS:
+                if isinstance(size := vars(owner).get(name), int) and size > WINDOW:
+                    changes.enter_context(replaced(owner, name, WINDOW))
+        generator = torch.Generator().manual_seed(0)
+        for weight in zeros:
+            changes.callback(weight.data.zero_)
+            weight.data.copy_(0.002 * torch.randn(weight.shape, generator=generator))
+        yield
+
+
+class SelfCheck:
+    """Every process runs it together, and all reach the same verdicts."""
+
+    def __init__(self, model: Model, trained: bool) -> None:
+        self.model, self.backbone, self.trained = model, model.backbone, trained
+        self.rows = probe_rows(model)
+        self.base_tolerance = FP32_TOLERANCE if self.backbone.placement.precision == "fp32" else HALF_TOLERANCE
+
+    def values(self) -> Tensor:
+        if self.model.score is None and self.backbone.adapters.head_name:
+            return self.model.logprobs(self.rows, TEMPERATURE)
+        if self.model.score is None:
+            return self.model.states(self.rows).flatten()
+        return self.model.scores(self.rows)
+
+    @torch.no_grad()
+    def decoded(self) -> Tensor:
+        with self.backbone.running(self.model.adapter):
+            decoder = SharedDecoder(self.backbone, [row.tokens[:-DECODED] for row in self.rows], DECODED)
+            logprobs = []
+            for place in range(-DECODED, 0):
+                tokens = to_device([row.tokens[place] for row in self.rows], self.backbone.device)
+                logprobs.append(picked(decoder.logits(), tokens, TEMPERATURE))
+                if place < -1:
+                    decoder.read(tokens)
+        return torch.stack(logprobs, 1).flatten()
+
+    def outcome(self, paths: Paths) -> Outcome:
+        weights = list(self.model.parameters().values()) if self.trained else []
+        with self.backbone.using(paths), revealing(self.model, self.trained), torch.set_grad_enabled(self.trained):
+            try:
+                values = self.values()
+                if values.requires_grad:  # unequal factors, so that a gradient sent to the wrong token shows
+                    (values @ torch.linspace(0.5, 1.5, len(values), device=values.device)).backward()
+                gradients = [torch.zeros_like(local(w)) if w.grad is None else local(w.grad) for w in weights]
+            finally:
+                for weight in weights:
+                    weight.grad = None
+            decodes = FastPath.DECODING in paths and self.model.score is None
+            return Outcome(values.detach(), gradients, self.decoded() if decodes else None)
+
+    @cached_property
+    def stock(self) -> Outcome:
+        """Raises if even the stock model would give wrong results."""
+        backbone, name = self.backbone, self.backbone.source.base.name
+        with ExitStack() as stack:
+            watching = gradient_flow.gated_inputs(backbone.model, backbone.device)
+            gates = stack.enter_context(watching) if self.trained else {}
+            outcome = self.outcome(STOCK)
+            finite = all(bool(tensor.isfinite().all()) for tensor in (outcome.values, *outcome.gradients))
+            if backbone.world.any(not finite):
+                remedy = "Pass --precision fp32, or bf16 where the GPU has it"
+                if backbone.placement.precision != "fp16":
+                    remedy = "Its weights may be damaged"
+                raise Overflow(f"{name} gives numbers that are not finite on {backbone.placement}. {remedy}.")
+            if dropped := self.dropping(gates, outcome):
+                raise Untrainable(
+                    f"Training would be wrong: on {backbone.placement}, no gradient passes through {dropped} of "
+                    f"{name}. If its weights are quantised or its code is its own, use the plain 16-bit original."
+                )
+        return outcome
+
+    def dropping(self, gates: dict[str, Tensor], outcome: Outcome) -> str | None:
+        """The last layer that affects the result and passes no gradient on, if there is one."""
+        suspects = self.backbone.world.gather(gradient_flow.without_gradient(gates))[0]
+        if not suspects:
+            return None
+        for name in suspects:
+            gates[name].data.fill_(1)
+        with self.backbone.using(STOCK), revealing(self.model, self.trained), torch.no_grad():
+            errors = self.errors(Outcome(self.values()), Outcome(outcome.values))
+        return None if errors.within(self.base_tolerance) else suspects[-1].removesuffix(".base_layer")
+
+    def errors(self, found: Outcome, expected: Outcome) -> Errors:
+        centre = expected.values.mean() if self.model.score is None else 0
+        spread = (expected.values - centre).square().mean().sqrt().clamp(min=1e-6)
+        differences = [found.values - expected.values]
+        if found.decoded is not None:
+            rows = expected.values.split([len(row.at) for row in self.rows])
+            differences.append(found.decoded - torch.cat([row[-DECODED:] for row in rows]))
+        worst = [torch.stack([part.square().mean().sqrt() for part in differences]).max() / spread, spread * 0]
+        if expected.gradients:
+            pairs = zip(found.gradients, expected.gradients, strict=True)
+            squares = torch.stack([torch.stack([(a - b).square().sum(), b.square().sum()]) for a, b in pairs])
+            gaps, norms = (self.backbone.world.sum(squares) if self.backbone.sharding else squares).sqrt().T
+            worst[1] = (gaps / (norms + 0.1 * norms.median()).clamp(min=1e-12)).max()  # some are zero but for rounding
+        everywhere = self.backbone.world.gather(torch.stack(worst).nan_to_num(torch.inf, torch.inf).tolist())
+        return Errors(*map(max, zip(*everywhere, strict=True)))
+
+    @cached_property
+    def tolerance(self) -> Errors:
+        generator = torch.Generator().manual_seed(0)
+
+        def round_otherwise(_: Any, __: Any, embedded: Tensor) -> Tensor:
+            noise = torch.randn(embedded.shape, generator=generator) * torch.finfo(self.backbone.placement.dtype).eps
+            return (embedded * (1 + noise.to(embedded.device))).to(embedded.dtype)
+
+        expected = self.stock
+        with self.backbone.model.get_input_embeddings().register_forward_hook(round_otherwise):
+            noise = self.errors(self.outcome(STOCK), expected)
+        limits = zip(self.base_tolerance, noise, MOST_TOLERANCE, strict=True)
+        return Errors(*(min(max(least, NOISE_MULTIPLE * found), most) for least, found, most in limits))
+
+    def verdict(self, paths: Paths) -> Verdict:
+        expected, found, failure = self.stock, None, ""
+        try:
+            found = self.outcome(paths)
+        except Exception as error:  # an old card, a missing compiler or an unusual model: each fails in its own way
+            if memory.is_exhausted(error):
+                raise
+            if self.backbone.sharding:
+                self.backbone.sharding.abandon_pass()
+            failure = first_line(error)
+        if failure := max(self.backbone.world.gather(failure)):
+            return Verdict(None, f"does not run ({failure})")
+        assert found
+        errors = self.errors(found, expected)
+        del found  # with every weight trained, its gradients are as large as the model
+        if errors.within(self.base_tolerance) or errors.within(self.tolerance):
+            return Verdict(errors)
+        return Verdict(errors, f"differs from the stock model, in {errors}")
+
+    def one_by_one(self, candidates: Paths) -> dict[FastPath, Verdict]:
+        """Each path's verdict, together with those before it that passed."""
+        accepted, verdicts = STOCK, {}
+        for path in FastPath:
+            if path in candidates and path in usable(accepted | {path}):
+                verdicts[path] = self.verdict(accepted | {path})
+                if not verdicts[path].failure:
+                    accepted |= {path}
+        return verdicts

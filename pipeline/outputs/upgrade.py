@@ -1,0 +1,69 @@
+"""A manifest or a run's record of an earlier format, brought to today's as it is read. The file stays as it is.
+
+The tables are facts about old releases, and never change.
+"""
+
+from typing import Any
+
+Record = dict[str, Any]
+
+# The defaults of releases 0.1.0 and 0.2.0. Their records do not say which settings were left at these.
+RENDERING = {"max_length": None, "keep_latest_turns": False, "precision": "auto", "quantize": "auto", "seed": 0}
+TRAINING = RENDERING | {"held_out": 0.05, "eval_limit": 256, "full": False, "lora_rank": None, "lora_alpha": None}
+TRAINING |= {"epochs": 1, "max_steps": None, "batch_size": 16, "schedule": "linear", "warmup": 0.05}
+TRAINING |= {"optimizer": "adamw", "weight_decay": 0, "max_grad_norm": 1}
+PREVIEWING = {"max_new_tokens": 128, "temperature": 1, "samples": 8}
+PPO: Record = {
+    "max_new_tokens": 256,
+    "temperature": 1,
+    "responses": 4,
+    "ppo_epochs": 2,
+    "minibatches": 2,
+    "eval_limit": 32,
+}
+PPO |= {"kl_coefficient": 0.05, "kl_target": None, "final_kl": None, "max_kl": 50, "stop_penalty": 1, "clip": 0.2}
+PPO |= {"value_clip": 0.2, "gamma": 1, "gae_lambda": 0.95, "critic_learning_rate": None}
+EVAL = RENDERING | {"max_new_tokens": 256, "temperature": 1, "top_p": 1, "max_prompts": 500, "tasks": []}
+EVAL |= {"task_limit": None, "fewshot": None, "system_prompt": None}
+DEFAULTS: dict[str, Record] = {
+    "sft": TRAINING | PREVIEWING,
+    "reward": TRAINING,
+    "dpo": TRAINING | PREVIEWING | {"beta": 0.1, "sft_weight": 0},
+    "ppo": TRAINING | PPO,
+    "eval": EVAL,
+    "export": {"dtype": "fp32"},
+}
+RATES = {"sft": (5e-4, 2e-5), "reward": (3e-4, 1e-5), "dpo": (1e-4, 1e-6), "ppo": (3e-4, 2e-6)}  # LoRA, and --full
+
+# Settings that format 1 leaves out, with the values that such a run behaved by.
+ADAPTER = {"lora_targets": [], "dora": False}
+UNRECORDED: dict[str, Record] = {
+    "sft": ADAPTER,
+    "reward": ADAPTER | {"probe": False},
+    "dpo": ADAPTER | {"loss": "dpo", "label_smoothing": 0, "margin": 0.5},
+    "ppo": ADAPTER | {"advantages": "gae", "reward_weights": [], "ptx_data": [], "ptx_weight": 0.5},
+}
+
+
+def from_format_1(record: Record) -> Record:
+    stage, unrecorded = record["stage"], UNRECORDED.get(record["stage"], {})
+    identity = unrecorded | record["identity"]
+    defaults = DEFAULTS.get(stage, {}) | unrecorded
+    if stage in RATES:
+        defaults["learning_rate"] = RATES[stage][identity["full"]]
+    if identity.get("loss") == "simpo":
+        defaults["beta"] = 2
+    untouched = [name for name, value in defaults.items() if name in identity and identity[name] == value]
+    upgraded = record | {"format": 2, "identity": identity, "defaults": untouched}
+    if "lineage" in record:
+        upgraded["lineage"] = [with_rewards(step) for step in record["lineage"]]
+    if isinstance(reward := record.get("settings", {}).get("reward"), str):
+        upgraded["settings"] = record["settings"] | {"reward": [reward]}
+    return upgraded
+
+
+def with_rewards(step: Record) -> Record:
+    """Release 0.1.0 had one reward in a stage, and no list of them."""
+    if "reward" not in step or "rewards" in step:
+        return step
+    return step | {"rewards": [{"reward": step["reward"], "reward_hash": step["reward_hash"], "weight": 1.0}]}

@@ -1,0 +1,75 @@
+"""A model that learns. An update depends on neither the token budget nor the number of processes."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from pipeline.distributed.sharding import local
+from pipeline.engine.model import Model
+from pipeline.tokenization.rows import Tokens
+from pipeline.training.optimizer import Optimizer
+
+# Named values, [units] each. An update reports each one's mean over all its units, and minimises that of "loss".
+Terms = dict[str, Tensor]
+Weights = dict[str, Tensor]
+
+
+class Objective(NamedTuple):
+    items: Sequence[Any]  # all of the update's, on every process
+    sequences: Callable[[Any], Sequence[Tokens]]  # an item's tokens, which decide its process and its pass
+    terms: Callable[[list[Any]], Terms]  # makes one pass of the model over some of the items
+    minimised: str = "loss"  # another term joins the summed loss, and adds nothing to its count of units
+
+
+class TrainableModel(Model):
+    def __init__(self, model: Model, optimizer: Optimizer) -> None:
+        super().__init__(**vars(model))
+        self.optimizer = optimizer
+
+    def update(self, *objectives: Objective) -> dict[str, float]:
+        world, shares = self.backbone.world, []
+        for objective in objectives:
+            assigned = world.share(self.costs(objective.items, objective.sequences))
+            shares.append(objective._replace(items=[objective.items[index] for index in assigned]))
+        while True:
+            tallies = world.together(lambda: self.retrying(lambda: self.backward(shares)))
+            sums: dict[str, float] = defaultdict(float)
+            counts: dict[str, int] = defaultdict(int)
+            for name, total, count in (entry for tally in tallies for entry in tally):
+                sums[name] += total
+                counts[name] += count
+            means = {name: total / counts[name] for name, total in sums.items() if counts[name]}
+            norm = self.optimizer.step(counts["loss"], math.isfinite(means["loss"]))
+            if norm is not None:
+                return means | {"grad_norm": norm}
+
+    def backward(self, objectives: Sequence[Objective]) -> list[tuple[str, float, int]]:
+        """Accumulates the gradient of the summed loss. Returns each term's name, sum and count."""
+        self.optimizer.zero_grad()
+        seen = defaultdict(list)
+        for items, sequences, terms, minimised in objectives:
+            for batch in self.passes(items, sequences):
+                values = terms(batch)
+                self.optimizer.scaler.scale(values[minimised].sum()).backward()
+                for name, value in values.items():
+                    seen[name].append(value.detach())
+        joined = {name: torch.cat(parts).cpu().double() for name, parts in seen.items()}
+        return [(name, float(values.sum()), len(values)) for name, values in joined.items()]
+
+    def skip_update(self, cause: str, remedy: str) -> None:
+        """Several in a row stop the run."""
+        self.optimizer.drop(cause, remedy)
+
+    def snapshot(self) -> Weights:
+        """A copy of this process's part of the trained weights. An adapter's stays on the device."""
+        device = self.backbone.device if self.adapter else "cpu"
+        return {name: weight.detach().to(device, copy=True) for name, weight in self.parameters().items()}
+
+    @torch.no_grad()
+    def restore(self, weights: Weights) -> None:
+        for name, weight in self.parameters().items():
+            local(weight).copy_(local(weights[name]))

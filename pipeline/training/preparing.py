@@ -1,0 +1,69 @@
+"""What a training stage checks and reads before it loads any weights. A recipe does the same before it starts."""
+
+import numpy as np
+
+from pipeline.console import say
+from pipeline.engine import structure
+from pipeline.engine.adapter_files import read_adapter
+from pipeline.engine.source import ModelSource
+from pipeline.engine.weights import empty_model
+from pipeline.errors import UserError
+from pipeline.settings.parts import Responding, new_tokens
+from pipeline.settings.training import TrainingSettings
+from pipeline.tokenization.corpus import Corpus
+from pipeline.tokenization.renderer import Chat
+from pipeline.training.algorithm import Needs
+from pipeline.training.inputs import Data
+from pipeline.training.metrics import require_trackers
+
+KEYS = 2**63
+TEXT_PIECE = 512  # tokens
+
+
+def target_layers(source: ModelSource, targets: list[str]) -> list[str]:
+    return structure.targeted(list(structure.linear_layers(empty_model(source))), targets)
+
+
+def check_model(settings: TrainingSettings, source: ModelSource) -> None:
+    require_trackers(settings.trackers)
+    if settings.stage != "reward":
+        source.require_generator()
+    layers = target_layers(source, settings.lora_targets) if settings.lora_targets else None
+    if not source.has_adapter:
+        return
+    config, continues = source.adapter_config, f"This stage continues the adapter in {source.name}"
+    for name, stored in (("lora_rank", config.get("r")), ("lora_alpha", config.get("lora_alpha"))):
+        if getattr(settings, name) not in (None, stored):
+            raise UserError(f"{continues}, whose {name} is {stored}. Drop {name}.")
+    if settings.dora and not config.get("use_dora"):
+        raise UserError(f"{continues}, which is not DoRA. Drop dora, or start from an export of it.")
+    if layers and set(layers) != set(read_adapter(source)[0].layers):
+        raise UserError(f"{continues}, which has other targets. Drop lora_targets, or start from an export of it.")
+
+
+def split(
+    settings: TrainingSettings, needs: Needs, chat: Chat, limit: int, data: Data, eval_data: Data, seen: np.ndarray
+) -> tuple[Corpus, Corpus]:
+    """Training and held-out examples. A prompt that an earlier stage has `seen` is never counted as held out."""
+    if isinstance(settings, Responding):
+        reserved = new_tokens(settings, limit)  # this also refuses a limit that leaves no room for a prompt
+        limit -= reserved if needs.responses else 0
+    corpus = data.corpus(settings.stage, chat, limit, settings)
+    if eval_data.sources:
+        held_out = eval_data.corpus(settings.stage, chat, limit, settings)
+        held_out = held_out.select(~np.isin(held_out.keys, seen))
+    else:
+        held_out = corpus.select((corpus.keys < int(settings.held_out * KEYS)) & ~np.isin(corpus.keys, seen))
+    train = corpus.select(~np.isin(corpus.keys, held_out.keys))
+    if not len(train):
+        remedy = "Give --eval-data other prompts than --data" if eval_data.sources else "Add data, or pass --held-out 0"
+        raise UserError(f"Every prompt is held out, so there is nothing to train on. {remedy}.")
+    return train, held_out
+
+
+def text_corpus(name: str, data: Data, chat: Chat, limit: int, settings: TrainingSettings, held_out: Corpus) -> Corpus:
+    text = data.corpus("text", chat, min(limit, TEXT_PIECE), settings)
+    if not (unseen := text.select(~np.isin(text.keys, held_out.keys))):
+        raise UserError(f"--{name.replace('_', '-')} holds only held-out prompts. Give it other text.")
+    say(f"Mixing in {len(unseen):,} pieces of text. {text.stats.summary()}")
+    return unseen

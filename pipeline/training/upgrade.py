@@ -1,0 +1,71 @@
+"""Checkpoints of format 1, each one file written by torch.save, are rewritten as today's folders."""
+
+import errno
+import zipfile
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pipeline.console import say
+from pipeline.errors import UserError
+from pipeline.training import checkpoints
+
+
+def is_whole(path: Path) -> bool:
+    """torch.load does not check the checksums that torch.save writes."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            return archive.testzip() is None
+    except OSError as error:
+        if error.errno not in (None, errno.EINVAL):  # a file that cannot be read just now may well be whole
+            raise
+        return False
+    except Exception:  # a changed bit can name any compression or encryption, each with errors of its own
+        return False
+
+
+def converted(old: dict[str, Any]) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    tensors: dict[str, Tensor] = {}
+    optimizers = []
+    for place, learner in enumerate(old["learners"]):
+        tensors |= {f"{place}/weights/{name}": weight for name, weight in learner["weights"].items()}
+        for name, moments in learner["moments"].items():
+            for key, value in moments.items():  # bitsandbytes nests its 8-bit state
+                inner = value if isinstance(value, dict) else {} if key == "step" else {key: value}
+                tensors |= {f"{place}/moments/{name}/{part}": tensor for part, tensor in inner.items()}
+        scale, updates, dropped = learner["counts"]
+        scaler = {"scale": scale, "growth_factor": 2.0, "backoff_factor": 0.5, "growth_interval": 200}
+        scaler["_growth_tracker"] = updates % 200
+        fp16 = old["conditions"]["precision"] == "fp16"
+        optimizers.append({"updates": updates, "dropped": dropped, "scaler": scaler if fp16 else {}})
+    state = dict(old["method"])
+    if "good" in state:  # PPO's
+        tensors |= {f"algorithm/good/{name}": weight for name, weight in state.pop("good").items()}
+        del state["start"]  # these are the starting model's weights, which a resumed run loads anyway
+        if len(old["learners"]) > 1:
+            width = old["learners"][1]["weights"]["score.weight"].shape[1]
+            unset = torch.stack([torch.zeros(width), torch.ones(width)])
+            tensors["algorithm/features"] = state.pop("features", unset)
+        state["scores"] = dict(zip(("count", "mean", "squared_error"), state.pop("moments"), strict=True))
+        before = [name for name in state if name.endswith("_before")]
+        state["rewards_before"] = {name.removesuffix("_before"): state.pop(name) for name in before}
+    return tensors, {"optimizers": optimizers, "state": state, "conditions": old["conditions"]}
+
+
+def upgrade_checkpoints(folder: Path) -> None:
+    """Only the newest whole one is kept, and the old files go once it is safely written."""
+    files = sorted(folder.glob("step-*.pt"), reverse=True)
+    if files and not checkpoints.saved(folder):
+        if not (path := next(filter(is_whole, files), None)):
+            raise UserError(f"Every checkpoint in {folder} is damaged. Remove that folder to start again.")
+        for damaged in files[: files.index(path)]:
+            say(f"{damaged} is damaged, so the one before it is used.")
+        try:
+            old = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+        except Exception as error:  # pickle and torch raise many kinds
+            raise UserError(f"{path} is not a checkpoint of plain values, and was not run. Remove it.") from error
+        checkpoints.write(folder, old["step"], *converted(old), world=None)
+    for path in files:
+        path.unlink()

@@ -1,0 +1,101 @@
+"""Device placement and waiting, on fake tensors. They refuse to mix with the CPU's, and have no values to read."""
+
+from dataclasses import replace
+from unittest import mock
+
+import pytest
+import torch
+from torch._subclasses.fake_tensor import FakeTensorMode
+
+from pipeline.algorithms.critic import Critic
+from pipeline.algorithms.dpo import Dpo
+from pipeline.algorithms.losses import PREFERENCE_LOSSES
+from pipeline.algorithms.ppo import Ppo
+from pipeline.algorithms.reward import RewardModelling
+from pipeline.algorithms.rollouts import Experience
+from pipeline.algorithms.sft import Sft
+from pipeline.data.group import Comparison
+from pipeline.engine.decoding import SharedDecoder
+from pipeline.engine.paths import FastPath
+from pipeline.sampling.sampler import Decoding
+from pipeline.sampling.tokens import TokenSampler
+from pipeline.settings.training import DpoSettings, PpoSettings
+from pipeline.tokenization.examples import Example
+from pipeline.tokenization.rows import response_rows
+from tests import tiny
+from tests.engine.families import SHARED, trainable
+
+# A build of torch without CUDA cannot index fake CUDA tensors, so there they are on the meta device, in fp32.
+CUDA, PRECISION = (
+    (torch.device("cuda", 0), "bf16") if torch.backends.cuda.is_built() else (torch.device("meta"), "fp32")
+)
+NAMES = {"model": "m", "data": "d", "out": "o"}
+PROMPT, RESPONSES = list(range(5, 20)), [[30, 31, 32], [40, 41]]
+GROUP = Example(PROMPT, RESPONSES, [Comparison(0, 1, 1)], [True] * 3, sound=[True, True])
+
+
+def as_with_a_card(*arguments):
+    """Without one, autocast turns itself off."""
+    with mock.patch.multiple(torch.cuda, is_available=lambda: True, is_bf16_supported=lambda **_: True):
+        return torch.amp.autocast(*arguments)
+
+
+@pytest.fixture(params=["llama", "gemma2"])
+def model(request, tmp_path, monkeypatch):
+    """With trained token rows, a sliding window, and a critic's head."""
+    monkeypatch.setattr("pipeline.engine.new_adapters.untrained_tokens", lambda _, markers: markers)
+    model = trainable(tiny.save_model(tmp_path, request.param, **SHARED[request.param]), precision=PRECISION)
+    backbone = model.backbone
+    backbone.use(backbone.paths - {FastPath.CPU_LAYERS, FastPath.CPU_HEAD})
+    monkeypatch.setattr(torch.Tensor, "pin_memory", lambda tensor: tensor)
+    monkeypatch.setattr(torch, "autocast", as_with_a_card)
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        for module in backbone.model.modules():
+            for table in (module._parameters, module._buffers):
+                for name, tensor in table.items():
+                    if tensor is not None:
+                        fake = torch.empty(tensor.shape, dtype=tensor.dtype, device=CUDA)
+                        table[name] = fake.requires_grad_(tensor.requires_grad)
+        backbone.device, backbone.placement = CUDA, replace(backbone.placement, device=CUDA)
+        model.score, model.features = torch.empty(1, 32, device=CUDA), torch.empty(2, 32, device=CUDA)
+        yield model
+
+
+def built(kind, **attributes):
+    algorithm = object.__new__(kind)
+    vars(algorithm).update(attributes)
+    return algorithm
+
+
+def test_the_fakes_catch_a_stray_tensor_and_a_read(model):
+    with pytest.raises(RuntimeError, match="device"):
+        model.score + torch.ones(32)
+    with pytest.raises(RuntimeError):
+        model.score.sum().item()
+
+
+def test_each_algorithms_pass_stays_on_the_card_and_reads_nothing_back(model):
+    variant, tokens = PREFERENCE_LOSSES["simpo"], torch.zeros(5)
+    dpo = built(Dpo, policy=model, settings=DpoSettings(**NAMES), variant=variant, loss=torch.nn.functional.softplus)
+    experience = Experience(response_rows(PROMPT, RESPONSES), tokens, tokens, tokens, tokens)
+    for terms in (
+        built(Sft, policy=model).terms([GROUP]),
+        built(RewardModelling, model=model).terms([GROUP]),
+        dpo.terms(0.5, [(GROUP, [-1.0, -2.0])]),
+        built(Ppo, policy=model, settings=PpoSettings(**NAMES, reward="r")).policy_terms([experience]),
+        built(Critic, model=model, clip=0.2).terms([experience]),
+    ):
+        assert {value.device for value in terms.values()} == {CUDA}
+        assert terms["loss"].requires_grad and terms["loss"].dtype == torch.float32
+
+
+@torch.no_grad()
+def test_a_decoding_step_reads_nothing_back_until_its_tokens_are_picked(model):
+    chooser = TokenSampler([0, 1], Decoding(4, [0], top_p=0.9), None)
+    with model.backbone.running(model.adapter):
+        decoder = SharedDecoder(model.backbone, [PROMPT, PROMPT[:4]], 4)
+        tokens, _ = chooser.pick(decoder.logits(), [0, 1])
+        decoder.read(tokens)
+        decoder.cache.keep([1])
+        decoder.read(tokens[1:])
+        assert decoder.logits().device == CUDA and len(decoder.logits()) == 1

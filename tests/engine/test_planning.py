@@ -1,0 +1,94 @@
+"""The memory plan, against what passes of real sizes keep. Those models are on the meta device, and hold no values."""
+
+from types import SimpleNamespace
+
+import pytest
+import torch
+import transformers
+
+from pipeline.engine import memory, planning
+from pipeline.engine.backbone import Backbone
+from pipeline.engine.memory import Footprint, MemoryUse
+from pipeline.engine.model import Model
+from pipeline.engine.new_adapters import new_adapter
+from pipeline.engine.paths import FastPath
+from pipeline.engine.placement import Placement
+from pipeline.settings.parts import Adapting
+from tests import tiny
+from tests.engine.families import trainable
+
+# The real widths, with four layers each.
+SIZES = {
+    "llama": {"hidden_size": 4096, "intermediate_size": 14336, "num_attention_heads": 32, "num_key_value_heads": 8},
+    "gemma2": {"hidden_size": 3584, "intermediate_size": 14336, "num_attention_heads": 16, "num_key_value_heads": 8},
+    "gpt_oss": {"num_local_experts": 32},
+    "qwen3_moe": {"head_dim": 128},
+}
+
+
+class OnMeta(Placement):
+    def computing(self):
+        return torch.autocast("cpu", enabled=False)  # the meta device has no autocast
+
+
+def without_values(family):
+    config = transformers.AutoConfig.for_model(family, num_hidden_layers=4, **SIZES[family])
+    attention = "eager" if family == "gemma2" else None
+    with torch.device("meta"):
+        stock = transformers.AutoModelForCausalLM.from_config(
+            config, dtype=torch.bfloat16, attn_implementation=attention
+        )
+    stock.eval().requires_grad_(False)
+    backbone = Backbone(stock, SimpleNamespace(context=None), None, OnMeta(torch.device("meta"), "bf16"))
+    adapter = backbone.attach(new_adapter(backbone.adapters.linear_layers, Adapting(), 0), "new", trained=True)
+    backbone.use(backbone.candidate_paths(sharing=True) - {FastPath.ADAPTER})
+    return Model(backbone, adapter)
+
+
+def really_kept(model, length):
+    """By walking the finished graph, which the plan does not do."""
+    storages, seen = {}, set()
+    weights = {weight.untyped_storage()._cdata for weight in model.backbone.model.parameters()}
+    nodes = [(output := model.states([planning.row_of(model.backbone, length)])).grad_fn]
+    while nodes:
+        if (node := nodes.pop()) is not None and node not in seen:
+            seen.add(node)
+            nodes += [earlier for earlier, _ in node.next_functions]
+            values = [getattr(node, name) for name in dir(node) if name.startswith("_saved_")]
+            for tensor in torch.utils._pytree.tree_leaves([values, getattr(node, "saved_tensors", ())]):
+                if torch.is_tensor(tensor):
+                    storages[tensor.untyped_storage()._cdata] = tensor.untyped_storage().nbytes()
+    assert output.requires_grad
+    return sum(size for address, size in storages.items() if address not in weights)
+
+
+@pytest.mark.filterwarnings("ignore:.*meta")
+@pytest.mark.parametrize("family", SIZES)
+def test_short_rows_predict_what_4096_tokens_keep(family, monkeypatch):
+    monkeypatch.setattr(planning, "cached_per_token", lambda _: 1)
+    model = without_values(family)
+    ratio = planning.measure(model).kept.bytes(4096, span=4096) / really_kept(model, 4096)
+    assert 0.98 < ratio < (1.5 if model.backbone.shared else 1.02)  # blocks of attention skip what is masked
+
+
+@pytest.mark.parametrize("changes", [{}, {"precision": "bf16"}, {"precision": "bf16", "full": True}], ids=str)
+def test_they_do_so_on_a_cpu_too(tmp_path, changes):
+    model = trainable(tiny.save_model(tmp_path, hidden_size=256, intermediate_size=896, head_dim=32), **changes)
+    use = model.backbone.memory_use
+    assert use.kept.bytes(400, span=400) / really_kept(model, 400) == pytest.approx(1, abs=0.1)
+    needed = 2 * 2 * 2 * 32 * (2 if changes else 4)  # layers, keys and values, heads, their size, bytes
+    assert needed <= use.cached < needed * (2.1 if "full" in changes else 1.03)  # fp32 weights give fp32 keys
+
+
+def test_the_plan_follows_the_free_memory():
+    """With an 8B Llama's figures."""
+    use = MemoryUse(Footprint(0, 7.3e6, 0), Footprint(0, 1e6, 0), 131_072)
+    plans = [memory.plan(use, "cuda", int(free * 1e9), 2048, 2048, None) for free in (4, 7, 63, 200)]
+    expected = [(1024, True), (4096, True), (4096, False), (16384, False)]
+    assert [(plan.token_budget, plan.checkpointing) for plan in plans] == expected
+    assert memory.plan(use, "cuda", int(63e9), 8192, 8192, None).checkpointing
+
+
+def test_long_rows_cost_more_where_attention_keeps_its_scores():
+    use = MemoryUse(Footprint(0, 7.3e6, 4000), Footprint(0, 1e6, 200), 1)
+    assert [memory.plan(use, "cuda", int(63e9), 256, span, False).token_budget for span in (256, 4096)] == [4096, 2048]

@@ -1,0 +1,202 @@
+"""Faults are planted, in our paths and in the stock model, and the self-check finds each before step 1."""
+
+import json
+
+import pytest
+import torch
+from transformers.models.llama import modeling_llama
+
+import pipeline
+from pipeline import UserError
+from pipeline.cli import main
+from pipeline.engine import cpu_tuning, decoding, head, token_rows, tree
+from pipeline.engine.paths import STOCK, FastPath
+from pipeline.engine.self_check import SelfCheck
+from tests import tiny
+from tests.engine.families import PLAIN, SHARED, pair, trainable
+from tests.engine.test_layouts import assert_equals_stock
+
+pytestmark = pytest.mark.falls_back
+PRECISIONS = pytest.mark.parametrize("precision", ["fp32", "bf16"])
+
+
+def lose_the_window(monkeypatch):
+    attend = tree.Tree.attend
+    monkeypatch.setattr(tree.Tree, "attend", lambda *given: attend(*given[:-1], given[-1]._replace(window=None)))
+
+
+def widen_the_window_by_one(monkeypatch):
+    attend = tree.Tree.attend
+
+    def wider(*given):
+        return attend(*given[:-1], given[-1]._replace(window=given[-1].window + 1))
+
+    monkeypatch.setattr(tree.Tree, "attend", wider)
+
+
+def leak_between_responses(monkeypatch):
+    build = tree.Tree.of
+
+    def leaky(*given):
+        built = build(*given)
+        built.ends[:] = len(built.ends)
+        return built
+
+    monkeypatch.setattr(tree.Tree, "of", leaky)
+
+
+def drop_the_keys_gradient(monkeypatch):
+    attend = tree.attention
+    monkeypatch.setattr(tree, "attention", lambda query, key, *more: attend(query, key.detach(), *more))
+
+
+def lose_the_window_in_decoding(monkeypatch):
+    bias = decoding.KeyValueCache.bias
+    monkeypatch.setattr(decoding.KeyValueCache, "bias", lambda cache, _, dtype: bias(cache, None, dtype))
+
+
+def misjudge_the_heads_scale(monkeypatch):
+    start = head.Head.__init__
+
+    def misjudged(self, *given):
+        start(self, *given)
+        self.scale = 1.5
+
+    monkeypatch.setattr(head.Head, "__init__", misjudged)
+
+
+FAULTS = {
+    lose_the_window: FastPath.SHARED,
+    widen_the_window_by_one: FastPath.SHARED,
+    leak_between_responses: FastPath.SHARED,
+    drop_the_keys_gradient: FastPath.SHARED,
+    lose_the_window_in_decoding: FastPath.DECODING,
+    misjudge_the_heads_scale: FastPath.HEAD,
+}
+
+
+@pytest.fixture(scope="module")
+def windowed(tmp_path_factory):
+    """Its window is far longer than the rows of the self-check."""
+    return tiny.save_model(tmp_path_factory.mktemp("windowed"), "mistral", sliding_window=400)
+
+
+@PRECISIONS
+@pytest.mark.parametrize("plant", FAULTS)
+def test_a_wrong_path_is_named_and_left_out_and_the_others_stay(windowed, monkeypatch, capsys, plant, precision):
+    plant(monkeypatch)
+    backbone = trainable(windowed, precision=precision).backbone
+    (said,) = [line for line in capsys.readouterr().err.splitlines() if "going without" in line]
+    assert f"without {FAULTS[plant]}, since that differs from the stock model" in said
+    assert FAULTS[plant] not in backbone.paths and {FastPath.RECOMPUTE, FastPath.ADAPTER} <= backbone.paths
+    assert backbone.config.sliding_window == 400
+
+
+def test_a_cpu_layer_with_a_wrong_gradient_is_left_out(base, monkeypatch):
+    monkeypatch.setattr(cpu_tuning.RmsNorm, "backward", staticmethod(lambda _, gradient: (gradient, None, None)))
+    paths = trainable(base).backbone.paths
+    assert FastPath.CPU_LAYERS not in paths and FastPath.SHARED in paths
+
+
+def test_token_rows_that_are_not_patched_in_are_noticed(base, monkeypatch):
+    monkeypatch.setattr("pipeline.engine.new_adapters.untrained_tokens", lambda _, markers: markers)
+    monkeypatch.setattr(token_rows, "patched_forward", lambda layer, inputs: layer.base_layer(inputs))
+    assert FastPath.ADAPTER not in trainable(base).backbone.paths
+
+
+def test_a_model_that_is_wrongly_thought_to_share_trains_as_the_stock_one(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(tree, "EXACT_MODELS", ("lfm2",))
+    model, stock = pair(tmp_path, "lfm2")
+    assert "Layout: plain, after the self-check" in capsys.readouterr().err
+    assert_equals_stock(model, stock)
+
+
+def test_a_stage_that_falls_back_ends_where_a_sound_one_does(stage, base, monkeypatch):
+    """Its reference is another copy of the model, and must go without the same path."""
+    how = {"full": True, "max_steps": 2, "learning_rate": 1e-4, "eval_limit": 0}
+    expected = stage("dpo", base, **how).metrics
+    drop_the_keys_gradient(monkeypatch)
+    for step, sound in zip(stage("dpo", base, **how).metrics, expected, strict=True):
+        assert (step["loss"], step["grad_norm"]) == pytest.approx((sound["loss"], sound["grad_norm"]), rel=1e-3)
+
+
+class Untraceable(torch.autograd.Function):
+    @staticmethod
+    def forward(context, inputs):
+        return inputs.clone()
+
+    @staticmethod
+    def backward(context, gradient):
+        return None
+
+
+def rotary_without_backward(monkeypatch):
+    rotate = modeling_llama.apply_rotary_pos_emb
+    monkeypatch.setattr(modeling_llama, "apply_rotary_pos_emb", torch.no_grad()(lambda *given: rotate(*given)))
+
+
+def norm_without_backward(monkeypatch):
+    monkeypatch.setattr(modeling_llama.LlamaRMSNorm, "forward", torch.no_grad()(modeling_llama.LlamaRMSNorm.forward))
+
+
+def frozen_layer_without_backward(monkeypatch):
+    """As a quantised kernel may be. The adapter beside it still carries some gradient back."""
+    forward = torch.nn.Linear.forward
+
+    def serving(layer, inputs):
+        return forward(layer, Untraceable.apply(inputs) if layer.weight.shape == (32, 64) else inputs)
+
+    monkeypatch.setattr(torch.nn.Linear, "forward", serving)
+
+
+@PRECISIONS
+@pytest.mark.parametrize(
+    ("plant", "layer"),
+    [(rotary_without_backward, "_proj"), (norm_without_backward, "norm"), (frozen_layer_without_backward, "down_proj")],
+)
+def test_a_stock_layer_that_drops_its_gradient_stops_the_run(
+    stage, base, tmp_path, monkeypatch, plant, layer, precision
+):
+    plant(monkeypatch)
+    with pytest.raises(UserError, match=f"no gradient passes through model[\\w.]*{layer} of"):
+        stage("sft", base, precision=precision, out=tmp_path / "out")
+    assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+@pytest.mark.parametrize("family", SHARED | PLAIN)
+def test_rounding_alone_rejects_no_path(tmp_path, family, precision):
+    backbone = pair(tmp_path, family, precision=precision)[0].backbone
+    assert backbone.paths == backbone.candidate_paths(sharing=True)
+
+
+def test_the_stock_side_holds_nothing_of_ours_and_the_check_leaves_no_trace(base):
+    model = trainable(base)
+    stock, before = model.backbone.model, {name: weight.clone() for name, weight in model.parameters().items()}
+    assert any("forward" in vars(module) for module in stock.modules())
+    with model.backbone.using(STOCK):
+        assert not any("forward" in vars(module) or module._forward_hooks for module in stock.modules())
+        assert stock.config._attn_implementation == "sdpa"
+    assert not SelfCheck(model, trained=True).verdict(model.backbone.paths).failure
+    assert all(weight.grad is None and torch.equal(weight, before[name]) for name, weight in model.parameters().items())
+    assert not any(weight.any() for name, weight in before.items() if "lora_B" in name)
+
+
+def test_doctor_reports_each_paths_error_speed_and_memory(sft, capsys):
+    assert main(["doctor", "--model", str(sft.path), "--device", "cpu", "--json"]) == 0
+    report = json.loads(capsys.readouterr().out)
+    rows = {row["path"]: row for row in report["paths"]}
+    assert report["ok"] and "torch" in report["facts"]["Libraries"]
+    assert list(rows) == ["stock model", *(path for path in FastPath if not path.startswith("fused"))]
+    assert all(row["gradient_error"] < 1e-4 and not row["failure"] for row in report["paths"][1:])
+    assert rows["shared prompts"]["peak_gb"] < rows["adapter shortcuts"]["peak_gb"]
+    assert rows["shared decoding"]["sampled_tokens_per_second"] > 0 < rows["stock model"]["training_tokens_per_second"]
+
+
+def test_doctor_fails_only_if_training_would_be_wrong(base, reward, monkeypatch, capsys):
+    leak_between_responses(monkeypatch)
+    assert "Not used: shared prompts" in str(report := pipeline.doctor(model=reward, device="cpu"))
+    assert report.status == 0
+    rotary_without_backward(monkeypatch)
+    assert main(["doctor", "--model", str(base), "--device", "cpu"]) == 1
+    assert "Training would be wrong" in capsys.readouterr().out
