@@ -10,7 +10,7 @@ from unittest.mock import patch
 from benchmarks.speed.compare import alone, measure, prepare_reward
 from benchmarks.speed.workloads import Json, Workload, real
 
-PARTS = ("layers", "head", "pages")
+PARTS = ("layers", "head", "blocks", "pages")
 
 
 def without(part: str, work: Workload, reward: Path) -> Json:
@@ -21,6 +21,8 @@ def without(part: str, work: Workload, reward: Path) -> Json:
     dropped, candidates = {"layers": FastPath.CPU_LAYERS, "head": FastPath.CPU_HEAD}.get(part), Backbone.candidate_paths
     with ExitStack() as patches:
         patches.enter_context(patch.object(Backbone, "candidate_paths", lambda *given: candidates(*given) - {dropped}))
+        if part == "blocks":
+            patches.enter_context(patch.object(cpu_tuning, "attention_block", lambda usual, _: usual))
         if part == "pages":
             patches.enter_context(patch.object(cpu_tuning, "keeping_pages", nullcontext))
         return measure(work, None, reward)

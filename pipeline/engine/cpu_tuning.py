@@ -23,6 +23,7 @@ from pipeline.engine.token_rows import unwrapped
 
 FEW_ROWS = range(2, 129)
 STREAMED = 1 << 21  # logits held at once
+DEEP = 256  # tokens before the average query
 KEEPING = ContextVar("keeping pages", default=False)
 
 
@@ -151,6 +152,11 @@ def head_replacement(model: Any) -> Iterator[tuple[nn.Module, Callable[..., Tens
     head = unwrapped(model.get_output_embeddings())[0]
     if type(head) is nn.Linear and head.bias is None:
         yield head, lambda inputs: product(inputs.flatten(0, -2), head.weight).unflatten(0, inputs.shape[:-1])
+
+
+def attention_block(usual: int, mean_depth: float) -> int:
+    """In long rows little of a block is masked, and fewer blocks mean fewer copies of the keys."""
+    return 3 * usual if mean_depth > DEEP else usual
 
 
 def can_stream(head: Head) -> bool:

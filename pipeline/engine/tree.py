@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 
-from pipeline.engine import kernels
+from pipeline.engine import cpu_tuning, kernels
 from pipeline.tensors import to_device
 from pipeline.tokenization.rows import Tokens, common_length
 
@@ -105,6 +105,8 @@ class Tree:
         """For blocks of queries: the keys that any of them can see, all in one index, and each block's bias."""
         keys, biases = [], []
         size = block_size(like.device)
+        if like.is_cpu:
+            size = cpu_tuning.attention_block(size, float(self.depths.mean()))
         for start in range(0, len(self.tokens), size):
             queries = np.arange(start, min(start + size, len(self.tokens)))[:, None]
             seen = np.flatnonzero(self.ends[: start + size] > start)

@@ -11,12 +11,14 @@ import zlib
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed.checkpoint as dcp
 from torch import Tensor
+from torch.distributed.tensor import DTensor
 
 from pipeline.console import say
 from pipeline.distributed.sharding import local
@@ -26,7 +28,8 @@ from pipeline.hashing import digest
 from pipeline.outputs.workspace import flush_names, write_json
 
 VALUES, DRAFT = "state.json", "partial"
-FILE_BYTES = 1 << 29  # a process holds a file in memory while it writes it
+# A process holds a file in memory, twice, while it writes it.
+FILES, SMALLEST_FILE, LARGEST_FILE = 32, 1 << 23, 1 << 29
 
 
 def checksum(path: Path) -> int:
@@ -58,11 +61,12 @@ def processes(world: World | None) -> Iterator[dict[str, Any]]:
 
 def file_numbers(tensors: Mapping[str, Tensor], shards: int) -> dict[str, int]:
     """By whole sizes, so that every process numbers them alike."""
-    numbers, size = {}, 0
-    for name, tensor in tensors.items():
-        numbers[name] = 1 + size // FILE_BYTES
-        size += tensor.numel() * tensor.element_size() // (1 if local(tensor) is tensor else shards)
-    return numbers
+    sizes = [
+        tensor.numel() * tensor.element_size() // (shards if isinstance(tensor, DTensor) else 1)
+        for tensor in tensors.values()
+    ]
+    file_size = min(max(sum(sizes) // FILES, SMALLEST_FILE), LARGEST_FILE)
+    return {name: 1 + start // file_size for name, start in zip(tensors, accumulate(sizes, initial=0), strict=False)}
 
 
 def unshared(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:

@@ -34,10 +34,10 @@ PROMPT, RESPONSES = list(range(5, 20)), [[30, 31, 32], [40, 41]]
 GROUP = Example(PROMPT, RESPONSES, [Comparison(0, 1, 1)], [True] * 3, sound=[True, True])
 
 
-def as_with_a_card(*arguments):
+def as_with_a_card(*arguments, **options):
     """Without one, autocast turns itself off."""
     with mock.patch.multiple(torch.cuda, is_available=lambda: True, is_bf16_supported=lambda **_: True):
-        return torch.amp.autocast(*arguments)
+        return torch.amp.autocast(*arguments, **options)
 
 
 @pytest.fixture(params=["llama", "gemma2"])
