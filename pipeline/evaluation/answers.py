@@ -35,57 +35,58 @@ class Answers:
         }
 
 
-def fingerprint(speaker: PromptedModel, loader: ModelLoader) -> object:
-    return speaker.source.identity, loader.key(speaker.source), speaker.chat.fingerprint, speaker.decoding
+def fingerprint(model: PromptedModel, loader: ModelLoader) -> object:
+    return model.source.identity, loader.key(model.source), model.chat.fingerprint, model.decoding
 
 
 def answer(
-    speaker: PromptedModel,
+    model: PromptedModel,
     baseline: PromptedModel,
     groups: Sequence[Group],
     seed: int,
     loader: ModelLoader,
     journal: Journal,
 ) -> Answers:
-    """All models draw a prompt's answer from the same random numbers, so chance separates them as little as it can."""
-    temperature = speaker.decoding.temperature
-    comparable = bool(temperature) and speaker.decoding.top_p == 1
-    comparable &= speaker.chat.tokenizer.get_vocab() == baseline.chat.tokenizer.get_vocab()
+    """Every model samples a prompt's answer with the same seed, so that less of their difference is chance."""
+    temperature = model.decoding.temperature
+    comparable = bool(temperature) and model.decoding.top_p == 1
+    comparable &= model.chat.tokenizer.get_vocab() == baseline.chat.tokenizer.get_vocab()
 
-    def read_by(who: PromptedModel, part: Sequence[Group], responses: list[list[int]]) -> list[list[TokenRow]]:
-        return [response_rows(who.prompt(group), [tokens]) for group, tokens in zip(part, responses, strict=True)]
+    def read_by(reader: PromptedModel, part: Sequence[Group], responses: list[list[int]]) -> list[list[TokenRow]]:
+        return [response_rows(reader.prompt(group), [tokens]) for group, tokens in zip(part, responses, strict=True)]
 
     def work(part: Sequence[Group]) -> list[Any]:
-        model = loader.frozen(speaker.source)
-        requests = [Request(speaker.prompt(group), [number(seed, group.identity)]) for group in part]
-        sampler = LocalSampler(model)
-        drawn = sampler.sample(requests, speaker.decoding)
-        responses = [own[0].tokens for own in drawn]
-        if not comparable or speaker is baseline:
+        policy = loader.frozen(model.source)
+        requests = [Request(model.prompt(group), [number(seed, group.identity)]) for group in part]
+        sampler = LocalSampler(policy)
+        drawn = sampler.sample(requests, model.decoding)
+        responses = [samples[0].tokens for samples in drawn]
+        if not comparable or model is baseline:
             return [[tokens, 0.0] for tokens in responses]
-        ours = sampled_logprobs(model, sampler, read_by(speaker, part, responses), drawn, temperature)
+        policy_logprobs = sampled_logprobs(policy, sampler, read_by(model, part, responses), drawn, temperature)
         reference = loader.frozen(baseline.source)
-        theirs = token_logprobs(reference, read_by(baseline, part, responses), temperature)
-        return [[tokens, float((a - b).sum())] for tokens, (a,), (b,) in zip(responses, ours, theirs, strict=True)]
+        reference_logprobs = token_logprobs(reference, read_by(baseline, part, responses), temperature)
+        kls = [float((a - b).sum()) for (a,), (b,) in zip(policy_logprobs, reference_logprobs, strict=True)]
+        return [[tokens, kl] for tokens, kl in zip(responses, kls, strict=True)]
 
-    key = fingerprint(speaker, loader), fingerprint(baseline, loader), seed
-    rows = journal.map(f"answers of {speaker.source.name}", key, groups, work)
-    responses = [speaker.response(group, tokens) for group, (tokens, _) in zip(groups, rows, strict=True)]
+    key = fingerprint(model, loader), fingerprint(baseline, loader), seed
+    rows = journal.map(f"answers of {model.source.name}", key, groups, work)
+    responses = [model.response(group, tokens) for group, (tokens, _) in zip(groups, rows, strict=True)]
     return Answers(responses, fmean(kl for _, kl in rows) if comparable else None)
 
 
-def perplexity(speaker: PromptedModel, texts: Sequence[str], loader: ModelLoader, journal: Journal) -> float | None:
+def perplexity(model: PromptedModel, texts: Sequence[str], loader: ModelLoader, journal: Journal) -> float | None:
     """On plain text, outside any template. A long text is read in pieces."""
-    chat, total = speaker.chat, 0
+    chat, total = model.chat, 0
     pieces: list[Example] = []
     for text in texts:
         tokens = chat.encode(chat.protect(text))[: PERPLEXITY_TOKENS - total]
-        pieces += text_pieces(chat, tokens, speaker.room + speaker.decoding.max_new_tokens)
+        pieces += text_pieces(chat, tokens, model.room + model.decoding.max_new_tokens)
         if (total := total + len(tokens)) == PERPLEXITY_TOKENS:
             break
 
     def work(part: Sequence[Example]) -> list[float]:
-        return [own[0] for own in loader.frozen(speaker.source).response_logprobs(part)]
+        return [by_response[0] for by_response in loader.frozen(model.source).response_logprobs(part)]
 
-    logprobs = journal.map(f"perplexity of {speaker.source.name}", fingerprint(speaker, loader), pieces, work)
-    return math.exp(min(700, -sum(logprobs) / sum(len(each.responses[0]) for each in pieces))) if pieces else None
+    logprobs = journal.map(f"perplexity of {model.source.name}", fingerprint(model, loader), pieces, work)
+    return math.exp(min(700, -sum(logprobs) / sum(len(piece.responses[0]) for piece in pieces))) if pieces else None

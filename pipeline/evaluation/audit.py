@@ -1,4 +1,4 @@
-"""A reward model against held-out rankings: is it right, is it only counting length, and does it know when?"""
+"""Audit a reward model on held-out rankings: its accuracy, its bias towards length, and its calibration."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -55,14 +55,14 @@ def by_prompt(decisions: Sequence[Decision], field: str) -> list[float]:
     hits = defaultdict(list)
     for decision in decisions:
         hits[decision.key].append(hit(getattr(decision, field)))
-    return [fmean(own) for own in hits.values()]
+    return [fmean(prompt_hits) for prompt_hits in hits.values()]
 
 
 class Ballots:
     """The side of each pair that each named person chose."""
 
     def __init__(self, models: set[str]) -> None:
-        self.models = models  # a store also names the rewards that labelled it
+        self.models = models  # rewards that labelled a store: they are named as annotators, but are not people
         self.cast: dict[tuple[int, int], dict[str, bool]] = defaultdict(dict)
 
     def add(self, group: Group) -> None:
@@ -79,7 +79,7 @@ class Ballots:
         for (key, _), sides in self.cast.items():
             for one, other in combinations(sides.values(), 2):
                 agreed[key].append(one == other)
-        return asdict(statistics.proportion([fmean(own) for own in agreed.values()])) if agreed else None
+        return asdict(statistics.proportion([fmean(matches) for matches in agreed.values()])) if agreed else None
 
 
 def labelling_models(data: Data) -> set[str]:
@@ -93,9 +93,9 @@ def labelling_models(data: Data) -> set[str]:
 
 def held_out(data: Data, seen: set[int], ballots: Ballots, settings: EvalSettings) -> tuple[list[Group], int]:
     """The rows of the unseen prompts with the lowest hashes, and how many prompts were trained on."""
-    census, trained = DataStats("preferences"), set()
+    stats, trained = DataStats("preferences"), set()
     chosen: dict[int, list[Group]] = defaultdict(list)
-    for group, _ in census.select(read(data.files), lambda _: None):
+    for group, _ in stats.select(read(data.files), lambda _: None):
         ballots.add(group)
         if (key := group.key) in seen:
             trained.add(key)
@@ -103,21 +103,21 @@ def held_out(data: Data, seen: set[int], ballots: Ballots, settings: EvalSetting
         chosen[key].append(group)
         if len(chosen) > settings.max_prompts:
             del chosen[max(chosen)]
-    census.require_enough(settings.max_skipped)
+    stats.require_enough(settings.max_skipped)
     if not chosen:
         raise UserError(f"No prompt is left: the models were trained on all {len(trained):,}. Give new ones.")
-    limited = ", the most that --max-prompts allows" * (len(chosen) == settings.max_prompts)
-    left_out = f" {len(trained):,} that a model was trained on are left out." * bool(trained)
-    say(f"{census.summary()}\nAuditing on {len(chosen):,} prompts{limited}.{left_out}")
+    limited = ", the most that --max-prompts allows" if len(chosen) == settings.max_prompts else ""
+    left_out = f" {len(trained):,} that a model was trained on are left out." if trained else ""
+    say(f"{stats.summary()}\nAuditing on {len(chosen):,} prompts{limited}.{left_out}")
     return [group for key in sorted(chosen) for group in chosen[key]], len(trained)
 
 
 def figures(groups: Sequence[Group], scores: Sequence[Sequence[float | None]]) -> dict[str, Any]:
     decisions = []
-    for group, own in zip(groups, scores, strict=True):
+    for group, group_scores in zip(groups, scores, strict=True):
         for first, second, share in group.comparisons:
             winner, loser = (first, second) if share > 0.5 else (second, first)
-            high, low = own[winner], own[loser]
+            high, low = group_scores[winner], group_scores[loser]
             if share != 0.5 and high is not None and low is not None:
                 longer = len(group.responses[winner].text) - len(group.responses[loser].text)
                 decisions.append(Decision(group.key, high - low, longer, group, (winner, loser)))
@@ -129,8 +129,9 @@ def figures(groups: Sequence[Group], scores: Sequence[Sequence[float | None]]) -
     shorter = by_prompt([decision for decision in decisions if decision.longer < 0], "margin")
     margins = np.array([decision.margin for decision in decisions])
     error, bins = statistics.calibration(expit(np.abs(margins)).tolist(), [hit(margin) for margin in margins])
-    wrong = sorted((decision for decision in decisions if decision.margin < 0), key=lambda each: -each.margin)
-    worst = sorted({decision.key: decision for decision in wrong}.values(), key=lambda each: each.margin)[:SHOWN]
+    wrong = sorted((decision for decision in decisions if decision.margin < 0), key=lambda decision: -decision.margin)
+    worst_by_prompt = {decision.key: decision for decision in wrong}  # a prompt's worst comes last, so it is kept
+    worst = sorted(worst_by_prompt.values(), key=lambda decision: decision.margin)[:SHOWN]
     return {
         "accuracy": asdict(statistics.proportion(right)),
         "longer_wins": asdict(statistics.proportion(length)),
@@ -138,7 +139,7 @@ def figures(groups: Sequence[Group], scores: Sequence[Sequence[float | None]]) -
         "shorter_won": asdict(statistics.proportion(shorter)) if shorter else None,
         "calibration_error": error,
         "calibration": bins,
-        "unscored": sum(None in own for own in scores),
+        "unscored": sum(None in group_scores for group_scores in scores),
         "worst": [shown_pair(group, order) for _, _, _, group, order in worst],
     }
 
@@ -166,7 +167,9 @@ def audit(settings: EvalSettings, world: World) -> Output:
             "prompts": len({group.key for group in groups}),
             "trained_on": trained,
             "unlisted": [
-                row["name"] for row, each in zip(rows, rewards, strict=True) if each.source and not each.source.output
+                row["name"]
+                for row, reward in zip(rows, rewards, strict=True)
+                if reward.source and not reward.source.output
             ],
             "data": data.described(),
             "annotator_agreement": ballots.agreement(),

@@ -43,27 +43,25 @@ from pipeline.training.inputs import Data, claimed
 SHOWN = 5  # best and worst samples of each model
 
 
-def unseen_prompts(data: Data, speakers: Sequence[PromptedModel], settings: EvalSettings) -> tuple[list[Group], int]:
+def unseen_prompts(data: Data, models: Sequence[PromptedModel], settings: EvalSettings) -> tuple[list[Group], int]:
     """One prompt for each opening question, so that they are independent; and how many were trained on."""
-    corpus = prompt_corpus(data, speakers, settings)
+    corpus = prompt_corpus(data, models, settings)
     say(corpus.stats.summary())
-    trained = np.isin(corpus.keys, trained_prompts(speaker.source for speaker in speakers))
+    trained = np.isin(corpus.keys, trained_prompts(model.source for model in models))
     fresh = corpus.select(~trained)
     groups: list[Group] = []
     for example in fresh.select(np.unique(fresh.keys, return_index=True)[1]):
-        if example.group and all(speaker.prompt(example.group) for speaker in speakers):
+        if example.group and all(model.prompt(example.group) for model in models):
             groups.append(example.group)
             if len(groups) == settings.max_prompts:
                 break
     if not groups:
         cause = f"the models were trained on {trained.sum():,} of {len(corpus):,}"
-        raise UserError(
-            f"No prompt is left: {cause}{', and cannot all read the rest' * bool(len(fresh))}. Give new ones."
-        )
-    say(
-        f"Comparing on {len(groups):,} prompts."
-        + f" {trained.sum():,} that a model was trained on are left out." * int(trained.any())
-    )
+        if len(fresh):
+            cause += ", and cannot all read the rest"
+        raise UserError(f"No prompt is left: {cause}. Give new ones.")
+    left_out = f" {trained.sum():,} that a model was trained on are left out." if trained.any() else ""
+    say(f"Comparing on {len(groups):,} prompts.{left_out}")
     return groups, int(trained.sum())
 
 
@@ -73,8 +71,8 @@ def contest(pairs: Sequence[Group], shares: Shares, margins: Sequence[float]) ->
         (share, margin, pair) for share, margin, pair in zip(shares, margins, pairs, strict=True) if share is not None
     ]
     wins = [share for share, _, _ in judged]
-    ours, theirs = ([len(pair.responses[side].text) for _, _, pair in judged] for side in (0, 1))
-    controlled = statistics.length_controlled(wins, ours, theirs)
+    model_lengths, baseline_lengths = ([len(pair.responses[side].text) for _, _, pair in judged] for side in (0, 1))
+    controlled = statistics.length_controlled(wins, model_lengths, baseline_lengths)
     ranked = sorted(judged, key=lambda row: row[:2])
     return {
         "win_rate": asdict(statistics.proportion(wins)),
@@ -83,8 +81,8 @@ def contest(pairs: Sequence[Group], shares: Shares, margins: Sequence[float]) ->
         "ties": wins.count(0.5),
         "losses": sum(share < 0.5 for share in wins),
         "identical": sum(same(pair) for _, _, pair in judged),
-        "longer": sum(a > b for a, b in zip(ours, theirs, strict=True)),
-        "shorter": sum(a < b for a, b in zip(ours, theirs, strict=True)),
+        "longer": sum(a > b for a, b in zip(model_lengths, baseline_lengths, strict=True)),
+        "shorter": sum(a < b for a, b in zip(model_lengths, baseline_lengths, strict=True)),
         "unjudged": len(pairs) - len(judged),
         "best": [shown_pair(pair) for share, _, pair in ranked[::-1][:SHOWN] if share > 0.5],
         "worst": [shown_pair(pair) for share, _, pair in ranked[:SHOWN] if share < 0.5],
@@ -98,7 +96,11 @@ def judge_pairs(judge: Judge, pairs: Sequence[Group], names: Sequence[str], scor
 
 
 def counted(judge: Judge, name: str, pairs: Sequence[Group], shares: Shares) -> Shares:
-    """Equal answers need no judge. All of them beside a few judgments would pull the rate towards a draw."""
+    """The shares that count towards the win rate.
+
+    Pairs of equal answers tie without a judge. Counting them all while only a few other pairs are judged would pull
+    the rate towards a draw, so they count in the same proportion as the others have been judged.
+    """
     contested = [share for pair, share in zip(pairs, shares, strict=True) if not same(pair)]
     if all(share is None for share in (contested if contested and not judge.scores else shares)):
         if judge.kind == "people":
@@ -126,20 +128,20 @@ def held_out_texts(text: Data, groups: Sequence[Group], sources: Sequence[ModelS
 
 
 def compare(settings: EvalSettings, world: World) -> Output:
-    speakers = [PromptedModel.named(name, settings) for name in [str(settings.baseline), *settings.model]]
-    sources, continues = [speaker.source for speaker in speakers], speakers[0].chat.continues_text
+    models = [PromptedModel.named(name, settings) for name in [str(settings.baseline), *settings.model]]
+    sources, continues = [model.source for model in models], models[0].chat.continues_text
     data, text = Data(settings.data, "prompts", world), Data(settings.text, "prompts", world)
     loader, journal = ModelLoader(settings, world), Journal(world, settings.checkpoint_every)
-    measures = [find_reward(each, settings.trust_remote_code, continues) for each in settings.measure]
+    measures = [find_reward(name, settings.trust_remote_code, continues) for name in settings.measure]
     manager = tasks.find_tasks(settings, world) if settings.tasks else None
-    groups, trained = unseen_prompts(data, speakers, settings)
+    groups, trained = unseen_prompts(data, models, settings)
     texts = held_out_texts(text, groups, sources)
-    collection = "eval-" + digest([fingerprint(speaker, loader) for speaker in speakers], settings.seed)[:12]
+    collection = "eval-" + digest([fingerprint(model, loader) for model in models], settings.seed)[:12]
     judge = choose_judge(settings, continues, collection, loader, journal)
     hashes = {
         "baseline": sources[0].identity,
         "model": [source.identity for source in sources[1:]],
-        "template": digest([speaker.chat.template for speaker in speakers]),
+        "template": digest([model.chat.template for model in models]),
         "data": data.hashes,
         "text": text.hashes,
         "judge": None if judge.kind == "people" else digest(judge.identity),
@@ -155,37 +157,45 @@ def compare(settings: EvalSettings, world: World) -> Output:
         if isinstance(folder, Output):
             return folder
         names = short_names([source.name for source in sources])
-        benchmarks = tasks.run_all(speakers, settings, manager, world)
-        answers = [answer(speaker, speakers[0], groups, settings.seed, loader, journal) for speaker in speakers]
-        scores = [each_score(judge.scores, groups, own.responses) if judge.scores else [] for own in answers]
+        benchmarks = tasks.run_all(models, settings, manager, world)
+        all_answers = [answer(model, models[0], groups, settings.seed, loader, journal) for model in models]
+        scores = [
+            each_score(judge.scores, groups, answers.responses) if judge.scores else [] for answers in all_answers
+        ]
         paired = [
             [
                 replace(group, responses=two)
-                for group, *two in zip(groups, own.responses, answers[0].responses, strict=True)
+                for group, *two in zip(groups, answers.responses, all_answers[0].responses, strict=True)
             ]
-            for own in answers[1:]
+            for answers in all_answers[1:]
         ]
-        # Every model's pairs are put to the judge before any is found to lack votes.
+        # Judge every model's pairs first: `counted` raises if votes are missing, and people should get all at once.
         judged = [
-            judge_pairs(judge, pairs, [name, names[0]], [own, scores[0]])
-            for pairs, name, own in zip(paired, names[1:], scores[1:], strict=True)
+            judge_pairs(judge, pairs, [name, names[0]], [model_scores, scores[0]])
+            for pairs, name, model_scores in zip(paired, names[1:], scores[1:], strict=True)
         ]
-        judged = [counted(judge, *own) for own in zip(names[1:], paired, judged, strict=True)]
+        judged = [
+            counted(judge, name, pairs, shares) for name, pairs, shares in zip(names[1:], paired, judged, strict=True)
+        ]
         labels = short_names([measure.name for measure in measures])
-        scorers = {label: journalled(each, loader, journal) for label, each in zip(labels, measures, strict=True)}
+        scorers = {label: journalled(measure, loader, journal) for label, measure in zip(labels, measures, strict=True)}
         rows: list[dict[str, Any]] = [
-            {"name": name, "path": speaker.source.name, "reward": known_mean(own_scores), **own.figures()}
-            | {"perplexity": perplexity(speaker, texts, loader, journal)}
+            {"name": name, "path": model.source.name, "reward": known_mean(model_scores), **answers.figures()}
+            | {"perplexity": perplexity(model, texts, loader, journal)}
             | {
                 "measures": {
-                    key: known_mean(each_score(scorer, groups, own.responses)) for key, scorer in scorers.items()
+                    key: known_mean(each_score(scorer, groups, answers.responses)) for key, scorer in scorers.items()
                 }
             }
-            | {"tasks": marks, "lengths": [len(response.tokens) for response in own.responses]}
-            for name, speaker, own, own_scores, marks in zip(names, speakers, answers, scores, benchmarks, strict=True)
+            | {"tasks": marks, "lengths": [len(response.tokens) for response in answers.responses]}
+            for name, model, answers, model_scores, marks in zip(
+                names, models, all_answers, scores, benchmarks, strict=True
+            )
         ]
-        for row, source, own, pairs, shares in zip(rows[1:], sources[1:], scores[1:], paired, judged, strict=True):
-            margins = [(a or 0) - (b or 0) for a, b in zip(own, scores[0], strict=True)] or [0.0] * len(pairs)
+        for row, source, model_scores, pairs, shares in zip(
+            rows[1:], sources[1:], scores[1:], paired, judged, strict=True
+        ):
+            margins = [(a or 0) - (b or 0) for a, b in zip(model_scores, scores[0], strict=True)] or [0.0] * len(pairs)
             row |= contest(pairs, shares, margins) | {"trained_against_judge": judge.trained(source)}
             row |= verdict(row, rows[0], judge.kind)
         report = {
@@ -196,7 +206,7 @@ def compare(settings: EvalSettings, world: World) -> Output:
             "unlisted": [name for name, source in zip(names, sources, strict=True) if not source.output],
             "data": data.described(),
             "text": text.described(),
-            "sampling": {key: getattr(speakers[0].decoding, key) for key in ("temperature", "top_p", "max_new_tokens")}
+            "sampling": {key: getattr(models[0].decoding, key) for key in ("temperature", "top_p", "max_new_tokens")}
             | {"seed": settings.seed},
             "baseline": rows[0],
             "models": rows[1:],
@@ -206,10 +216,16 @@ def compare(settings: EvalSettings, world: World) -> Output:
         samples = [
             {
                 "prompt": group.prompt,
-                "responses": {n: own.responses[i].text for n, own in zip(names, answers, strict=True)},
+                "responses": {
+                    name: answers.responses[i].text for name, answers in zip(names, all_answers, strict=True)
+                },
             }
-            | {"scores": {name: own[i] for name, own in zip(names, scores, strict=True) if own}}
-            | {"shares": {name: own[i] for name, own in zip(names[1:], judged, strict=True)}}
+            | {
+                "scores": {
+                    name: model_scores[i] for name, model_scores in zip(names, scores, strict=True) if model_scores
+                }
+            }
+            | {"shares": {name: shares[i] for name, shares in zip(names[1:], judged, strict=True)}}
             for i, group in enumerate(groups)
         ]
         return world.once(lambda: publish(workspace, folder, settings, report, samples, waiting))

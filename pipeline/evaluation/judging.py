@@ -35,18 +35,18 @@ class Judge:
     compare: Callable[[Sequence[Group], Sequence[str]], Shares] | None = None
     parent: str | None = None  # the identity of the reward model that this one was exported from
 
-    def trained(self, origin: ModelSource) -> bool:
-        """Whether a stage optimised the model against this judge. A function stays itself when its file is edited."""
+    def trained(self, source: ModelSource) -> bool:
+        """Whether a stage optimised the model against this judge. An edited function still matches, by its name."""
         function = self.name if self.scores and names_function(self.name) else None
         return any(
-            each["reward_hash"] in (self.identity, self.parent) or each["reward"] == function
-            for step in origin.manifest.get("lineage", [])
-            for each in step.get("rewards", [])
+            reward["reward_hash"] in (self.identity, self.parent) or reward["reward"] == function
+            for step in source.manifest.get("lineage", [])
+            for reward in step.get("rewards", [])
         )
 
 
 def journalled(reward: Reward, loader: ModelLoader, journal: Journal) -> Scorer:
-    """A function is called afresh, since it may depend on more than its source."""
+    """Cache a model's scores. A function's are not cached, since they may depend on more than its source code."""
     loaded = cache(lambda: reward.load(loader))
 
     def score(groups: Sequence[Group]) -> list[Shares]:
@@ -59,12 +59,14 @@ def journalled(reward: Reward, loader: ModelLoader, journal: Journal) -> Scorer:
 
 
 def each_score(scorer: Scorer, groups: Sequence[Group], responses: Sequence[Response]) -> Shares:
-    return [own[0] for own in scorer([replace(g, responses=[r]) for g, r in zip(groups, responses, strict=True)])]
+    answered = [replace(group, responses=[response]) for group, response in zip(groups, responses, strict=True)]
+    return [scores[0] for scores in scorer(answered)]
 
 
-def by_scores(ours: Shares, theirs: Shares) -> Shares:
+def by_scores(model_scores: Shares, baseline_scores: Shares) -> Shares:
     return [
-        None if a is None or b is None else 0.5 if a == b else float(a > b) for a, b in zip(ours, theirs, strict=True)
+        None if a is None or b is None else 0.5 if a == b else float(a > b)
+        for a, b in zip(model_scores, baseline_scores, strict=True)
     ]
 
 
@@ -80,8 +82,8 @@ def by_chat(settings: EvalSettings, loader: ModelLoader, journal: Journal) -> Ju
         ask = chat_models.remote(settings.endpoint, name, loader.world)
         identity = [without_password(settings.endpoint), name]
     else:
-        origin = locate(name, settings.trust_remote_code).require_generator()
-        ask, identity = chat_models.local(origin, loader), [origin.identity, *loader.key(origin)]
+        source = locate(name, settings.trust_remote_code).require_generator()
+        ask, identity = chat_models.local(source, loader), [source.identity, *loader.key(source)]
 
     def compare(pairs: Sequence[Group], _: Sequence[str]) -> Shares:
         different = [pair for pair in pairs if not same(pair)]
@@ -100,7 +102,7 @@ def by_people(address: str, collection: str, loader: ModelLoader) -> Judge:
     def votes() -> dict[str, float]:
         with Store(address, "create") as store:
             cast = {
-                record.item.id: [each.share for vote in record.votes("human") for each in vote.comparisons]
+                record.item.id: [comparison.share for vote in record.votes("human") for comparison in vote.comparisons]
                 for record in store.records(collection)
             }
         return {id: fmean(shares) for id, shares in cast.items() if shares}

@@ -42,7 +42,7 @@ class PromptedModel:
         return self.chat.response(self.prompt(group), tokens)
 
 
-def prompt_corpus(data: Data, speakers: Sequence[PromptedModel], settings: SampleSettings | EvalSettings) -> Corpus:
-    """Read for the model with the least room, so that what is skipped or shortened is so for all."""
-    tightest = min(speakers, key=lambda speaker: speaker.room)
+def prompt_corpus(data: Data, models: Sequence[PromptedModel], settings: SampleSettings | EvalSettings) -> Corpus:
+    """Tokenised for the model with the least room, so that all models skip or shorten the same prompts."""
+    tightest = min(models, key=lambda model: model.room)
     return data.corpus("ppo", tightest.chat, tightest.room, settings)

@@ -1,4 +1,4 @@
-"""A report's history, and its way into the output folder."""
+"""Collect the training history that a report shows, and write the report to the output folder."""
 
 import json
 import re
@@ -29,11 +29,14 @@ def short_names(names: Sequence[str]) -> list[str]:
 
 def curves(step: dict[str, Any], sources: Sequence[ModelSource]) -> list[dict[str, Any]]:
     """A stage's metrics, if its folder is still where it was, or beside a model that descends from it."""
-    there = Path(step["out"])
+    recorded_path = Path(step["out"])
     near = [
-        path for each in sources if each.output for path in (each.output.path, each.output.path.parent / there.name)
+        path
+        for source in sources
+        if source.output
+        for path in (source.output.path, source.output.path.parent / recorded_path.name)
     ]
-    for path in (*near, there):
+    for path in (*near, recorded_path):
         try:
             output = read_output(path)
         except UserError:
@@ -54,7 +57,10 @@ def lineage(sources: Sequence[ModelSource]) -> list[dict[str, Any]]:
 
 def shown_pair(group: Group, order: Sequence[int] = (0, 1)) -> dict[str, Any]:
     responses = [group.responses[index] for index in order]
-    return {"prompt": group.prompt, "responses": [{"text": own.text, "finished": own.finished} for own in responses]}
+    return {
+        "prompt": group.prompt,
+        "responses": [{"text": response.text, "finished": response.finished} for response in responses],
+    }
 
 
 def publish(

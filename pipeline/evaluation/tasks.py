@@ -41,7 +41,7 @@ def find_tasks(settings: EvalSettings, world: World) -> Any:
     from lm_eval.tasks import TaskManager
 
     folder = settings.task_folder and str(settings.task_folder)
-    # Indexing the tasks that come with lm-eval takes seconds, so one's own are tried alone first.
+    # Indexing the tasks that come with lm-eval takes seconds, so the user's task folder is tried alone first.
     manager = TaskManager(include_path=folder, include_defaults=False)
     if not set(settings.tasks) <= set(manager.all_tasks):
         manager = TaskManager(include_path=folder)
@@ -52,7 +52,7 @@ def find_tasks(settings: EvalSettings, world: World) -> Any:
 
 
 def figures(task: str, results: dict[str, dict[str, Any]]) -> dict[str, Any]:
-    """Each figure by "task metric", with its standard error. A group that has figures stands for its members."""
+    """Each figure by "task metric", with its standard error. A task group's figures, if any, replace its members'."""
     found: dict[str, dict[str, Any]] = {name: {} for name in results}
     for name, metrics in results.items():
         for key, value in metrics.items():
@@ -60,30 +60,30 @@ def figures(task: str, results: dict[str, dict[str, Any]]) -> dict[str, Any]:
             if kind and not metric.endswith("_stderr") and isinstance(value, Real) and math.isfinite(value):
                 error = metrics.get(f"{metric}_stderr,{kind}")
                 error = float(error) if isinstance(error, Real) and math.isfinite(error) else None
-                label = f"{name} {metric}" + f" ({kind})" * (kind != "none")
+                label = f"{name} {metric}" if kind == "none" else f"{name} {metric} ({kind})"
                 found[name][label] = {"value": float(value), "stderr": error}
-    return found.get(task) or {label: figure for own in found.values() for label, figure in own.items()}
+    return found.get(task) or {label: figure for by_label in found.values() for label, figure in by_label.items()}
 
 
-def run_tasks(speaker: PromptedModel, settings: EvalSettings, manager: Any, loader: ModelLoader) -> dict[str, Any]:
+def run_tasks(model: PromptedModel, settings: EvalSettings, manager: Any, loader: ModelLoader) -> dict[str, Any]:
     """The model answers through its chat template, and stops at its own stop tokens."""
     from lm_eval import simple_evaluate
     from lm_eval.models.huggingface import HFLM
 
-    world, source, chat = loader.world, speaker.source, speaker.chat
+    world, source, chat = loader.world, model.source, model.chat
     backend = "causal" if source.form == "decoder" else "seq2seq"
     bos = None if chat.continues_text else False  # a template that wants a first token writes it itself
 
     def evaluate(task: str) -> dict[str, Any]:
-        model = loader.frozen(source)
-        backbone, precision = model.backbone, model.backbone.placement.precision
+        loaded = loader.frozen(source)
+        backbone, precision = loaded.backbone, loaded.backbone.placement.precision
         backbone.model.generation_config.eos_token_id = chat.stop_tokens
         backbone.model.generation_config.update(**source.generation_start())
         # lm-eval sets autocast by itself. It also ties the weights again, which fails once PEFT has wrapped them.
         options: dict[str, Any] = {"mixed_precision_dtype": None if precision == "fp32" else backbone.placement.dtype}
         options |= {"softmax_dtype": "float32", "backend": backend, "batch_size": BATCH, "add_bos_token": bos}
         with (
-            backbone.running(model.adapter),
+            backbone.running(loaded.adapter),
             replaced(backbone.model, "tie_weights", lambda: None),
             without_messages(logging.getLogger("lm_eval.models.huggingface"), "`pretrained`"),
             redirect_stdout(sys.stderr),
@@ -107,23 +107,24 @@ def run_tasks(speaker: PromptedModel, settings: EvalSettings, manager: Any, load
         return figures(task, found["results"])
 
     def work(names: Sequence[str]) -> list[dict[str, Any]]:
-        return world.spread(names, [1] * len(names), lambda mine: [evaluate(task) for task in mine])
+        return world.spread(names, [1] * len(names), lambda local_tasks: [evaluate(task) for task in local_tasks])
 
     how = settings.fewshot, settings.task_limit, settings.system_prompt, task_files(settings), version("lm-eval")
     key = source.identity, loader.key(source), chat.fingerprint, how
-    # A task may take hours, and lm-eval ends its forked workers with the SIGTERM that patience would make them ignore.
-    parts = Journal(world, world.size, patient=False).map(f"tasks of {source.name}", key, settings.tasks, work)
+    # Signals are not deferred: a task may take hours, and lm-eval ends its forked workers with SIGTERM, which they
+    # must not ignore.
+    parts = Journal(world, world.size, defer_signals=False).map(f"tasks of {source.name}", key, settings.tasks, work)
     return {label: figure for part in parts for label, figure in part.items()}
 
 
 def run_all(
-    speakers: Sequence[PromptedModel], settings: EvalSettings, manager: Any, world: World
+    models: Sequence[PromptedModel], settings: EvalSettings, manager: Any, world: World
 ) -> list[dict[str, Any]]:
     """lm-eval calls the model itself, so it gets one in the plain layout, which is freed before others are loaded."""
     if not settings.tasks:
-        return [{} for _ in speakers]
+        return [{} for _ in models]
     loader = ModelLoader(settings.model_copy(update={"layout": "plain"}), world)
-    results = [run_tasks(speaker, settings, manager, loader) for speaker in speakers]
+    results = [run_tasks(model, settings, manager, loader) for model in models]
     del loader
-    gc.collect()  # hooks hold a model in a cycle
+    gc.collect()  # hooks keep a model in a reference cycle, so `del` alone does not free it
     return results

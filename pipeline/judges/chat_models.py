@@ -1,4 +1,4 @@
-"""A chat model as the judge. It sees each pair in both orders, so a liking for one place is a tie."""
+"""A chat model as the judge. It sees each pair in both orders, so always picking one position gives a tie."""
 
 import json
 import os
@@ -70,7 +70,14 @@ def local(source: ModelSource, loader: ModelLoader) -> Ask:
     def ask(questions: Sequence[str]) -> list[float | None]:
         model, groups = loader.frozen(source), [rows(question) for question in questions]
         answers = iter(model.infer([group for group in groups if group], model.logprobs))
-        return [float((own := next(answers))[0].sum() > own[1].sum()) if group else None for group in groups]
+        choices: list[float | None] = []
+        for group in groups:
+            if group:
+                a_logprobs, b_logprobs = next(answers)
+                choices.append(float(a_logprobs.sum() > b_logprobs.sum()))
+            else:
+                choices.append(None)
+        return choices
 
     return ask
 
@@ -85,7 +92,7 @@ def remote(endpoint: str, model: str, world: World) -> Ask:
         body = json.dumps({"model": model, "messages": [user(question)], "temperature": 0}).encode()
         request = urllib.request.Request(url, body, {"Content-Type": "application/json"})
         if key:
-            request.add_unredirected_header("Authorization", f"Bearer {key}")  # a redirect never learns it
+            request.add_unredirected_header("Authorization", f"Bearer {key}")  # not sent on if the server redirects
         for wait in (0, *WAITS):
             time.sleep(wait)
             try:

@@ -33,24 +33,28 @@ class Mixture:
     @property
     def name(self) -> str:
         terms = zip(self.weights, self.rewards.values(), strict=True)
-        return self.sole.name if self.sole else " + ".join(f"{weight:g} * {each.name}" for weight, each in terms)
+        return self.sole.name if self.sole else " + ".join(f"{weight:g} * {reward.name}" for weight, reward in terms)
 
     @property
     def identity(self) -> str:
-        identities = [each.identity for each in self.rewards.values()]
+        identities = [reward.identity for reward in self.rewards.values()]
         return self.sole.identity if self.sole else digest(identities, self.weights)
 
     @property
     def sources(self) -> list[ModelSource]:
-        return [each.source for each in self.rewards.values() if each.source]
+        return [reward.source for reward in self.rewards.values() if reward.source]
 
     def described(self) -> list[dict[str, Any]]:
         terms = zip(self.weights, self.rewards.values(), strict=True)
-        return [{"reward": each.name, "reward_hash": each.identity, "weight": weight} for weight, each in terms]
+        return [{"reward": reward.name, "reward_hash": reward.identity, "weight": weight} for weight, reward in terms]
 
     def total(self, scores: dict[str, float | None]) -> float | None:
-        """A function's None adds nothing, as in TRL. A model's voids the sum, or writing too much would escape it."""
-        if any(scores[name] is None for name, each in self.rewards.items() if each.source):
+        """The weighted sum. A function's None adds nothing, as in TRL.
+
+        A reward model's None makes the sum None. Otherwise the policy could escape that reward by writing more than
+        the reward model can read.
+        """
+        if any(scores[name] is None for name, reward in self.rewards.items() if reward.source):
             return None
         terms = zip(self.weights, scores.values(), strict=True)
         given = [weight * score for weight, score in terms if score is not None]

@@ -62,9 +62,9 @@ def each_response(
 ) -> list[list[float | None]]:
     """Score the responses that `encode` can make inputs of, group by group."""
     encoded = [[encode(group, response) for response in group.responses] for group in groups]
-    usable = [[each for each in group if each] for group in encoded]
+    usable = [[inputs for inputs in group if inputs] for group in encoded]
     scores = (value for group in score([group for group in usable if group]) for value in group)
-    return [[next(scores) if each else None for each in group] for group in encoded]
+    return [[next(scores) if inputs else None for inputs in group] for group in encoded]
 
 
 def conversation_tokens(chat: Chat, group: Group, response: Response) -> list[int]:
@@ -96,7 +96,7 @@ def choose_label(source: ModelSource, label: str) -> int | None:
         raise UserError(f"{source.name} has no label '{label}'. {suggest(label, source.config.id2label.values())}")
     if len(names) == 1:
         return None
-    if not label and len(names) == 2:  # the second class of "non-toxic, toxic" is no reward, so only names tell
+    if not label and len(names) == 2:  # choose by name: the second class may be the bad one, as in "non-toxic, toxic"
         label = next((name for name in ("positive", "label_1") if name in names), "")
     if not label:
         choices = ", ".join(source.config.id2label.values())
@@ -108,7 +108,7 @@ def classifier_scorer(
     source: ModelSource, tokenizer: Any, label: int | None, continues_text: bool, loader: ModelLoader
 ) -> Scorer:
     world = loader.world
-    placement = loader.placements[-1]  # it has no self-check, so it gets the safest choice
+    placement = loader.placements[-1]  # a classifier gets no self-check, so it takes the safest placement
     options: dict[str, Any] = {"dtype": placement.dtype, "device_map": {"": placement.device}}
     model = from_pretrained(source, transformers.AutoModelForSequenceClassification, **options)
     chat = None
@@ -131,13 +131,13 @@ def classifier_scorer(
         return encoded if 0 < len(encoded["input_ids"]) <= limit else None
 
     @torch.no_grad()
-    def work(mine: list[dict[str, list[int]]]) -> list[float]:
+    def work(local_rows: list[dict[str, list[int]]]) -> list[float]:
         scores = []
-        for batch in layouts.micro_batches(mine, lambda row: [row["input_ids"]], budget, shared=False):
+        for batch in layouts.micro_batches(local_rows, lambda row: [row["input_ids"]], budget, shared=False):
             rows = [row | {"attention_mask": [1] * len(row["input_ids"])} for row in batch]
             inputs = {
                 name: torch.nn.utils.rnn.pad_sequence(
-                    [torch.tensor(row[name]) for row in rows], True, (pad or 0) * (name == "input_ids")
+                    [torch.tensor(row[name]) for row in rows], True, (pad or 0) if name == "input_ids" else 0
                 ).to(placement.device)
                 for name in rows[0]
             }
