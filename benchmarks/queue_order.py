@@ -33,13 +33,11 @@ Featured = tuple[list[Example], list[np.ndarray]]
 
 def featured(settings: RewardSettings) -> list[Featured]:
     """The pool and the held-out pairs, as the probe read them."""
-    world, origin = World(settings), locate(MODEL)
-    sources = (Data(each, "preferences", world) for each in (settings.data, settings.eval_data))
-    parts, loader = (
-        split(settings, Needs(), origin.chat(), origin.length_limit(None), *sources, np.empty(0)),
-        ModelLoader(settings, world),
-    )
-    return [(list(part), remembered_states(loader, origin, part)) for part in parts]
+    world, source = World(settings), locate(MODEL)
+    data_sets = (Data(data, "preferences", world) for data in (settings.data, settings.eval_data))
+    parts = split(settings, Needs(), source.chat(), source.length_limit(None), *data_sets, np.empty(0))
+    loader = ModelLoader(settings, world)
+    return [(list(part), remembered_states(loader, source, part)) for part in parts]
 
 
 def replay(pool: Featured, held_out: Featured, seed: int, least_sure: bool) -> list[float]:
@@ -48,7 +46,7 @@ def replay(pool: Featured, held_out: Featured, seed: int, least_sure: bool) -> l
     queue = np.random.default_rng(seed).permutation(len(examples))
     for count in range(STEP, MOST + 1, STEP):
         weights, _ = fit([features[i] for i in queue[:count]], [examples[i].comparisons for i in queue[:count]])
-        hits = [agreement(own @ weights, each.comparisons) for each, own in zip(*held_out, strict=True)]
+        hits = [agreement(states @ weights, example.comparisons) for example, states in zip(*held_out, strict=True)]
         accuracies.append(np.mean([hit for hit in hits if hit is not None]))
         if least_sure:
             queue[count:] = sorted(queue[count:], key=lambda i: np.ptp(features[i] @ weights))
@@ -62,9 +60,9 @@ def margin(values: np.ndarray) -> np.ndarray:
 def draw(counts: range, curves: np.ndarray, path: Path) -> None:
     figure = Figure((7, 3.8), layout="constrained")
     axes = figure.add_subplot()
-    for name, own in zip(ORDERS, curves, strict=True):
-        axes.plot(counts, own.mean(0), "o-", label=name)
-        axes.fill_between(counts, own.mean(0) - margin(own), own.mean(0) + margin(own), alpha=0.2)
+    for name, by_seed in zip(ORDERS, curves, strict=True):
+        axes.plot(counts, by_seed.mean(0), "o-", label=name)
+        axes.fill_between(counts, by_seed.mean(0) - margin(by_seed), by_seed.mean(0) + margin(by_seed), alpha=0.2)
     axes.set(xlabel="human labels used", ylabel="held-out accuracy (%)")
     axes.spines[["top", "right"]].set_visible(False)
     axes.legend(loc="lower right", frameon=False)
@@ -79,9 +77,10 @@ def main() -> None:
     train, validation = (given.data / f"hh_helpful/{name}.jsonl.gz" for name in ("train", "validation"))
     values = {"model": MODEL, "probe": True, "eval_data": validation, "eval_limit": 1000, "overwrite": True}
     for count in (POOL - 16, POOL):  # the second is a refit, after 16 more votes
-        started, own = time.perf_counter(), values | {"data": f"{train},limit={count}", "out": given.out / str(count)}
-        print(f"{pipeline.reward(**own)}\n{count} pairs: {time.perf_counter() - started:.1f} s", flush=True)
-    pool, held_out = featured(RewardSettings(**own))
+        started = time.perf_counter()
+        options = values | {"data": f"{train},limit={count}", "out": given.out / str(count)}
+        print(f"{pipeline.reward(**options)}\n{count} pairs: {time.perf_counter() - started:.1f} s", flush=True)
+    pool, held_out = featured(RewardSettings(**options))
     curves = 100 * np.array([[replay(pool, held_out, seed, way) for seed in range(SEEDS)] for way in (False, True)])
     counts, gains = range(STEP, MOST + 1, STEP), curves[1] - curves[0]
     for count, random, unsure, spread in zip(counts, *curves.mean(1), margin(gains), strict=True):

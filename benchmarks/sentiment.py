@@ -109,8 +109,8 @@ def main() -> None:
     ppo = pipeline.ppo(reward=TRUE_REWARD, data=train, out=out / "ppo", **start, **PPO)
     points = {"PPO on the true reward": measured(ppo, held_out, text)}
     variants = {"RLOO": {"advantages": "rloo"}, "GRPO": {"advantages": "grpo"}, "PPO-ptx": {"ptx_data": passages}}
-    for name, own in variants.items():
-        model = pipeline.ppo(reward=TRUE_REWARD, data=train, out=out / name.lower(), **start, **PPO, **own)
+    for name, options in variants.items():
+        model = pipeline.ppo(reward=TRUE_REWARD, data=train, out=out / name.lower(), **start, **PPO, **options)
         points[name] = measured(model, held_out, text)
 
     # DPO and the reward model learn from as many samples as PPO draws, ranked by the true reward.

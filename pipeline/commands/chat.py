@@ -62,7 +62,8 @@ def lines(names: list[str]) -> Iterator[Show]:
         if index == len(texts):
             end()
             texts.append("")
-            print(f"{visible(names[index])}: " * (len(names) > 1), end="")
+            if len(names) > 1:
+                print(f"{visible(names[index])}: ", end="")
         texts[index] = text
         write(text.rstrip("\ufffd"))  # the next token may complete a character
 
@@ -116,21 +117,23 @@ def run(settings: ChatSettings) -> None:
     if world.size > 1:
         raise UserError("align chat runs as one process. Start it without a launcher.")
     sources = [locate(name, settings.trust_remote_code).require_generator() for name in settings.model]
-    partners, loader = [Conversation(source, settings) for source in sources], ModelLoader(settings, world)
+    conversations, loader = [Conversation(source, settings) for source in sources], ModelLoader(settings, world)
     models = [loader.frozen(source) for source in sources]
     say("Type a message. /new starts a new conversation, Ctrl-C stops an answer, and Ctrl-D ends.")
     display = columns if len(sources) > 1 and sys.stdout.isatty() else lines
     for turn, question in enumerate(questions()):
         if question == "/new":
-            for partner in partners:
-                partner.history.clear()
+            for conversation in conversations:
+                conversation.history.clear()
             continue
         try:
-            prompts = [partner.prompt(question) for partner in partners]
+            prompts = [conversation.prompt(question) for conversation in conversations]
             with display(settings.model) as show:
                 responses = [
-                    partner.answer(models[index], prompts[index], number(settings.seed, turn), partial(show, index))
-                    for index, partner in enumerate(partners)
+                    conversation.answer(
+                        models[index], prompts[index], number(settings.seed, turn), partial(show, index)
+                    )
+                    for index, conversation in enumerate(conversations)
                 ]
         except Unusable as reason:
             say(f"That message was not sent: {reason}.")
@@ -139,7 +142,7 @@ def run(settings: ChatSettings) -> None:
                 raise
             say("Stopped. That exchange is forgotten.")
         else:
-            for partner, response in zip(partners, responses, strict=True):
-                partner.history += [user(question), response.message]
+            for conversation, response in zip(conversations, responses, strict=True):
+                conversation.history += [user(question), response.message]
             if not all(response.finished for response in responses):
                 say("Cut off at --max-new-tokens.")

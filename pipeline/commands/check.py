@@ -25,8 +25,8 @@ GLANCE = 200  # rows of each source from which the stage is guessed
 
 def run(settings: CheckSettings) -> Report:
     data = pinned(settings.data)
-    likely, columns = glance(as_files(data, quiet=True))
-    stage = likely if settings.stage == "auto" else settings.stage
+    likely_stage, columns = glance(as_files(data, quiet=True))
+    stage = likely_stage if settings.stage == "auto" else settings.stage
     use = USE_FOR[stage]
     sources = as_files(data, use)
     example: list[list[Span]] = []
@@ -56,11 +56,11 @@ def run(settings: CheckSettings) -> Report:
 
 def glance(sources: Sequence[Source]) -> tuple[Purpose, dict[str, str]]:
     """The stage that the first rows suit, and what their columns are read as."""
-    most = 0
+    most_responses = 0
     columns: dict[str, str] = {}
     for source in sources:
         groups = [entry.content for entry in islice(read([source]), GLANCE) if isinstance(entry.content, Group)]
-        most = max([most, *(len(group.responses) for group in groups)])
+        most_responses = max([most_responses, *(len(group.responses) for group in groups)])
         for group in groups[:1]:
             named = name_columns(tuple(group.columns), tuple(source.columns.items()))
             columns |= {
@@ -68,7 +68,7 @@ def glance(sources: Sequence[Source]) -> tuple[Purpose, dict[str, str]]:
                 for read_as, in_file in named.items()
                 if shapes.known(read_as) or read_as in PROMPT_PARTS
             }
-    return "dpo" if most > 1 else "sft" if most else "ppo", columns
+    return "dpo" if most_responses > 1 else "sft" if most_responses else "ppo", columns
 
 
 def marked(chat: "Chat", example: "Example", stage: str) -> list[list[Span]]:

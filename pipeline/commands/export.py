@@ -47,7 +47,7 @@ def logits(source: ModelSource, chat: Chat, hardware: Hardware) -> Tensor:
 
 @torch.no_grad()
 def merged(source: ModelSource, chat: Chat, world: World) -> Any:
-    """An adapter learnt its base's rounding too, so after QLoRA it is merged into the dequantised weights."""
+    """A QLoRA adapter was trained on its base's rounded weights, so it is merged into those, dequantised."""
     quantize = source.quantization("auto")
     model = load_model(source, world.device, source.is_classifier, torch.float32, quantize)
     if quantize != "none":

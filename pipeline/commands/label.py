@@ -1,4 +1,4 @@
-"""`align prefs label`: a reward ranks a store's items, as a judge that is marked as a model, or people do."""
+"""`align prefs label`: rank a store's items with a reward, marked as a model's votes, or check that people have."""
 
 from itertools import islice
 
@@ -34,12 +34,15 @@ def run(settings: LabelSettings) -> Result:
         while items := world.once(lambda: list(islice(waiting, CHUNK))):
             votes = [from_scores(scores) for scores in scorer([item.group for item in items])]
             records = [
-                Record(item, [Judgment(judge, own, "model")]) for item, own in zip(items, votes, strict=True) if own
+                Record(item, [Judgment(judge, comparisons, "model")])
+                for item, comparisons in zip(items, votes, strict=True)
+                if comparisons
             ]
             if world.is_main:
                 store.merge(records)
             labelled, unscored = labelled + len(records), unscored + len(items) - len(records)
             advance(len(items))
     text = f"{labelled:,} more items in {store.name} are model-labelled by {judge}."
-    text += f" {unscored:,} are not, since it gave them fewer than two scores." * bool(unscored)
+    if unscored:
+        text += f" {unscored:,} are not, since it gave them fewer than two scores."
     return Result(text, {"store": store.name, "judge": judge, "labelled": labelled, "unscored": unscored})

@@ -34,31 +34,33 @@ Drawn = dict[int, Response]  # by place; place k belongs to model k modulo the n
 
 
 def draw(
-    groups: Sequence[Group], speakers: Sequence[PromptedModel], loader: ModelLoader, settings: SampleSettings
+    groups: Sequence[Group], models: Sequence[PromptedModel], loader: ModelLoader, settings: SampleSettings
 ) -> list[Drawn]:
     """A response that is empty or repeats another is drawn again."""
     found: list[Drawn] = [{} for _ in groups]
     for attempt in range(ROUNDS if settings.temperature else 1):
-        for turn, speaker in enumerate(speakers):
-            places = range(turn, settings.responses, len(speakers))
-            gaps = {i: own for i, drawn in enumerate(found) if (own := [k for k in places if k not in drawn])}
+        for turn, model in enumerate(models):
+            places = range(turn, settings.responses, len(models))
+            gaps = {i: missing for i, drawn in enumerate(found) if (missing := [k for k in places if k not in drawn])}
             requests = [
-                Request(speaker.prompt(groups[i]), [number(settings.seed, groups[i].identity, k, attempt) for k in own])
-                for i, own in gaps.items()
+                Request(
+                    model.prompt(groups[i]), [number(settings.seed, groups[i].identity, k, attempt) for k in missing]
+                )
+                for i, missing in gaps.items()
             ]
-            samples = LocalSampler(loader.frozen(speaker.source)).sample(requests, speaker.decoding) if requests else []
-            for (i, own), request, results in zip(gaps.items(), requests, samples, strict=True):
-                for k, result in zip(own, results, strict=True):
-                    response = speaker.chat.response(request.prompt, result.tokens)
+            samples = LocalSampler(loader.frozen(model.source)).sample(requests, model.decoding) if requests else []
+            for (i, missing), request, results in zip(gaps.items(), requests, samples, strict=True):
+                for k, result in zip(missing, results, strict=True):
+                    response = model.chat.response(request.prompt, result.tokens)
                     if not response.empty and all(response.text != other.text for other in found[i].values()):
                         found[i][k] = response
     return [dict(sorted(drawn.items())) for drawn in found]
 
 
-def origin_of(speaker: PromptedModel, settings: SampleSettings) -> dict[str, Any]:
+def origin_of(model: PromptedModel, settings: SampleSettings) -> dict[str, Any]:
     how = {name: getattr(settings, name) for name in ("temperature", "top_p", "seed")}
-    model = {"model": speaker.source.name, "hash": speaker.source.identity}
-    return model | {"max_new_tokens": speaker.decoding.max_new_tokens} | how
+    named = {"model": model.source.name, "hash": model.source.identity}
+    return named | {"max_new_tokens": model.decoding.max_new_tokens} | how
 
 
 def run(settings: SampleSettings) -> Result:
@@ -66,12 +68,13 @@ def run(settings: SampleSettings) -> Result:
         raise UserError(f"{len(settings.model)} models need --responses {len(settings.model)} or more.")
     if not settings.temperature and len(settings.model) < settings.responses:
         raise UserError("At temperature 0 a model has only one response. Raise --temperature.")
-    world, speakers = World(settings), [PromptedModel.named(name, settings) for name in settings.model]
-    corpus = prompt_corpus(Data(settings.data, "prompts", world), speakers, settings)
+    world, models = World(settings), [PromptedModel.named(name, settings) for name in settings.model]
+    corpus = prompt_corpus(Data(settings.data, "prompts", world), models, settings)
     say(corpus.stats.summary())
-    origins = [origin_of(speaker, settings) for speaker in speakers]
-    # An id says what was asked for, so a repeated command finds its items without drawing. A model's name is no part.
-    asked = [origin | {"model": digest(each.chat.template)} for origin, each in zip(origins, speakers, strict=True)]
+    origins = [origin_of(model, settings) for model in models]
+    # An item's id is a hash of its prompt and these settings, so a repeated command finds it without sampling again.
+    # The model's name is left out of the hash: its template takes that place.
+    asked = [origin | {"model": digest(model.chat.template)} for origin, model in zip(origins, models, strict=True)]
     loader, counts = ModelLoader(settings, world), Counter(dict.fromkeys(("added", *NOTES), 0))
     world.once(lambda: Store(settings.store, "create").close())
     groups = (example.group for example in corpus if example.group)
@@ -81,15 +84,17 @@ def run(settings: SampleSettings) -> Result:
         while chunk := list(islice(groups, settings.checkpoint_every)):
             wanted = {digest(group.identity, asked, settings.responses)[:20]: group for group in chunk}
             known = world.once(partial(store.existing, wanted))
-            new = [id for id in wanted if id not in known and all(each.prompt(wanted[id]) for each in speakers)]
+            new = [id for id in wanted if id not in known and all(model.prompt(wanted[id]) for model in models)]
             with uninterrupted(world):
-                drawn = draw([wanted[id] for id in new], speakers, loader, settings)
+                drawn = draw([wanted[id] for id in new], models, loader, settings)
                 items = [
                     Item.of(
-                        replace(wanted[id], responses=[*own.values()]), id, [origins[k % len(origins)] for k in own]
+                        replace(wanted[id], responses=[*by_place.values()]),
+                        id,
+                        [origins[k % len(origins)] for k in by_place],
                     )
-                    for id, own in zip(new, drawn, strict=True)
-                    if len(own) > 1
+                    for id, by_place in zip(new, drawn, strict=True)
+                    if len(by_place) > 1
                 ]
                 fresh = [item for item in items if fingerprint(item.group) not in contents]
                 added = world.once(partial(store.add, fresh))

@@ -28,13 +28,13 @@ def require_responses(group: Group) -> None:
 def run(settings: ScoreSettings) -> Iterator[dict[str, Any]]:
     world = World(settings)
     files = Data(settings.data, "groups", world).files
-    census = DataStats("groups").count(read(files), require_responses)  # a fault shows before a model is loaded
-    census.require_enough(max_skipped=1)
+    stats = DataStats("groups").count(read(files), require_responses)  # finds bad data before a model is loaded
+    stats.require_enough(max_skipped=1)
     reward = find_reward(settings.reward, settings.trust_remote_code, settings.template == "none")
-    say(census.summary())
+    say(stats.summary())
     scorer, unscored = reward.load(ModelLoader(settings, world)), 0
-    groups = (each.content for each in read(files) if isinstance(each.content, Group) and each.content.responses)
-    with progress("score", math.ceil(census.kept / CHUNK)) as advance:
+    groups = (entry.content for entry in read(files) if isinstance(entry.content, Group) and entry.content.responses)
+    with progress("score", math.ceil(stats.kept / CHUNK)) as advance:
         while chunk := list(islice(groups, CHUNK)):
             for group, scores in zip(chunk, scorer(chunk), strict=True):
                 unscored += scores.count(None)

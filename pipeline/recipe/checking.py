@@ -1,6 +1,6 @@
-"""All that can be known to fail in a recipe, found before anything is trained.
+"""Find the errors in a recipe that can be found before anything is trained.
 
-A model that an earlier stage will make is stood in for by the model that its line of stages starts from.
+A stage's output does not exist yet, so it is checked through its root: the model that its chain of stages starts from.
 """
 
 from dataclasses import dataclass, replace
@@ -39,7 +39,7 @@ class AdapterShape:
 
 
 def adapter_shape(settings: TrainingSettings, root: ModelSource, earlier: AdapterShape | None) -> AdapterShape:
-    """That of the adapter which a stage leaves. It must be that of any `earlier` one which the stage continues."""
+    """The shape of the adapter that a stage writes. A stage that continues an `earlier` one must keep its shape."""
     if earlier is None:
         rank = settings.lora_rank or DEFAULT_RANK
         return AdapterShape(rank, settings.lora_alpha or 2 * rank, settings.dora, settings.lora_targets)
@@ -74,22 +74,22 @@ class Checker:
         if name in self.stores:
             raise UserError(f"{name} is a store, not a model.")
         if name in self.models:
-            promise = self.models[name]
+            planned = self.models[name]
         else:
-            origin = locate(name, settings.trust_remote_code)
+            source = locate(name, settings.trust_remote_code)
             if generates:
-                origin.require_generator()
-            promise = PlannedModel(origin, is_reward=origin.is_classifier, prompts=(origin.trained_prompts(),))
-        if generates and promise.is_reward:
+                source.require_generator()
+            planned = PlannedModel(source, is_reward=source.is_classifier, prompts=(source.trained_prompts(),))
+        if generates and planned.is_reward:
             raise UserError(f"{name} is a reward model, and this needs a model that writes text.")
         given = getattr(settings, "template", "auto")
         if (
-            promise.template
+            planned.template
             and given != "auto"
-            and promise.root.chat(given).template != promise.root.chat(promise.template).template
+            and planned.root.chat(given).template != planned.root.chat(planned.template).template
         ):
             raise UserError(f"{name} is trained with another chat template. Leave `template` out to keep it.")
-        return replace(promise, template=promise.template or given)
+        return replace(planned, template=planned.template or given)
 
     def reward(self, name: str, settings: Any) -> None:
         if name not in self.models:
@@ -98,7 +98,7 @@ class Checker:
             raise UserError(f"{name} is not a reward model. Name a reward stage.")
 
     def data(self, sources: list[Source], use: Use) -> Data | None:
-        """None where an earlier stage has yet to fill a store among them. The others are then only read through."""
+        """None if a source is a store that an earlier stage will fill. The others are then only checked by reading."""
         present = [source for source in sources if source.path not in self.stores]
         for source in present:
             if source.path in self.models:
@@ -114,36 +114,39 @@ class Checker:
             DataStats(use).count(read(data.files)).require_enough(max_skipped)
 
     def training(self, settings: TrainingSettings) -> PlannedModel:
-        promise = self.model(settings.model, settings, generates=settings.stage != "reward")
+        planned = self.model(settings.model, settings, generates=settings.stage != "reward")
         check_model(
             settings,
-            promise.root if settings.model not in self.models else replace(promise.root, own=promise.root.base),
+            planned.root if settings.model not in self.models else replace(planned.root, own=planned.root.base),
         )
-        lora = adapter_shape(settings, promise.root, promise.lora)
-        chat, limit = promise.root.chat(promise.template or "auto"), promise.root.length_limit(settings.max_length)
+        lora = adapter_shape(settings, planned.root, planned.lora)
+        chat, limit = planned.root.chat(planned.template or "auto"), planned.root.length_limit(settings.max_length)
         use = USE_FOR[settings.stage]
         data, extra = self.data(settings.data, use), self.data(settings.eval_data, use)
         needs = Ppo.needs(settings) if isinstance(settings, PpoSettings) else Needs()
         for text in needs.texts.values():
             self.read_through(self.data(text, "groups"), "groups", settings.max_skipped)
-        prompts = promise.prompts
+        prompts = planned.prompts
         if data and extra:
             train, _ = split(settings, needs, chat, limit, data, extra, np.concatenate(prompts))
-            prompts += (train.keys,) * (not settings.max_steps and settings.epochs >= 1)
-        inherited = promise.root.has_adapter and not promise.lora
+            if not settings.max_steps and settings.epochs >= 1:  # otherwise training may not reach every prompt
+                prompts += (train.keys,)
+        inherited = planned.root.has_adapter and not planned.lora
         return replace(
-            promise,
+            planned,
             is_reward=settings.stage == "reward",
             lora=None if settings.full or inherited else lora,
             prompts=prompts,
         )
 
     def answering(self, settings: SampleSettings | EvalSettings) -> None:
-        promises = [self.model(name, settings, generates=True) for name in names_in(settings, "baseline", "model")]
-        speakers = [PromptedModel.of(each.root, each.template or "auto", settings) for each in promises]
+        planned_models = [
+            self.model(name, settings, generates=True) for name in names_in(settings, "baseline", "model")
+        ]
+        models = [PromptedModel.of(planned.root, planned.template or "auto", settings) for planned in planned_models]
         if data := self.data(settings.data, "prompts"):
-            keys = prompt_corpus(data, speakers, settings).keys
-            trained = np.concatenate([own for promise in promises for own in promise.prompts])
+            keys = prompt_corpus(data, models, settings).keys
+            trained = np.concatenate([seen for planned in planned_models for seen in planned.prompts])
             if isinstance(settings, EvalSettings) and np.isin(keys, trained).all():
                 raise UserError("the models are trained on every prompt of its data. Give it new prompts.")
 

@@ -25,7 +25,9 @@ from pipeline.settings.parsing import read_yaml
 from pipeline.settings.training import TrainingSettings
 
 LAUNCHED = ("sft", "reward", "dpo", "ppo", "sample", "eval")
-SAVING_TIME = 600  # seconds from a signal until the launcher kills; its own 30 are less than a large model's step
+# Seconds that the launcher waits after a signal before it kills a stage. Its default, 30, is less than one step of a
+# large model.
+SAVING_TIME = 600
 
 
 def launcher(options: dict[str, Any]) -> list[str]:
@@ -94,8 +96,8 @@ def left_to_people(stage: Stage, earlier: list[Stage]) -> list[str]:
     """The stores whose rankings this stage learns from, where the last stage to touch them only sampled."""
     if not isinstance(stage.settings, TrainingSettings) or stage.settings.stage == "ppo":
         return []
-    last = {each.result: each.command.words for each in earlier}
-    return [each.path for each in stage.settings.data if last.get(each.path) == "sample" and each.until is None]
+    last = {previous.result: previous.command.words for previous in earlier}
+    return [source.path for source in stage.settings.data if last.get(source.path) == "sample" and source.until is None]
 
 
 def run_stage(stage: Stage, earlier: list[Stage], command: list[str] | None) -> Any:
@@ -106,7 +108,7 @@ def run_stage(stage: Stage, earlier: list[Stage], command: list[str] | None) -> 
             result = launch(stage, command)
         else:
             result = stage.command.run(stage.settings)
-    gc.collect()  # hooks keep a model in a cycle, and the next stage needs its memory
+    gc.collect()  # hooks keep a model in a reference cycle, and the next stage needs its memory
     return result
 
 
