@@ -42,7 +42,7 @@ def run(part: Part, deadline: float, scratch: Path) -> Outcome:
     started = time.monotonic()
     if (limit := min(part.seconds, deadline - started)) <= 0:
         return Outcome(part, "not run: no time was left", 0, "", "")
-    environment = os.environ | {"HF_HUB_OFFLINE": "1", "USE_HUB_KERNELS": "0", "ALIGN_CACHE": str(scratch / "cache")}
+    environment = os.environ | {"HF_HUB_OFFLINE": "1", "ALIGN_CACHE": str(scratch / "cache")}
     command = [sys.executable, *map(str, part.arguments)]
     with tempfile.TemporaryFile("w+") as printed, tempfile.TemporaryFile("w+") as log:
         process = subprocess.Popen(command, stdout=printed, stderr=log, cwd=ROOT, env=environment, process_group=0)

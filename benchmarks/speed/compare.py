@@ -47,9 +47,10 @@ def measure(work: Workload, peer_batch: int | None = None, reward: Path = Path()
         os.environ.update(ALIGN_CACHE=folder, HF_HUB_DISABLE_TELEMETRY="1", TRL_EXPERIMENTAL_SILENCE="1")
         if peer_batch:
             sys.path[:0] = [str(ppo_peer)] * (work.stage == "ppo")
+            os.environ["USE_HUB_KERNELS"] = "0"  # the benchmark needs no network
             from pipeline.engine.libraries import bitsandbytes
 
-            bitsandbytes()  # as on our side, it must not download a kernel
+            bitsandbytes()
             from benchmarks.speed import peer
 
             result = peer.run(work, peer_batch, Path(folder), reward) | {"batch": peer_batch}

@@ -195,14 +195,16 @@ class Ppo(Algorithm):
             self.policy.restore({name: start[name].lerp(weight, share) for name, weight in trained.items()})
 
         within, beyond, share = (0.0, 0.0), (1.0, limit), 1.0  # each end is a share and its KL
-        for _ in range(KL_ROUNDS):
+        for attempt in range(KL_ROUNDS):
             keep(share)
             kl = max(0.0, measure([rollout for (rollout,) in actor.roll_out(examples, seeds)])["kl"])
             within, beyond = ((share, kl), beyond) if kl <= limit else (within, (share, kl))
             if within[0] == 1 or within[1] > 0.95 * limit:
                 break
+            # Estimates are noisy, so tries can keep landing just past the limit. Late ones then aim lower.
+            aim = limit * (0.99 if within[0] else 0.99 * 0.9 ** max(0, attempt - 3))
             # KL grows about as the share's square.
-            share = float(np.interp((0.99 * limit) ** 0.5, np.sqrt([within[1], beyond[1]]), [within[0], beyond[0]]))
+            share = float(np.interp(aim**0.5, np.sqrt([within[1], beyond[1]]), [within[0], beyond[0]]))
         keep(within[0])
         return f"{within[0]:.0%} of the weights' change is kept, for a KL of {within[1]:.2f} on training prompts."
 

@@ -18,7 +18,6 @@ def run(settings: DoctorSettings) -> Diagnosis:
         check = SelfCheck(model, trained=True)
         verdicts = check.one_by_one(model.backbone.candidate_paths(settings.layout == "auto"))
         diagnosis.facts |= model_facts(model, check)
-        del check  # it holds the stock model's gradients
         diagnosis.facts["Peak memory of the check"] = f"{memory.peak_bytes(model.backbone.device) / 1e9:.1f} GB"
         diagnosis.paths = path_reports(model, verdicts)
 

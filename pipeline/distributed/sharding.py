@@ -33,7 +33,7 @@ def placeholders(model: nn.Module) -> Iterator[None]:
     for module, name, weight in sharded:
         one_value = torch.ones((), dtype=weight.dtype, device=weight.device)
         is_matrix = isinstance(module, nn.Linear) and name == "weight"  # which may be packed in 4 bits
-        shape = (module.out_features, module.in_features) if is_matrix else weight.shape
+        shape: Any = (module.out_features, module.in_features) if is_matrix else weight.shape
         setattr(module, name, nn.Parameter(one_value.expand(shape), requires_grad=False))
     try:
         yield

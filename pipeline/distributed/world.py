@@ -109,6 +109,12 @@ class World:
         """The result of `work` as done by the main process."""
         return self.together(lambda: [work()] if self.is_main else [])[0][0]
 
+    def in_turns(self, work: Callable[[], object]) -> None:
+        """Every process does `work`, but on each machine only one at a time."""
+        turn = int(os.environ.get("LOCAL_RANK", 0))
+        for current in range(max(self.gather(turn)) + 1):
+            self.together(work if current == turn else lambda: None)
+
     def share(self, costs: Sequence[int]) -> list[int]:
         """The indices of this process's items: the costliest item left goes to the least loaded process."""
         loads = [(0, rank) for rank in range(self.size)]

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 
 @contextmanager
-def gated_inputs(model: nn.Module, device: torch.device) -> Iterator[dict[str, Tensor]]:
+def gated_inputs(model: nn.Module) -> Iterator[dict[str, Tensor]]:
     """Yields a gate for each layer with weights that is called meanwhile, by the layer's name."""
     gates: dict[str, Tensor] = {}
 
@@ -23,7 +23,7 @@ def gated_inputs(model: nn.Module, device: torch.device) -> Iterator[dict[str, T
         if not (isinstance(first, Tensor) and first.is_floating_point()):
             return None
         if name not in gates and first.requires_grad:  # else nothing that is trained comes before it
-            gates[name] = torch.zeros((), device=device, requires_grad=True)
+            gates[name] = torch.zeros((), device=first.device, requires_grad=True)
         if name not in gates:
             return None
         return first + gates[name].to(first.dtype) * first.detach().flip(-1), *inputs[1:]
@@ -32,8 +32,9 @@ def gated_inputs(model: nn.Module, device: torch.device) -> Iterator[dict[str, T
         for name, module in model.named_modules():
             holds_weights = next(module.parameters(), None) is not None or next(module.buffers(), None) is not None
             is_leaf = holds_weights and not any(map(is_layer, module.children()))
-            # A rotary embedding reads only its input's dtype, and an adapter's own layers are ordinary ones.
-            if is_leaf and "rotary" not in name and ".lora_" not in name:
+            # A rotary embedding reads only its input's dtype, and a router that is sure of its choice has no slope.
+            is_exempt = "rotary" in name or "Router" in type(module).__name__ or ".lora_" in name
+            if is_leaf and not is_exempt:
                 hooks.enter_context(module.register_forward_pre_hook(partial(add_gate, name)))
         yield gates
 

@@ -8,6 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from pipeline.engine.paths import FastPath, Paths
+from pipeline.engine.placement import Placement
+
 
 def fusable(device: torch.device) -> bool:
     return device.type == "cuda"
@@ -42,3 +45,14 @@ def fused_logprobs(logits: Tensor, targets: Tensor, temperature: float) -> Tenso
 
     result: Tensor = selective_log_softmax_and_entropy(logits, targets, temperature)[0]
     return result
+
+
+@torch.enable_grad()
+def try_out(paths: Paths, placement: Placement) -> None:
+    """Runs those paths' kernels once, forward and backward, outside any model."""
+    inputs = torch.zeros(4, 2, 64, dtype=placement.dtype, device=placement.device, requires_grad=True)
+    bounds = torch.tensor([0, 4], dtype=torch.int32, device=placement.device)
+    if FastPath.FUSED_ATTENTION in paths:
+        flash_attention(inputs, inputs, inputs, (bounds, bounds, 4, 4), None, None).sum().backward()
+    if FastPath.FUSED_LOGPROBS in paths:
+        fused_logprobs(inputs[0], bounds.long(), 1.0).sum().backward()

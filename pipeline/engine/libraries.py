@@ -4,7 +4,10 @@ import logging
 import os
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from functools import cache
+from importlib import import_module
+from importlib.util import find_spec
 from typing import Any
 from unittest.mock import patch
 
@@ -43,30 +46,27 @@ def progress_bars_on_a_terminal() -> Iterator[None]:
 
 
 @contextmanager
-def loading_weights() -> Iterator[None]:
-    """Some layers fetch a kernel from the Hub as they are built, whatever `use_kernels` says.
-
-    The report on missing and unused weights is dropped because our callers read it themselves.
-    """
-    bitsandbytes()
-    with (
-        patch.dict(os.environ, USE_HUB_KERNELS="0"),
-        without_messages(transformers.logging.get_logger(), "LOAD REPORT", "USE_HUB_KERNELS"),
-        progress_bars_on_a_terminal(),
-    ):
+def no_hub_kernels() -> Iterator[None]:
+    """Some modules download and run a kernel as they are imported or built, whatever `use_kernels` says."""
+    with ExitStack() as patches:
+        if find_spec("kernels"):
+            import_module("transformers.integrations.hub_kernels")  # which would otherwise keep the stand-in for good
+            patches.enter_context(patch("kernels.get_kernel", side_effect=FileNotFoundError("align fetches no kernel")))
+        patches.enter_context(patch.dict(os.environ, USE_HUB_KERNELS="0"))
         yield
 
 
+@contextmanager
+def loading_weights() -> Iterator[None]:
+    """The report on missing and unused weights is dropped because our callers read it themselves."""
+    bitsandbytes()
+    report = without_messages(transformers.logging.get_logger(), "LOAD REPORT", "USE_HUB_KERNELS")
+    with no_hub_kernels(), report, progress_bars_on_a_terminal():
+        yield
+
+
+@cache
 def bitsandbytes() -> Any:
-    """The module. On some CPUs importing it downloads and runs a kernel, and PEFT imports it for every adapter."""
-    if "bitsandbytes" not in sys.modules:
-        kernels = sys.modules.get("kernels")
-        sys.modules["kernels"] = None  # type: ignore[assignment]
-        try:
-            with without_messages(logging.getLogger("bitsandbytes.backends.cpu.ops"), "kernels-community"):
-                __import__("bitsandbytes")
-        finally:
-            del sys.modules["kernels"]
-            if kernels:
-                sys.modules["kernels"] = kernels
-    return sys.modules["bitsandbytes"]
+    """The module. On some CPUs importing it fetches a kernel, and PEFT imports it for every adapter."""
+    with no_hub_kernels(), without_messages(logging.getLogger("bitsandbytes.backends.cpu.ops"), "kernels-community"):
+        return import_module("bitsandbytes")

@@ -92,14 +92,14 @@ def measure(model: Model) -> MemoryUse:
 def plan_memory(
     backbone: Backbone,
     token_budget: int | None,
-    trained_bytes: int = 0,
+    reserved: int = 0,
     longest: int = 0,
     checkpointing: bool | None = None,
 ) -> None:
-    """Trained weights need as much again for their gradients, and twice as much for Adam."""
+    """`reserved` bytes are still to be taken by gradients and the optimiser."""
     assert backbone.memory_use
     held = sum(local(weight).nbytes for weight in backbone.model.parameters())
-    free = min(backbone.world.gather(memory.free_bytes(backbone.device, held) - 3 * trained_bytes))
+    free = min(backbone.world.gather(memory.free_bytes(backbone.device, held) - reserved))
     if checkpointing is None and launched_with("FSDP_ACTIVATION_CHECKPOINTING"):
         checkpointing = True
     if FastPath.RECOMPUTE not in backbone.paths:

@@ -88,8 +88,12 @@ def let_gradients_through(model: nn.Module) -> None:
 
 
 def pack_for_sharding(block: nn.Module, dtype: torch.dtype) -> None:
-    """Puts a block's linear layers in 4 bits. FSDP wants one dtype for a block, so the codes are stored as that."""
-    how = {"compress_statistics": True, "quant_type": "nf4", "quant_storage": dtype}
+    """Puts a block's linear layers in 4 bits.
+
+    FSDP shards floats, so the codes are stored as fp32. Some of them read as NaN, and in 16 bits the copy that CUDA
+    makes for an all-gather would rewrite those.
+    """
+    how = {"compress_statistics": True, "quant_type": "nf4", "quant_storage": torch.float32}
     for name, layer in list(block.named_modules()):
         if type(layer) in (nn.Linear, Conv1D):
             weight = unpacked_weight(layer).contiguous()

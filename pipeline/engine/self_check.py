@@ -3,8 +3,8 @@
 The stock side is transformers' and PEFT's code on padded rows, with none of our patches or kernels in the model.
 """
 
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -13,12 +13,13 @@ import torch
 from torch import Tensor
 
 from pipeline.distributed.sharding import local
-from pipeline.engine import gradient_flow, memory
+from pipeline.engine import gradient_flow, kernels, memory
 from pipeline.engine.backbone import replaced
 from pipeline.engine.decoding import SharedDecoder
 from pipeline.engine.head import picked
 from pipeline.engine.model import Model
 from pipeline.engine.paths import STOCK, FastPath, Paths, usable
+from pipeline.engine.routing import Routing
 from pipeline.errors import UserError, first_line
 from pipeline.tensors import to_device
 from pipeline.tokenization.rows import TokenRow
@@ -41,9 +42,11 @@ class Errors(NamedTuple):
 
 
 FP32_TOLERANCE, HALF_TOLERANCE = Errors(1e-3, 5e-3), Errors(0.02, 0.1)
-# Some models magnify rounding, as when a router changes its mind. They are allowed this multiple of what one rounding
-# of the embeddings does to the stock model, up to a limit beyond which a fault could hide.
-NOISE_MULTIPLE, MOST_TOLERANCE = 3, Errors(0.2, 0.7)
+# Some models magnify rounding. They are allowed this multiple of what one rounding of the embeddings does to the stock
+# model, up to a limit beyond which a fault could hide.
+NOISE_MULTIPLE, MOST_TOLERANCE = 3, Errors(0.1, 0.3)
+FP16_LOSS_SCALES = 1, 2**-5, 2**-10  # training lowers its scale when a gradient overflows, and so does the check
+GRADIENT_SAMPLE = 1 << 17  # values of one weight's gradient that are compared
 
 
 class Untrainable(UserError):
@@ -57,7 +60,7 @@ class Overflow(Untrainable):
 @dataclass(frozen=True)
 class Outcome:
     values: Tensor  # [wanted positions]: log-probabilities, or scores
-    gradients: list[Tensor] = field(default_factory=list)  # this process's part of each trained weight's
+    gradients: list[Tensor] = field(default_factory=list)  # a `gradient_sample` for each trained weight
     decoded: Tensor | None = None  # [rows * DECODED]: the last log-probabilities again, a token at a time
 
 
@@ -65,6 +68,12 @@ class Outcome:
 class Verdict:
     errors: Errors | None  # None if it did not run
     failure: str = ""
+
+
+def gradient_sample(weight: Tensor) -> Tensor:
+    """Evenly spread over this process's part. Two whole sets would need more memory than training in full does."""
+    gradient = (torch.zeros_like(local(weight)) if weight.grad is None else local(weight.grad)).flatten()
+    return gradient[:: len(gradient) // GRADIENT_SAMPLE | 1].clone()  # an odd stride meets every column
 
 
 def probe_rows(model: Model) -> list[TokenRow]:
@@ -103,7 +112,7 @@ class SelfCheck:
 
     def __init__(self, model: Model, trained: bool) -> None:
         self.model, self.backbone, self.trained = model, model.backbone, trained
-        self.rows = probe_rows(model)
+        self.rows, self.routing, self.loss_scale = probe_rows(model), Routing(), 1.0
         self.base_tolerance = FP32_TOLERANCE if self.backbone.placement.precision == "fp32" else HALF_TOLERANCE
 
     def values(self) -> Tensor:
@@ -125,49 +134,55 @@ class SelfCheck:
                     decoder.read(tokens)
         return torch.stack(logprobs, 1).flatten()
 
-    def outcome(self, paths: Paths) -> Outcome:
+    def outcome(self, paths: Paths, routing: AbstractContextManager[None]) -> Outcome:
         weights = list(self.model.parameters().values()) if self.trained else []
-        with self.backbone.using(paths), revealing(self.model, self.trained), torch.set_grad_enabled(self.trained):
+        with self.backbone.using(paths), revealing(self.model, self.trained), routing:
             try:
-                values = self.values()
-                if values.requires_grad:  # unequal factors, so that a gradient sent to the wrong token shows
-                    (values @ torch.linspace(0.5, 1.5, len(values), device=values.device)).backward()
-                gradients = [torch.zeros_like(local(w)) if w.grad is None else local(w.grad) for w in weights]
+                with torch.set_grad_enabled(self.trained):
+                    values = self.values()
+                    # The factors differ, so that a gradient sent to the wrong token shows.
+                    factors = self.loss_scale * torch.linspace(0.5, 1.5, len(values), device=values.device)
+                    if values.requires_grad:
+                        (values @ factors).backward()
+                gradients = [gradient_sample(weight) for weight in weights]
             finally:
                 for weight in weights:
                     weight.grad = None
             decodes = FastPath.DECODING in paths and self.model.score is None
             return Outcome(values.detach(), gradients, self.decoded() if decodes else None)
 
+    def is_finite(self, *tensors: Tensor) -> bool:
+        return not self.backbone.world.any(not all(bool(tensor.isfinite().all()) for tensor in tensors))
+
     @cached_property
     def stock(self) -> Outcome:
         """Raises if even the stock model would give wrong results."""
         backbone, name = self.backbone, self.backbone.source.base.name
-        with ExitStack() as stack:
-            watching = gradient_flow.gated_inputs(backbone.model, backbone.device)
-            gates = stack.enter_context(watching) if self.trained else {}
-            outcome = self.outcome(STOCK)
-            finite = all(bool(tensor.isfinite().all()) for tensor in (outcome.values, *outcome.gradients))
-            if backbone.world.any(not finite):
-                remedy = "Pass --precision fp32, or bf16 where the GPU has it"
-                if backbone.placement.precision != "fp16":
-                    remedy = "Its weights may be damaged"
-                raise Overflow(f"{name} gives numbers that are not finite on {backbone.placement}. {remedy}.")
-            if dropped := self.dropping(gates, outcome):
-                raise Untrainable(
-                    f"Training would be wrong: on {backbone.placement}, no gradient passes through {dropped} of "
-                    f"{name}. If its weights are quantised or its code is its own, use the plain 16-bit original."
-                )
-        return outcome
+        fp16 = backbone.placement.precision == "fp16"
+        for scale in FP16_LOSS_SCALES if fp16 and self.trained else (1,):
+            self.routing, self.loss_scale = Routing(), scale
+            with gradient_flow.gated_inputs(backbone.model) if self.trained else nullcontext({}) as gates:
+                outcome = self.outcome(STOCK, self.routing.recording())
+                if not self.is_finite(outcome.values, *outcome.gradients):
+                    continue
+                if dropped := self.dropping(gates, outcome):
+                    raise Untrainable(
+                        f"Training would be wrong: on {backbone.placement}, no gradient passes through {dropped} of "
+                        f"{name}. If its weights are quantised or its code is its own, use the plain 16-bit original."
+                    )
+                return outcome
+        remedy = "Pass --precision fp32, or bf16 where the GPU has it" if fp16 else "Its weights may be damaged"
+        raise Overflow(f"{name} gives numbers that are not finite on {backbone.placement}. {remedy}.")
 
     def dropping(self, gates: dict[str, Tensor], outcome: Outcome) -> str | None:
         """The last layer that affects the result and passes no gradient on, if there is one."""
         suspects = self.backbone.world.gather(gradient_flow.without_gradient(gates))[0]
         if not suspects:
             return None
-        for name in suspects:
+        for name in gates.keys() & suspects:
             gates[name].data.fill_(1)
-        with self.backbone.using(STOCK), revealing(self.model, self.trained), torch.no_grad():
+        # A layer that only chooses experts rightly has no gradient, so the choices stay as they were.
+        with self.backbone.using(STOCK), revealing(self.model, self.trained), self.routing.repeating(), torch.no_grad():
             errors = self.errors(Outcome(self.values()), Outcome(outcome.values))
         return None if errors.within(self.base_tolerance) else suspects[-1].removesuffix(".base_layer")
 
@@ -192,30 +207,36 @@ class SelfCheck:
         generator = torch.Generator().manual_seed(0)
 
         def round_otherwise(_: Any, __: Any, embedded: Tensor) -> Tensor:
-            noise = torch.randn(embedded.shape, generator=generator) * torch.finfo(self.backbone.placement.dtype).eps
+            rounding = torch.finfo(self.backbone.placement.dtype).eps / 2
+            noise = rounding * torch.randn(embedded.shape, generator=generator)
             return (embedded * (1 + noise.to(embedded.device))).to(embedded.dtype)
 
         expected = self.stock
         with self.backbone.model.get_input_embeddings().register_forward_hook(round_otherwise):
-            noise = self.errors(self.outcome(STOCK), expected)
+            noise = self.errors(self.outcome(STOCK, self.routing.repeating()), expected)
         limits = zip(self.base_tolerance, noise, MOST_TOLERANCE, strict=True)
         return Errors(*(min(max(least, NOISE_MULTIPLE * found), most) for least, found, most in limits))
 
-    def verdict(self, paths: Paths) -> Verdict:
-        expected, found, failure = self.stock, None, ""
+    def failure_of(self, work: Callable[[], object]) -> str:
+        """Why `work` failed on any process, if it did."""
+        failure = ""
         try:
-            found = self.outcome(paths)
+            work()
         except Exception as error:  # an old card, a missing compiler or an unusual model: each fails in its own way
             if memory.is_exhausted(error):
                 raise
             if self.backbone.sharding:
                 self.backbone.sharding.abandon_pass()
             failure = first_line(error)
-        if failure := max(self.backbone.world.gather(failure)):
+        return max(self.backbone.world.gather(failure))
+
+    def verdict(self, paths: Paths) -> Verdict:
+        expected, found = self.stock, []
+        # A kernel may fail on one machine only. Within a sharded pass, that would leave the others waiting.
+        failure = self.failure_of(lambda: kernels.try_out(paths, self.backbone.placement))
+        if failure := failure or self.failure_of(lambda: found.append(self.outcome(paths, self.routing.matching()))):
             return Verdict(None, f"does not run ({failure})")
-        assert found
-        errors = self.errors(found, expected)
-        del found  # with every weight trained, its gradients are as large as the model
+        errors = self.errors(found[0], expected)
         if errors.within(self.base_tolerance) or errors.within(self.tolerance):
             return Verdict(errors)
         return Verdict(errors, f"differs from the stock model, in {errors}")

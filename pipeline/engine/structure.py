@@ -37,6 +37,7 @@ def linear_layers(model: Any) -> dict[str, nn.Module]:
         name: module
         for name, module in model.named_modules()
         if isinstance(module, nn.Linear | Conv1D) and module in inside and not name.endswith(unreachable)
+        if "Router" not in type(module).__name__  # some are linear layers that return their choice of experts too
     }
 
 

@@ -1,5 +1,6 @@
 """Reading a model's weights: whole, quantised, or a layer at a time into shards."""
 
+import copy
 import json
 from collections.abc import Iterable
 from typing import Any
@@ -29,6 +30,8 @@ OUR_HEADS = ("score.", "pooler.")  # a checkpoint may lack these, since we make 
 
 def from_pretrained(source: ModelSource, loader: Any, optional: tuple[str, ...] = (), **options: Any) -> Any:
     """With transformers' own layers: by default it would download kernels, some of which have no backward pass."""
+    # A model's config may name a kernel on the Hub as its attention or its experts.
+    options = {"attn_implementation": None, "experts_implementation": None} | options
     try:
         with loading_weights():
             model, report = source.load(loader, source.base, use_kernels=False, output_loading_info=True, **options)
@@ -73,7 +76,9 @@ def empty_model(source: ModelSource) -> Any:
     """The model's layers, without reading or holding any weights."""
     with loading_weights(), init_empty_weights():
         loader = getattr(transformers, LOADERS[source.form])
-        model = loader.from_config(source.config, trust_remote_code=source.trust_remote_code)
+        model = loader.from_config(
+            copy.deepcopy(source.config), attn_implementation=None, trust_remote_code=source.trust_remote_code
+        )
     if hasattr(model, "pooler"):
         model.pooler = None
     return model
@@ -115,8 +120,34 @@ def load_sharded(
 ) -> tuple[Any, Sharding]:
     """Weights that are loaded in their stored dtype are views of the file, which a node's processes share.
 
-    Only one layer at a time is copied, converted and cut up, so no process ever holds the whole model.
+    Where transformers must copy them instead, as when it stacks experts, those processes take turns.
     """
+    dtype = torch.float32 if full else placement.dtype
+    sharding, loaded = Sharding(world, dtype, placement.dtype), []
+
+    def load() -> None:
+        loaded.append(read_shards(source, sharding, placement, classifier, full, quantize, merged))
+
+    if stored_dtype(source.base) and not any("experts" in name for name, _ in empty_model(source).named_parameters()):
+        load()
+    else:
+        world.in_turns(load)
+    (model,) = loaded
+    with torch.no_grad(), placement.computing():  # FSDP's first pass fixes the dtype of trainable weights' gradients
+        model.base_model(input_ids=torch.zeros(1, 1, dtype=torch.long, device=placement.device), use_cache=False)
+    return model.requires_grad_(False), sharding
+
+
+def read_shards(
+    source: ModelSource,
+    sharding: Sharding,
+    placement: Placement,
+    classifier: bool,
+    full: bool,
+    quantize: str,
+    merged: StoredAdapter | None,
+) -> Any:
+    """One layer at a time is copied to the device, converted and cut up. It needs no other process."""
     dtype = torch.float32 if full else placement.dtype
     model = load_model(source, None, classifier, stored_dtype(source.base) or dtype, "none")
     if not (blocks := structure.blocks(model)):
@@ -129,7 +160,6 @@ def load_sharded(
         for weight in weights:
             weight.data = weight.data.to(placement.device, dtype, copy=True)
 
-    sharding = Sharding(world, dtype, placement.dtype)
     for block in blocks.values():
         place(block.parameters())
         merge_within(block)
@@ -141,6 +171,4 @@ def load_sharded(
     for buffer in model.buffers():
         buffer.data = buffer.data.to(placement.device)
     sharding.add_root(model.base_model)
-    with torch.no_grad(), placement.computing():  # FSDP's first pass fixes the dtype of trainable weights' gradients
-        model.base_model(input_ids=torch.zeros(1, 1, dtype=torch.long, device=placement.device), use_cache=False)
-    return model.requires_grad_(False), sharding
+    return model

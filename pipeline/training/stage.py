@@ -94,12 +94,14 @@ def fit_memory(algorithm: Algorithm, job: Job, needs: Needs) -> None:
     """Plans each trained model's passes again, now that all models are loaded and the data is known."""
     settings = job.settings
     trained = sum(local(weight).nbytes for model in algorithm.models for weight in model.parameters().values())
+    # Gradients are as large as the weights. Adam's state is twice that, or half in 8 bits.
+    reserved = 3 * trained if settings.optimizer == "adamw" else 3 * trained // 2
     sampled = needs.responses * new_tokens(settings, job.limit) if isinstance(settings, Responding) else 0
     examples = list(job.train.select(np.arange(min(len(job.train), 64))))
     for model in algorithm.models:
         longest = max(job.train.stats.tokens["max"], *model.costs(examples, lambda example: example.sequences))
         longest = min(longest + sampled, 4 * job.limit)
-        plan_memory(model.backbone, settings.token_budget, trained, longest, settings.activation_checkpointing)
+        plan_memory(model.backbone, settings.token_budget, reserved, longest, settings.activation_checkpointing)
 
 
 def describe(job: Job, data: Data, eval_data: Data, steps: int, findings: Findings) -> dict[str, Any]:

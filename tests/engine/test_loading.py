@@ -39,17 +39,26 @@ def test_no_model_is_loaded_with_kernels_from_the_hub(stage, base, files, tmp_pa
     assert "USE_HUB_KERNELS" not in os.environ
 
 
+def test_a_kernel_that_the_config_names_is_not_used(tmp_path):
+    base = tiny.save_model(tmp_path)
+    config = json.loads((base / "config.json").read_text())
+    (base / "config.json").write_text(json.dumps(config | {"attn_implementation": "kernels-community/flash-attn2"}))
+    model = trainable(base, layout="plain", lora_targets=["q_proj"]).backbone.model
+    assert model.config._attn_implementation == "sdpa"
+
+
 @pytest.mark.slow
-def test_bitsandbytes_cannot_fetch_its_kernel_as_it_is_imported(base):
-    """It tries on a CPU with bf16 units, so there this test fails if the guard is removed."""
+def test_no_import_fetches_a_kernel(tmp_path):
+    """GPT-Neo's module tries everywhere, and bitsandbytes on a CPU with bf16 units."""
     pytest.importorskip("kernels")
+    base = tiny.save_model(tmp_path, "gpt_neo", attention_types=[[["global", "local"], 1]])
     code = f"""
-import sys, kernels
+import kernels
 fetched = []
-kernels.get_kernel = lambda *given, **options: fetched.append(given)
+kernels.get_kernel = noted = lambda *given, **options: fetched.append(given)
 from tests.engine.families import trainable
 trainable({str(base)!r}, quantize="4bit")
-assert not fetched and sys.modules["kernels"] is kernels
+assert not fetched and kernels.get_kernel is noted, fetched
 """
     subprocess.run([sys.executable, "-c", code], check=True)
 

@@ -92,6 +92,46 @@ def test_a_wrong_path_is_named_and_left_out_and_the_others_stay(windowed, monkey
     assert backbone.config.sliding_window == 400
 
 
+@pytest.fixture(scope="module")
+def mixture(tmp_path_factory):
+    """With so many routers that rounding to bf16 changes some of their choices."""
+    sizes = {"num_hidden_layers": 8, "num_experts": 32, "num_experts_per_tok": 4, "moe_intermediate_size": 32}
+    return tiny.save_model(tmp_path_factory.mktemp("mixture"), "qwen3_moe", initializer_range=0.15, **sizes)
+
+
+def halve_the_gradient(monkeypatch):
+    logprobs = head.Head.logprobs
+    monkeypatch.setattr(head.Head, "logprobs", lambda self, x, *more: logprobs(self, (x + x.detach()) / 2, *more))
+
+
+def misjudge_attentions_scale(monkeypatch):
+    attend = tree.attention
+    monkeypatch.setattr(tree, "attention", lambda *x: attend(*x[:-1], x[-1]._replace(scale=1.1 * x[-1].scale)))
+
+
+@pytest.mark.parametrize(
+    ("plant", "lost"),
+    [(lambda _: None, set()), (halve_the_gradient, {FastPath.HEAD}), (misjudge_attentions_scale, {FastPath.SHARED})],
+)
+def test_a_mixture_in_bf16_is_checked_as_closely_as_a_dense_model(mixture, monkeypatch, plant, lost):
+    plant(monkeypatch)
+    assert {FastPath.HEAD, FastPath.SHARED} - trainable(mixture, precision="bf16").backbone.paths == lost
+
+
+@pytest.mark.parametrize("family", ["ernie4_5_moe", "phimoe"])
+def test_a_router_of_another_kind_is_no_reason_to_stop(stage, tmp_path, family):
+    """One has a bias that only chooses experts, and the other is a linear layer with three results."""
+    sizes = {"moe_num_experts": 8, "moe_k": 2, "moe_intermediate_size": 16, "num_local_experts": 4}
+    assert (
+        stage("sft", tiny.save_model(tmp_path, family, **sizes), max_steps=1, eval_limit=0).metrics[0]["grad_norm"] > 0
+    )
+
+
+def test_a_gradient_that_overflows_in_fp16_is_checked_at_a_lower_scale(base, monkeypatch):
+    monkeypatch.setattr("pipeline.engine.self_check.FP16_LOSS_SCALES", (2**20, 1))
+    assert FastPath.SHARED in trainable(base, precision="fp16").backbone.paths
+
+
 def test_a_cpu_layer_with_a_wrong_gradient_is_left_out(base, monkeypatch):
     monkeypatch.setattr(cpu_tuning.RmsNorm, "backward", staticmethod(lambda _, gradient: (gradient, None, None)))
     paths = trainable(base).backbone.paths

@@ -127,6 +127,47 @@ def test_a_4bit_base_and_dora_are_sharded(runs, alone, tmp_path, stage, changes)
     assert_close(pair(runs[stage].but(**SHARDED, **changes), tmp_path / "out"), alone(stage, **changes))
 
 
+def with_cudas_copy(run, out):
+    """CUDA copies many 16-bit tensors at once by way of fp32, which gives every NaN the same bits."""
+    copy = torch._foreach_copy_
+
+    def lossy(targets, sources, **options):
+        copy(targets, sources, **options)
+        for target in targets:
+            if target.dtype == torch.bfloat16:
+                target.view(torch.int16).masked_fill_(target.isnan(), 0x7FFF)
+
+    torch._foreach_copy_ = lossy
+    run(out)
+
+
+@SLOW
+def test_sharded_4bit_codes_survive_being_gathered_in_bf16(runs, alone, tmp_path):
+    changes = {"quantize": "4bit", "precision": "bf16", "max_steps": 1, "token_budget": 1}
+    succeeded(with_cudas_copy, runs["sft"].but(shard=True, **changes), tmp_path / "out", count=2)
+    expected = outcome(alone("sft", **changes))["results"]["loss_before"]
+    assert outcome(tmp_path / "out")["results"]["loss_before"] == pytest.approx(expected, abs=1e-5)
+
+
+def with_no_compiler_on_the_second_rank(run, out):
+    from pipeline.engine import head, kernels
+
+    def missing(*_):
+        raise RuntimeError("Failed to find C compiler")
+
+    kernels.fusable = lambda _: True
+    kernels.fused_logprobs = missing if World(Hardware(device="cpu")).rank else head.picked
+    run(out)
+
+
+@SLOW
+@pytest.mark.falls_back
+def test_a_kernel_that_fails_on_one_process_is_left_out_on_all(runs, alone, tmp_path):
+    main, _ = forked(with_no_compiler_on_the_second_rank, runs["sft"].but(shard=True), tmp_path / "out", count=2)
+    assert "without fused log-probabilities, since that does not run (Failed to find C compiler)" in main.output
+    assert_close(tmp_path / "out", alone("sft"))
+
+
 def held_bytes(model):
     hardware = Hardware(device="cpu", shard=True, quantize="4bit", precision="bf16")
     blocks = ModelLoader(hardware, World(hardware)).frozen(locate(model)).backbone.blocks

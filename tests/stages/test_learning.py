@@ -29,12 +29,14 @@ def test_dpo_starts_from_the_sft_model_and_learns_to_say_yes(dpo):
 
 
 @pytest.mark.parametrize("kind", ["function", "reward model"])
-def test_ppo_learns_to_say_yes(stage, sft, reward, files, kind, capsys):
+def test_ppo_learns_to_say_yes(stage, sft, reward, files, kind, capsys, pytestconfig):
     judge = tiny.says_yes if kind == "function" else reward
     ppo = stage("ppo", sft, reward=judge, max_steps=10, learning_rate=1e-3, eval_data=files / "new.jsonl")
     assert ("The critic starts from the policy" in capsys.readouterr().err) == (kind == "function")
     assert ppo.metrics[0]["kl"] == pytest.approx(0, abs=1e-4)
-    assert max(row["sampler_gap"] for row in ppo.metrics) < 1e-4
+    assert max(row["sampler_gap"] for row in ppo.metrics) < (
+        1e-4 if pytestconfig.getoption("precision") == "fp32" else 1e-2
+    )
     assert ppo.results["reward"] > ppo.results["reward_before"] + 0.25
     answers = (ppo.path / "samples.jsonl").read_text().splitlines()
     assert sum('"response": "yes"' in line for line in answers) >= 0.9 * len(answers)

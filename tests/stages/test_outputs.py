@@ -64,6 +64,7 @@ def test_a_reward_loaded_by_its_card_scores_as_we_do(stage, tmp_path, full, fami
     assert card_lines(reward)["score"] == pytest.approx(ours, abs=1e-5)
 
 
+@pytest.mark.fp32
 def test_scores_are_centred_and_the_same_alone_and_in_a_batch(reward, tmp_path):
     trained = set(reward.trained_prompts().tolist())
     rows = [row for row in tiny.rankings(48) if Group([user(row["prompt"])]).key in trained]
@@ -77,6 +78,7 @@ def test_scores_are_centred_and_the_same_alone_and_in_a_batch(reward, tmp_path):
 
 
 @pytest.mark.parametrize("tied", [True, False])
+@pytest.mark.fp32
 def test_chat_markers_that_the_base_never_learnt_are_trained(stage, tmp_path, tied):
     tokenizer = tiny.tiny_tokenizer(template=None)
     model = tiny.save_model(tmp_path / "base", tokenizer=tokenizer, tie_word_embeddings=tied)
@@ -132,6 +134,7 @@ def test_no_stage_holds_out_what_an_earlier_one_trained_on(stage, sft):
 
 
 @pytest.mark.parametrize("name", ["sft", "reward", "dpo", "ppo"])
+@pytest.mark.fp32
 def test_the_result_depends_on_neither_token_budget_nor_layout(stage, tmp_path, name):
     model = tiny.save_model(tmp_path / "base", "gpt2")  # its configuration asks for dropout
     settings = {"max_steps": 2, "batch_size": 5, "learning_rate": 1e-4, "eval_limit": 0}

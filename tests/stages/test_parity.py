@@ -11,6 +11,8 @@ from pipeline.data.group import assistant, user
 from pipeline.training.optimizer import Optimizer
 from tests import tiny
 
+pytestmark = pytest.mark.fp32
+
 STEPS, RATE = 3, 2e-4
 ANSWERS = ["Hello there", "the answer is yes.", "no", "so: what is the question?", "yes, hello"]
 PAIRS = [
@@ -56,9 +58,8 @@ def theirs(kind, model, source, rows, folder, options=(), **more):
         save_strategy="no",
         report_to="none",
         use_cpu=True,
-        bf16=False,
         gradient_checkpointing=False,
-        **dict(options),
+        **{"bf16": False} | dict(options),
     )
     trainer = getattr(trl, f"{kind}Trainer")(
         model=model,
@@ -129,3 +130,25 @@ def test_dpo(ours, sft, tmp_path, sft_weight):
         reference = AutoPeftModelForCausalLM.from_pretrained(sft.path).merge_and_unload()
     expected = theirs("DPO", model, sft.path, PAIRS, tmp_path, options, ref_model=reference)
     assert_same(ours("dpo", sft, PAIRS, sft_weight=sft_weight), expected)
+
+
+@pytest.mark.parametrize("kind", ["SFT", "Reward", "DPO"])
+def test_in_bf16_our_gradients_are_as_near_to_fp32_as_trls_are(ours, sft, reward, tmp_path, kind):
+    start = reward.path if kind == "Reward" else sft.path
+    rows = [{"prompt": pair["prompt"], "completion": pair["chosen"]} for pair in PAIRS] if kind == "SFT" else PAIRS
+
+    def by_trl(dtype):
+        options = {"is_trainable": True, "dtype": dtype}
+        if kind == "Reward":
+            options |= {"num_labels": 1, "pad_token_id": AutoTokenizer.from_pretrained(start).pad_token_id}
+        loader = AutoPeftModelForSequenceClassification if kind == "Reward" else AutoPeftModelForCausalLM
+        model = loader.from_pretrained(start, **options)
+        return theirs(kind, model, start, rows, tmp_path, {"bf16": dtype == torch.bfloat16})
+
+    def error(run):
+        found, expected = (torch.cat([steps[0][name].flatten() for name in exact[1][0]]) for _, steps in (run, exact))
+        return (found - expected).norm() / expected.norm()
+
+    exact, half = by_trl(torch.float32), ours(kind.lower(), start, rows, precision="bf16")
+    assert half[0] == pytest.approx(exact[0], rel=0.02)
+    assert 0 < error(half) < 1.5 * error(by_trl(torch.bfloat16))

@@ -32,6 +32,7 @@ def classifier(tmp_path):
     return tiny.save_model(tmp_path / "classifier", "bert", tokenizer, AutoModelForSequenceClassification, **labels)
 
 
+@pytest.mark.fp32
 def test_a_classifier_gets_text_and_gives_its_positive_probability(ppo, classifier, files):
     model, tokenizer = (
         AutoModelForSequenceClassification.from_pretrained(classifier),
@@ -47,6 +48,7 @@ def test_a_classifier_gets_text_and_gives_its_positive_probability(ppo, classifi
     assert ppo(classifier).metrics[0]["reward"] == pytest.approx(ppo(by_hand).metrics[0]["reward"], abs=1e-5)
 
 
+@pytest.mark.fp32
 def test_a_reward_model_with_another_tokenizer_gets_text(ppo, stage, tmp_path, capsys):
     other = tiny.save_model(tmp_path / "other", "gpt2", base_tokenizer("pieces"))
     reward = stage("reward", other, max_steps=3)

@@ -83,6 +83,7 @@ def test_a_rule_may_abstain_but_a_model_that_cannot_read_a_response_voids_its_sc
     assert Mixture.of(found[1:2], []).total({"only_for_yes": None}) is None
 
 
+@pytest.mark.fp32
 def test_ptx_adds_the_gradient_of_the_stock_language_model_loss(stage, sft, tmp_path, monkeypatch):
     gradients, combine = [], Optimizer.combine
 

@@ -16,6 +16,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:You are importing from 'trl.expe
 
 
 @pytest.mark.parametrize("how", [{"loss": "ipo", "beta": 0.5}, {"loss": "robust", "label_smoothing": 0.2}], ids=str)
+@pytest.mark.fp32
 def test_three_steps_equal_trls_dpo_trainer(ours, sft, tmp_path, how):  # noqa: F811
     options = {name: value for name, value in how.items() if name != "loss"} | {"loss_type": [how["loss"]]}
     model = AutoPeftModelForCausalLM.from_pretrained(sft.path, is_trainable=True)
@@ -39,6 +40,7 @@ def answer_logprobs(model, tokenizer, side):
         yield model(tokens).logits[0, start - 1 : -1].log_softmax(-1).gather(1, tokens[0, start:, None])
 
 
+@pytest.mark.fp32
 @torch.no_grad()
 def test_simpo_equals_trls_and_needs_no_reference(ours, sft, monkeypatch):  # noqa: F811
     monkeypatch.delattr("pipeline.engine.loading.ModelLoader.reference")
