@@ -75,7 +75,7 @@ def report(outcomes: Sequence[Outcome], rehearsal: bool, seconds: float) -> str:
 
 
 def rounds(model: Path, out: Path, rehearsal: bool) -> list[list[Part]]:
-    """The parts of a round run side by side. Those that measure speed have a round to themselves."""
+    """The parts of a round run side by side, given enough cores. Those that measure speed have a round to themselves."""
     flags = ["--rehearse"] if rehearsal else []
     save = SAVE_MODEL.format("('cpu', s.TINY)" if rehearsal else "('cuda', s.LLAMA_1B)")
     workers = max(1, min(6, (os.cpu_count() or 1) // 2))
@@ -99,7 +99,7 @@ def check(plan: Sequence[Sequence[Part]], path: Path, scratch: Path, rehearsal: 
     """The report is rewritten after each round, so that it is there even if the machine is taken away."""
     started, outcomes = time.monotonic(), []
     for parts in plan:
-        with ThreadPoolExecutor(len(parts)) as threads:
+        with ThreadPoolExecutor(max(1, (os.cpu_count() or 1) // 4)) as threads:
             for outcome in threads.map(lambda part: run(part, started + TOTAL_SECONDS, scratch), parts):
                 print(f"{outcome.part.title}: {outcome.verdict} ({outcome.seconds:.0f} s)", flush=True)
                 outcomes.append(outcome)

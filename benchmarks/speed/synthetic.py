@@ -63,4 +63,5 @@ def generated(model: Path, device: str) -> dict[str, Workload]:
 
 def shortened(work: Workload) -> Workload:
     """Enough of it to see that both sides run."""
-    return replace(work, groups=work.groups[:4], batch=4, peer_batches=(2,), new_tokens=8)
+    title = f"{work.title} (cut to 4 prompts)"
+    return replace(work, title=title, groups=work.groups[:4], batch=4, peer_batches=(2,), new_tokens=8)
