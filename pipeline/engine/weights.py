@@ -67,6 +67,10 @@ def load_model(
         model.config.tie_word_embeddings = False  # transformers says True of every T5, and would save it so
     if hasattr(model, "pooler"):  # it is never read, and many checkpoints leave it random
         model.pooler = None
+    if quantization.stored_format(source) in quantization.UNPACKED_ON_LOADING:
+        for weight in model.parameters():
+            if weight.dtype == torch.bfloat16:  # transformers 5.17 unpacks to this, whatever it was asked for
+                weight.data = weight.data.to(dtype)
     quantization.let_gradients_through(model)
     model.generation_config = transformers.GenerationConfig()  # a checkpoint's top-k or penalties would bias samples
     return model

@@ -29,6 +29,7 @@ from tests.engine.families import SHARED, trainable
 CUDA, PRECISION = (
     (torch.device("cuda", 0), "bf16") if torch.backends.cuda.is_built() else (torch.device("meta"), "fp32")
 )
+GRADIENTS = CUDA.type == "meta" or torch.cuda.is_available()  # autograd needs a real card even for fake CUDA tensors
 NAMES = {"model": "m", "data": "d", "out": "o"}
 PROMPT, RESPONSES = list(range(5, 20)), [[30, 31, 32], [40, 41]]
 GROUP = Example(PROMPT, RESPONSES, [Comparison(0, 1, 1)], [True] * 3, sound=[True, True])
@@ -74,6 +75,7 @@ def test_the_fakes_catch_a_stray_tensor_and_a_read(model):
         model.score.sum().item()
 
 
+@torch.set_grad_enabled(GRADIENTS)
 def test_each_algorithms_pass_stays_on_the_card_and_reads_nothing_back(model):
     variant, tokens = PREFERENCE_LOSSES["simpo"], torch.zeros(5)
     dpo = built(Dpo, policy=model, settings=DpoSettings(**NAMES), variant=variant, loss=torch.nn.functional.softplus)
@@ -86,7 +88,9 @@ def test_each_algorithms_pass_stays_on_the_card_and_reads_nothing_back(model):
         built(Critic, model=model, clip=0.2).terms([experience]),
     ):
         assert {value.device for value in terms.values()} == {CUDA}
-        assert terms["loss"].requires_grad and terms["loss"].dtype == torch.float32
+        assert terms["loss"].dtype == torch.float32
+        if GRADIENTS:
+            terms["loss"].sum().backward()
 
 
 @torch.no_grad()
