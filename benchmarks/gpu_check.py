@@ -75,7 +75,7 @@ def report(outcomes: Sequence[Outcome], rehearsal: bool, seconds: float) -> str:
 
 
 def rounds(model: Path, out: Path, rehearsal: bool) -> list[list[Part]]:
-    """The parts of a round run side by side, given enough cores. Those that measure speed have a round to themselves."""
+    """A round's parts run side by side, given enough cores. Those that measure speed have a round to themselves."""
     flags = ["--rehearse"] if rehearsal else []
     save = SAVE_MODEL.format("('cpu', s.TINY)" if rehearsal else "('cuda', s.LLAMA_1B)")
     workers = max(1, min(6, (os.cpu_count() or 1) // 2))

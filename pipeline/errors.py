@@ -27,7 +27,7 @@ class Interrupted(UserError):
 def suggest(word: str, known: Iterable[str]) -> str:
     """A sentence that names the known word nearest to a misspelt one."""
     choices = list(known)
-    if nearest := get_close_matches(word, choices, n=1, cutoff=0.5):
+    if nearest := get_close_matches(word, choices, n=1, cutoff=0.6):
         return f"Did you mean '{nearest[0]}'?"
     return f"Choose from: {', '.join(choices)}."
 

@@ -1,6 +1,7 @@
 """The command line: help without torch, and one clear message for each mistake, before any training."""
 
 import json
+import shutil
 import subprocess
 import sys
 
@@ -8,6 +9,8 @@ import pytest
 
 from pipeline.api import COMMANDS
 from pipeline.cli import main
+from pipeline.data.sources import Source
+from pipeline.outputs import workspace
 
 
 def test_every_help_answers_without_torch():
@@ -101,6 +104,56 @@ def test_someone_elses_files_are_never_replaced(places, tmp_path, capsys):
     assert main(f"sft --model {places['base']} --data {places['demonstrations']} --out {tmp_path} --overwrite".split())
     assert "which align did not write" in capsys.readouterr().err
     assert (tmp_path / "README.md").read_text() == "mine"
+
+
+def test_overwriting_leaves_the_users_own_folders_alone(places, tmp_path):
+    command = f"sft --model {places['base']} --data {places['demonstrations']} --samples 0 --out {tmp_path}/out".split()
+    assert main([*command, "--max-steps", "1"]) == 0
+    notes = [tmp_path / "out" / name / "notes.txt" for name in ("draft", "checkpoints", "replacement")]
+    for path in notes:
+        path.parent.mkdir()
+        path.write_text("mine")
+    assert main([*command, "--max-steps", "2", "--overwrite"]) == 1
+    shutil.rmtree(notes.pop().parent)
+    assert main([*command, "--max-steps", "2", "--overwrite"]) == 0
+    assert [path.read_text() for path in notes] == ["mine"] * 2
+
+
+def test_a_reward_that_exits_is_an_error(places, tmp_path, capsys):
+    (tmp_path / "leaves.py").write_text("import sys\ndef f(completions):\n    sys.exit()\n")
+    assert main(f"score --reward {tmp_path}/leaves.py:f --data {places['rankings']}".split()) == 1
+    assert "SystemExit" in capsys.readouterr().err
+
+
+def test_a_name_that_is_not_close_is_not_suggested(capsys):
+    assert main(["sft", "--system-prompt", "x"]) == 1
+    assert "Did you mean" not in capsys.readouterr().err
+
+
+def test_data_that_would_be_refused_fails_the_check(places):
+    assert [main(["data", "check", str(places["demonstrations"]), "--stage", stage]) for stage in ("sft", "dpo")] == [
+        0,
+        1,
+    ]
+
+
+def test_only_without_may_be_repeated():
+    assert Source.model_validate("votes.db,without=Ann,without=Bo").without == "Ann+Bo"
+    for option in ("limit", "prompt"):
+        with pytest.raises(ValueError, match="given twice"):
+            Source.model_validate(f"rows.csv,{option}=1,{option}=2")
+
+
+def test_two_runs_can_write_one_file_of_the_cache_together(tmp_path, monkeypatch):
+    flush, path = workspace.flush, tmp_path / "entry.json"
+
+    def overtaken(draft):
+        monkeypatch.setattr(workspace, "flush", flush)
+        workspace.write_json(path, "second")
+
+    monkeypatch.setattr(workspace, "flush", overtaken)
+    workspace.write_json(path, "first")
+    assert [json.loads(file.read_text()) for file in tmp_path.iterdir()] == ["first"]
 
 
 def test_score_prints_one_line_for_each_group(places, capsys):

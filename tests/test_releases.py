@@ -80,5 +80,12 @@ def test_an_export_is_what_its_adapter_merges_to_today():
 
 
 @pytest.mark.parametrize("release", ["0.2.0"])
+def test_an_interrupted_stage_resumes_on_the_votes_that_it_began_with(release, capsys):
+    pipeline.import_preferences(data="new.jsonl", store="votes.db")
+    assert run(release, "dpo", "interrupted").results["examples"] <= 16
+    assert "Resuming after step 1" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("release", ["0.2.0"])
 def test_a_store_holds_the_same_groups():
     assert pipeline.convert_data(data="sampled.db", to="groups") == json.loads(Path("sampled.json").read_text())

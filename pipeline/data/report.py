@@ -29,6 +29,10 @@ class Report:
     max_length: int | None = None
     skipped_list: str | None = None
 
+    @property
+    def status(self) -> int:
+        return 1 if self.objection else 0
+
     def facts(self) -> list[tuple[str, str]]:
         stats, tokens = self.stats, self.stats.tokens
         named = [

@@ -63,7 +63,10 @@ class Source(BaseModel):
         path, *options = [value] if os.path.exists(value) else re.split(r",(?=\w+=)", value)
         fields: dict[str, Any] = {"path": path, "columns": {}}
         for name, _, setting in (option.partition("=") for option in options):
-            (fields if name in cls.model_fields and name != "columns" else fields["columns"])[name] = setting
+            given = fields if name in cls.model_fields and name != "columns" else fields["columns"]
+            if name in given and name != "without":
+                raise ValueError(f"'{name}' is given twice for one source. Keep one.")
+            given[name] = f"{given[name]}+{setting}" if name in given else setting
         return fields
 
     @field_validator("columns")

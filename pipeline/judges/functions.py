@@ -37,7 +37,7 @@ def users_code(what: str) -> Iterator[None]:
     try:
         with redirect_stdout(sys.stderr):
             yield
-    except Exception as error:
+    except (Exception, SystemExit) as error:  # an exit would otherwise end the run with status 0 and no model
         frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename != __file__]
         user_frames = [
             frame for frame in frames if not frame.filename.startswith(("<frozen", sys.prefix, sys.base_prefix))

@@ -3,6 +3,7 @@
 The tables are facts about old releases, and never change.
 """
 
+import re
 from typing import Any
 
 Record = dict[str, Any]
@@ -55,6 +56,9 @@ def from_format_1(record: Record) -> Record:
         defaults["beta"] = 2
     untouched = [name for name, value in defaults.items() if name in identity and identity[name] == value]
     upgraded = record | {"format": 2, "identity": identity, "defaults": untouched}
+    if reminder := upgraded.pop("reminder", ""):  # as in "It read votes.db,labels=human,until=32 more.db,until=7."
+        stores = re.findall(r" ?(.+?)(?:,\w+=[^,]*?)*?,until=(\d+)", reminder.removeprefix("It read"))
+        upgraded["votes_until"] = {path: int(until) for path, until in stores}
     if "lineage" in record:
         upgraded["lineage"] = [with_rewards(step) for step in record["lineage"]]
     if isinstance(reward := record.get("settings", {}).get("reward"), str):

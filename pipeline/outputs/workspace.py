@@ -8,6 +8,7 @@ from datetime import UTC, datetime
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import Any
+from uuid import uuid4
 
 from filelock import FileLock, Timeout
 
@@ -56,7 +57,7 @@ def flush_names(folder: Path) -> None:
 
 def write_json(path: Path, content: object) -> None:
     """Either the whole file appears, or none of it."""
-    draft = path.with_name(f".{path.name}.part")
+    draft = path.with_name(f".{path.name}.{uuid4().hex}.part")  # runs that share a cache may write it together
     draft.write_text(json.dumps(content, indent=2) + "\n")
     flush(draft)
     draft.replace(path)
@@ -95,14 +96,21 @@ def stored_records(out: Path) -> list[dict[str, Any]]:
     return [record for path in paths if (record := read_record(path))]
 
 
+def has_checkpoints(folder: Path) -> bool:
+    return any((folder / CHECKPOINTS).glob("step-*"))
+
+
+def unfinished_records(out: Path) -> list[dict[str, Any]]:
+    """Those of the runs in an output folder that have work to resume from."""
+    folders = filter(has_checkpoints, (out, out / REPLACEMENT))
+    return [record for folder in folders if (record := read_record(folder / RUN))]
+
+
 class Workspace:
     """`record` says which run this is. identity.py makes it."""
 
-    def __init__(
-        self, out: Path, record: dict[str, Any], overwrite: bool, reminder: str = "", renewable: str = ""
-    ) -> None:
+    def __init__(self, out: Path, record: dict[str, Any], overwrite: bool, renewable: str = "") -> None:
         self.out, self.overwrite = out, overwrite
-        self.reminder = reminder  # for whoever later tries to continue this run with other inputs
         self.renewable = renewable  # a result that differs only in this entry is out of date, and is replaced unasked
         self.record, self.identity = record, record["identity"]
         self.folder = out
@@ -131,10 +139,13 @@ class Workspace:
             return done
         if earlier := read_output(self.out):
             changed = differences(earlier.manifest["identity"], self.identity) or "some of its files are missing"
-            ignored = {self.renewable: None}
+            ignored, self.folder = {self.renewable: None}, self.out / REPLACEMENT
             self.overwrite |= earlier.manifest["identity"] | ignored == self.identity | ignored
-            self.require_overwrite(f"{self.out} holds the result of another run ({changed}).")
-            self.folder = self.out / REPLACEMENT
+            begun = read_record(self.folder / RUN)
+            if not begun and any(self.folder.glob("[!.]*")):
+                raise UserError(f"{self.out} holds {REPLACEMENT}, which align did not write. Choose another --out.")
+            if not begun or begun["identity"] != self.identity:  # else the user has agreed to this already
+                self.require_overwrite(f"{self.out} holds the result of another run ({changed}).")
         self.begin()
         return self.folder
 
@@ -146,23 +157,22 @@ class Workspace:
 
     def require_overwrite(self, cause: str) -> None:
         if not self.overwrite:
-            raise UserError(f"{cause} Choose another --out, or replace it with --overwrite.")
+            remedy = "Choose another --out, or replace it with --overwrite (in a recipe, --set STAGE.overwrite=true)."
+            raise UserError(f"{cause} {remedy}")
         say(f"{cause} It will be replaced.")
-
-    def resumable(self) -> bool:
-        return any((self.folder / CHECKPOINTS).glob("step-*"))
 
     def begin(self) -> None:
         unfinished = read_record(self.folder / RUN)
         if unfinished and unfinished["identity"] != self.identity:
-            if self.resumable():
+            if has_checkpoints(self.folder):
                 changed = differences(unfinished["identity"], self.identity)
-                cause = f"{self.folder} holds an unfinished run that this one cannot continue ({changed})."
-                self.require_overwrite(f"{cause} {unfinished.get('reminder', '')}".strip())
+                self.require_overwrite(
+                    f"{self.folder} holds an unfinished run that this one cannot continue ({changed})."
+                )
             self.clear()
         shutil.rmtree(self.folder / DRAFT, ignore_errors=True)
         self.folder.mkdir(exist_ok=True)
-        write_json(self.folder / RUN, self.record | {"reminder": self.reminder})
+        write_json(self.folder / RUN, self.record)
         self.started = True
 
     def clear(self) -> None:
@@ -194,7 +204,8 @@ class Workspace:
         """Every step can be repeated, so a kill at any moment leaves work that the next claim completes."""
         draft = folder / DRAFT
         manifest = json.loads((draft / MANIFEST).read_bytes())
-        write_json(self.out / RUN, {name: manifest[name] for name in self.record if name in manifest})
+        record = {name: manifest[name] for name in self.record if name in manifest}
+        write_json(self.out / RUN, record | {"replacing": folder != self.out})
         (self.out / MANIFEST).unlink(missing_ok=True)
         for name in manifest["replaced"]:
             (self.out / Path(name).name).unlink(missing_ok=True)
@@ -206,7 +217,9 @@ class Workspace:
         self.tidy()
 
     def tidy(self) -> None:
-        for name in (CHECKPOINTS, DRAFT, REPLACEMENT):
+        """Beside an earlier result a run works in a folder of its own, and the other names may be the user's."""
+        replacing = (read_record(self.out / RUN) or {}).get("replacing")
+        for name in (REPLACEMENT,) if replacing else (CHECKPOINTS, DRAFT, REPLACEMENT):
             shutil.rmtree(self.out / name, ignore_errors=True)
         (self.out / RUN).unlink()
 
@@ -214,7 +227,7 @@ class Workspace:
         """A run that ends with nothing to resume from leaves nothing behind."""
         if not self.lock.is_locked:
             return
-        if self.started and not self.resumable():
+        if self.started and not has_checkpoints(self.folder):
             self.clear()
             with suppress(OSError):
                 (self.out / REPLACEMENT).rmdir()

@@ -107,10 +107,7 @@ def read_recipe(settings: RunSettings) -> Recipe:
         name, values = entry.name, entry.values
         command = COMMANDS[kind := values.pop("stage")]
         fields = command.settings.model_fields
-        # The recipe owns its stages' folders, so a changed stage overwrites its folder without being asked to.
-        defaults = {"out": root / name, "overwrite": True} | (
-            {"store": root / f"{name}.db"} if kind == "sample" else {}
-        )
+        defaults = {"out": root / name} | ({"store": root / f"{name}.db"} if kind == "sample" else {})
         merged = {key: value for key, value in (defaults | shared).items() if key in fields} | values
         with about(name):
             merged = numbered(merged, entry.round)

@@ -8,7 +8,6 @@ import numpy as np
 from safetensors import SafetensorError
 
 from pipeline.console import say
-from pipeline.data.uses import USE_FOR
 from pipeline.distributed.sharding import local
 from pipeline.distributed.world import World
 from pipeline.engine.loading import ModelLoader
@@ -20,9 +19,8 @@ from pipeline.hashing import digest
 from pipeline.judges.mixture import Mixture
 from pipeline.judges.rewards import find_reward
 from pipeline.outputs.card import model_card
-from pipeline.outputs.identity import as_recorded
 from pipeline.outputs.output import Output, write_prompts
-from pipeline.outputs.workspace import DRAFT, Workspace, stored_records
+from pipeline.outputs.workspace import DRAFT, Workspace
 from pipeline.settings.parts import Responding, new_tokens
 from pipeline.settings.training import TrainingSettings
 from pipeline.training import loop, schedule
@@ -30,12 +28,7 @@ from pipeline.training.algorithm import Algorithm, Findings, Needs
 from pipeline.training.inputs import Data, claimed, provenance
 from pipeline.training.job import Job
 from pipeline.training.preparing import check_model, split, text_corpus
-
-
-def as_typed(store: dict[str, Any]) -> str:
-    """A store's snapshot as --data would name it."""
-    options = (f"{name}={store[name]}" for name in ("limit", "labels", "without", "flag", "until") if name in store)
-    return ",".join([store["path"], *options])
+from pipeline.training.stage_data import identify
 
 
 def run_stage(method: Any, settings: TrainingSettings) -> Output:
@@ -44,19 +37,15 @@ def run_stage(method: Any, settings: TrainingSettings) -> Output:
     needs: Needs = method.needs(settings)
     check_model(settings, source)
     chat = source.chat(settings.template)
-    data, eval_data = (Data(given, USE_FOR[settings.stage], world) for given in (settings.data, settings.eval_data))
-    text_data = {name: Data(given, USE_FOR["text"], world) for name, given in needs.texts.items()}
     rewards = [find_reward(name, settings.trust_remote_code, chat.continues_text) for name in needs.rewards]
     reward = Mixture.of(rewards, needs.reward_weights) if rewards else None
     parents = [source, *(reward.sources if reward else [])]
-    hashes = {"model": source.identity, "data": data.hashes, "eval_data": eval_data.hashes}
-    hashes |= {"template": digest(chat.template)} | {name: text.hashes for name, text in text_data.items()}
+    hashes = {"model": source.identity, "template": digest(chat.template)}
     if reward:
         hashes["reward"] = reward.identity
-    settings, record = as_recorded(settings.stage, settings, hashes, world.once(lambda: stored_records(settings.out)))
-    limit = source.length_limit(settings.max_length)
-    stores = [as_typed(store) for store in data.described() if "until" in store]
-    workspace = Workspace(settings.out, record, settings.overwrite, f"It read {' '.join(stores)}." if stores else "")
+    settings, inputs, record = identify(settings, needs, hashes, world)
+    data, eval_data, limit = inputs.train, inputs.held_out, source.length_limit(settings.max_length)
+    workspace = Workspace(settings.out, record, settings.overwrite)
     with claimed(workspace, parents, world) as folder:
         if isinstance(folder, Output):
             return folder
@@ -64,7 +53,7 @@ def run_stage(method: Any, settings: TrainingSettings) -> Output:
         train, held_out = split(settings, needs, chat, limit, data, eval_data, seen)
         say(f"{train.stats.summary()} Training on {len(train):,} examples; {len(held_out):,} are held out.")
         measured = list(held_out.select(np.argsort(held_out.keys, kind="stable")[: settings.eval_limit]))
-        texts = {name: text_corpus(name, text, chat, limit, settings, held_out) for name, text in text_data.items()}
+        texts = {name: text_corpus(name, text, chat, limit, settings, held_out) for name, text in inputs.texts.items()}
         job = Job(settings, source, chat, limit, train, measured, reward, texts, ModelLoader(settings, world))
         algorithm: Algorithm = method(settings, job)
         fit_memory(algorithm, job, needs)

@@ -1,15 +1,19 @@
 """`align run`: checked as a whole, and redone only where a change reaches."""
 
 import shutil
+import signal
 from pathlib import Path
 
 import pytest
 
 import pipeline
 from pipeline import UserError
+from pipeline.errors import Interrupted
+from pipeline.outputs.output import read_output
 from pipeline.recipe.reading import read_recipe
 from pipeline.recipe.running import launcher
 from pipeline.settings.inference import RunSettings
+from pipeline.training.optimizer import Optimizer
 
 ROOT = Path(__file__).parents[2]
 RECIPE = """\
@@ -61,6 +65,8 @@ def test_a_change_redoes_what_it_affects_and_nothing_else():
         ("dpo.model=reward", "is a reward model"),
         ("dpo.model=no/such-model", "Stage 'dpo'.*no/such-model"),
         ("dpo.lora_rank=4", "another rank"),
+        ("dpo.dora=true", "become DoRA"),
+        ("dpo.lora_targets=q_proj", "other targets"),
         ("dpo.template=plain", "another chat template"),
         ("ppo.reward=dpo", "not a reward model"),
         ("ppo.max_new_tokens=600", "no room for a prompt"),
@@ -95,3 +101,57 @@ def test_the_quick_start_runs_on_a_tiny_model(base, tmp_path, monkeypatch):
     assert result.to_json()["eval"]["prompts"] == 96
     assert str(result).endswith(f"annotate --store {tmp_path}/runs/sample.db")
     assert (tmp_path / "runs/eval/report.html").is_file()
+
+
+ONE_STAGE = (
+    "stages: [{{name: reward, model: {base}, data: {data}, max_steps: 2, batch_size: 4, eval_limit: 0, seed: {seed}}}]"
+)
+
+
+def write_recipe(path, base, seed=0, data="rankings.jsonl"):
+    Path(path).parent.mkdir(exist_ok=True)
+    Path(path).write_text(ONE_STAGE.format(base=base, data=data, seed=seed))
+    return path
+
+
+def stop_after_a_step(monkeypatch, *changes):
+    set_rate = Optimizer.set_rate
+    with monkeypatch.context() as patch, pytest.raises(Interrupted):
+        patch.setattr(Optimizer, "set_rate", lambda *given: (signal.raise_signal(signal.SIGTERM), set_rate(*given)))
+        pipeline.run("recipe.yaml", set=changes)
+
+
+def seed_of(folder="runs/recipe/reward"):
+    return read_output(Path(folder)).manifest["settings"]["seed"]
+
+
+def test_a_recipe_replaces_only_what_it_made(base):
+    first, second = write_recipe("a/recipe.yaml", base), write_recipe("b/recipe.yaml", base, seed=1)
+    pipeline.run(first)
+    with pytest.raises(UserError, match=r"result of another run.*STAGE\.overwrite=true"):
+        pipeline.run(second)
+    pipeline.run(first, set="reward.seed=2")
+    assert seed_of() == 2
+    pipeline.reward(model=base, data="rankings.jsonl", out="runs/recipe/reward", max_steps=1, seed=3, overwrite=True)
+    with pytest.raises(UserError, match="result of another run"):
+        pipeline.run(first)
+    assert seed_of() == 3
+    pipeline.run(second, set="reward.overwrite=true")
+    pipeline.run(second, set="reward.seed=4")
+    assert seed_of() == 4
+
+
+@pytest.mark.parametrize("replacing", [False, True])
+def test_a_late_vote_or_a_changed_setting_costs_no_checkpoint(base, monkeypatch, capsys, replacing):
+    pipeline.import_preferences(data="rankings.jsonl", store="votes.db")
+    write_recipe("recipe.yaml", base, data="votes.db")
+    if replacing:
+        pipeline.run("recipe.yaml", set="reward.seed=1")
+    stop_after_a_step(monkeypatch)
+    pipeline.import_preferences(data="new.jsonl", store="votes.db")
+    with pytest.raises(UserError, match="overwrite"):
+        pipeline.run("recipe.yaml", set="reward.seed=2")
+    capsys.readouterr()
+    resumed = pipeline.run("recipe.yaml").to_json()["reward"]
+    assert "Resuming after step 1" in capsys.readouterr().err and resumed["examples"] <= 48
+    assert pipeline.run("recipe.yaml").to_json()["reward"]["examples"] > 48

@@ -28,7 +28,7 @@ def model(tmp_path, monkeypatch):
 
 
 def test_check_counts_and_gives_a_verdict(pairs, capsys):
-    assert main(["data", "check", str(pairs), "--json"]) == 0
+    assert main(["data", "check", str(pairs), "--json"]) == 1
     report = json.loads(capsys.readouterr().out)
     expected = {"stage": "dpo", "accepted": False, "rows": 5, "kept": 4, "duplicates": 1, "longer_wins": 0.75}
     assert {name: report[name] for name in expected} == expected
