@@ -4,7 +4,7 @@ The stock side is transformers' and PEFT's code on padded rows, with none of our
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -161,7 +161,7 @@ class SelfCheck:
         fp16 = backbone.placement.precision == "fp16"
         for scale in FP16_LOSS_SCALES if fp16 and self.trained else (1,):
             self.routing, self.loss_scale = Routing(), scale
-            with gradient_flow.gated_inputs(backbone.model) if self.trained else nullcontext({}) as gates:
+            with gradient_flow.gated_inputs(backbone.model) as gates:  # a frozen model gets none
                 outcome = self.outcome(STOCK, self.routing.recording())
                 if not self.is_finite(outcome.values, *outcome.gradients):
                     continue

@@ -55,7 +55,7 @@ def from_format_1(record: Record) -> Record:
     if identity.get("loss") == "simpo":
         defaults["beta"] = 2
     untouched = [name for name, value in defaults.items() if name in identity and identity[name] == value]
-    upgraded = record | {"format": 2, "identity": identity, "defaults": untouched}
+    upgraded: Record = record | {"format": 2, "identity": identity, "defaults": untouched}
     if reminder := upgraded.pop("reminder", ""):  # as in "It read votes.db,labels=human,until=32 more.db,until=7."
         stores = re.findall(r" ?(.+?)(?:,\w+=[^,]*?)*?,until=(\d+)", reminder.removeprefix("It read"))
         upgraded["votes_until"] = {path: int(until) for path, until in stores}
