@@ -10,7 +10,7 @@ from unittest.mock import patch
 from benchmarks.speed.compare import alone, measure, prepare_reward
 from benchmarks.speed.workloads import Json, Workload, real
 
-PARTS = ("layers", "head", "blocks", "pages")
+PARTS = ("layers", "head", "blocks", "pages", "head+pages")
 
 
 def without(part: str, work: Workload, reward: Path) -> Json:
@@ -18,12 +18,13 @@ def without(part: str, work: Workload, reward: Path) -> Json:
     from pipeline.engine.backbone import Backbone
     from pipeline.engine.paths import FastPath
 
-    dropped, candidates = {"layers": FastPath.CPU_LAYERS, "head": FastPath.CPU_HEAD}.get(part), Backbone.candidate_paths
+    dropped = {"layers": FastPath.CPU_LAYERS, "head": FastPath.CPU_HEAD}.get(part.partition("+")[0])
+    candidates = Backbone.candidate_paths
     with ExitStack() as patches:
         patches.enter_context(patch.object(Backbone, "candidate_paths", lambda *given: candidates(*given) - {dropped}))
         if part == "blocks":
             patches.enter_context(patch.object(cpu_tuning, "attention_block", lambda usual, _: usual))
-        if part == "pages":
+        if part.endswith("pages"):
             patches.enter_context(patch.object(cpu_tuning, "keeping_pages", nullcontext))
         return measure(work, None, reward)
 
