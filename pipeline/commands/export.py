@@ -20,7 +20,7 @@ from pipeline.engine.weights import load_model
 from pipeline.errors import UserError
 from pipeline.outputs.card import model_card
 from pipeline.outputs.identity import as_recorded
-from pipeline.outputs.output import Output, write_prompts
+from pipeline.outputs.output import Output, trained_prompts, write_prompts
 from pipeline.outputs.workspace import DRAFT, Workspace, stored_records
 from pipeline.settings.inference import ExportSettings
 from pipeline.settings.parts import Hardware
@@ -105,6 +105,6 @@ def run(settings: ExportSettings) -> Output:
             details["summary"].insert(
                 0, f"The adapter is merged into the {quantize} base that it was trained on, dequantised."
             )
-        write_prompts(draft, source.trained_prompts())
+        write_prompts(draft, trained_prompts([source.output]))
         (draft / "README.md").write_text(model_card("export", settings.out.resolve(), details, False), encoding="utf-8")
         return workspace.finish(details)

@@ -54,6 +54,7 @@ class Group:
     conversational: bool = True  # False where the file gave the prompt as plain text
     annotator: str | None = None
     columns: dict[str, Any] = field(default_factory=dict)  # the row as read, for reward functions
+    chat_template_kwargs: dict[str, Any] | None = None
 
     @property
     def key(self) -> int:

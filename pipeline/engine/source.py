@@ -3,7 +3,6 @@
 import json
 import os
 import re
-from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -13,9 +12,9 @@ import numpy as np
 import transformers
 from transformers.utils import cached_file
 
-from pipeline.cache import cache_folder
+from pipeline.cache import file_hash
 from pipeline.errors import UserError, first_line, suggest
-from pipeline.hashing import digest, digest_files
+from pipeline.hashing import digest
 from pipeline.outputs.output import RUN, Output, read_output
 from pipeline.tokenization.renderer import Chat, give_two_parts
 
@@ -24,7 +23,6 @@ SCORE_FILE = "score.safetensors"  # the head of a reward model with an encoder, 
 DEFAULT_LENGTH = 4096
 HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 MODEL_FILES = ("*.safetensors", "*.bin", "*config.json", "tokenizer*", "*.jinja", "*.py")
-LARGE_FILE = 1 << 26
 
 
 @dataclass(frozen=True)
@@ -156,9 +154,6 @@ class ModelSource:
             raise UserError(f"{self.name} reads at most {self.context:,} tokens. Lower --max-length.")
         return max_length or min(self.context or DEFAULT_LENGTH, DEFAULT_LENGTH)
 
-    def trained_prompts(self) -> np.ndarray:
-        return self.output.trained_prompts() if self.output else np.empty(0, np.int64)
-
     def quantization(self, choice: str) -> str:
         return str(self.manifest.get("base", {}).get("quantize", "none")) if choice == "auto" else choice
 
@@ -168,11 +163,6 @@ class ModelSource:
         if self.form == "encoder":
             raise UserError(f"{self.name} is an encoder, which writes no text. It can be trained as a reward model.")
         return self
-
-
-def trained_prompts(sources: Iterable[ModelSource]) -> np.ndarray:
-    """The keys of the prompts that any of these models learnt from."""
-    return np.concatenate([np.empty(0, np.int64), *(source.trained_prompts() for source in sources)])
 
 
 def locate(name: str, trust_remote_code: bool = False) -> ModelSource:
@@ -214,15 +204,3 @@ def find_files(name: str, revision: str | None = None) -> Files:
         else:
             return Files(name, commit, digest(name, commit))
     raise UserError(f"The model {name} is neither a folder nor readable on the Hub ({problem}). {hint}")
-
-
-def file_hash(path: Path) -> str:
-    """Weights are hashed once for as long as the file stays untouched."""
-    status = path.stat()
-    if status.st_size < LARGE_FILE:
-        return digest_files([path])
-    note = cache_folder() / "hashes" / digest(path.resolve(), status.st_size, status.st_mtime_ns, status.st_ctime_ns)
-    if not note.exists() or len(known := note.read_text()) != 64:
-        note.parent.mkdir(parents=True, exist_ok=True)
-        note.write_text(known := digest_files([path]))
-    return known

@@ -16,7 +16,6 @@ from pipeline.data.reading import read
 from pipeline.data.stats import DataStats
 from pipeline.distributed.world import World
 from pipeline.engine.loading import ModelLoader
-from pipeline.engine.source import trained_prompts
 from pipeline.errors import UserError
 from pipeline.evaluation import statistics
 from pipeline.evaluation.journal import Journal
@@ -26,7 +25,7 @@ from pipeline.evaluation.verdict import reward_verdict
 from pipeline.hashing import number
 from pipeline.judges.rewards import find_reward
 from pipeline.outputs.identity import as_recorded
-from pipeline.outputs.output import Output
+from pipeline.outputs.output import Output, trained_prompts
 from pipeline.outputs.workspace import Workspace, stored_records
 from pipeline.preferences.store.address import is_store
 from pipeline.preferences.store.store import Store
@@ -154,7 +153,7 @@ def audit(settings: EvalSettings, world: World) -> Output:
     with claimed(workspace, sources, world) as folder:
         if isinstance(folder, Output):
             return folder
-        seen = set(trained_prompts(sources).tolist())
+        seen = set(trained_prompts(source.output for source in sources).tolist())
         ballots = Ballots(world.once(lambda: labelling_models(data)))
         groups, trained = held_out(data, seen, ballots, settings)
         loader, journal = ModelLoader(settings, world), Journal(world, settings.checkpoint_every)

@@ -13,7 +13,7 @@ from pipeline.data.reading import read
 from pipeline.data.stats import DataStats
 from pipeline.distributed.world import World
 from pipeline.engine.loading import ModelLoader
-from pipeline.engine.source import ModelSource, trained_prompts
+from pipeline.engine.source import ModelSource
 from pipeline.errors import UserError, Waiting
 from pipeline.evaluation import statistics, tasks
 from pipeline.evaluation.answers import PERPLEXITY_TOKENS, answer, fingerprint, perplexity
@@ -35,7 +35,7 @@ from pipeline.evaluation.verdict import verdict
 from pipeline.hashing import digest
 from pipeline.judges.rewards import find_reward
 from pipeline.outputs.identity import as_recorded
-from pipeline.outputs.output import Output
+from pipeline.outputs.output import Output, trained_prompts
 from pipeline.outputs.workspace import Workspace, stored_records
 from pipeline.settings.inference import EvalSettings
 from pipeline.training.inputs import Data, claimed
@@ -47,7 +47,7 @@ def unseen_prompts(data: Data, models: Sequence[PromptedModel], settings: EvalSe
     """One prompt for each opening question, so that they are independent; and how many were trained on."""
     corpus = prompt_corpus(data, models, settings)
     say(corpus.stats.summary())
-    trained = np.isin(corpus.keys, trained_prompts(model.source for model in models))
+    trained = np.isin(corpus.keys, trained_prompts(model.source.output for model in models))
     fresh = corpus.select(~trained)
     groups: list[Group] = []
     for example in fresh.select(np.unique(fresh.keys, return_index=True)[1]):
@@ -117,7 +117,7 @@ def counted(judge: Judge, name: str, pairs: Sequence[Group], shares: Shares) -> 
 
 def held_out_texts(text: Data, groups: Sequence[Group], sources: Sequence[ModelSource]) -> list[str]:
     """The start of the text for perplexity, less what a model was trained on."""
-    seen = set(trained_prompts(sources).tolist())
+    seen = set(trained_prompts(source.output for source in sources).tolist())
     given = (
         group for group, _ in DataStats("prompts").select(read(text.files), lambda _: None) if group.key not in seen
     )

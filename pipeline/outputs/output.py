@@ -1,6 +1,7 @@
 """A finished stage, as read from its folder."""
 
 import json
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -54,6 +55,11 @@ class Output:
             raise UserError(
                 f"{self.path / PROMPTS} is missing or damaged. Restore it, or run that stage again."
             ) from None
+
+
+def trained_prompts(outputs: Iterable[Output | None]) -> np.ndarray:
+    """What any of these models learnt from. None stands for a model that no stage made."""
+    return np.concatenate([np.empty(0, np.int64), *(output.trained_prompts() for output in outputs if output)])
 
 
 def write_prompts(folder: Path, keys: np.ndarray) -> None:

@@ -20,6 +20,7 @@ from pipeline.errors import UserError
 from pipeline.evaluation.prompts import PromptedModel, prompt_corpus
 from pipeline.evaluation.tasks import find_tasks, task_files
 from pipeline.judges.rewards import find_reward
+from pipeline.outputs.output import trained_prompts
 from pipeline.outputs.workspace import require_no_foreign_files
 from pipeline.recipe.reading import Recipe, Stage, about, names_in
 from pipeline.settings.inference import EvalSettings, SampleSettings
@@ -79,7 +80,7 @@ class Checker:
             source = locate(name, settings.trust_remote_code)
             if generates:
                 source.require_generator()
-            planned = PlannedModel(source, is_reward=source.is_classifier, prompts=(source.trained_prompts(),))
+            planned = PlannedModel(source, is_reward=source.is_classifier, prompts=(trained_prompts([source.output]),))
         if generates and planned.is_reward:
             raise UserError(f"{name} is a reward model, and this needs a model that writes text.")
         given = getattr(settings, "template", "auto")

@@ -13,13 +13,13 @@ from pipeline.distributed.world import World
 from pipeline.engine.loading import ModelLoader
 from pipeline.engine.planning import plan_memory
 from pipeline.engine.saving import save
-from pipeline.engine.source import locate, trained_prompts
+from pipeline.engine.source import locate
 from pipeline.errors import UserError, first_line
 from pipeline.hashing import digest
 from pipeline.judges.mixture import Mixture
 from pipeline.judges.rewards import find_reward
 from pipeline.outputs.card import model_card
-from pipeline.outputs.output import Output, write_prompts
+from pipeline.outputs.output import Output, trained_prompts, write_prompts
 from pipeline.outputs.workspace import DRAFT, Workspace
 from pipeline.settings.parts import Responding, new_tokens
 from pipeline.settings.training import TrainingSettings
@@ -49,7 +49,7 @@ def run_stage(method: Any, settings: TrainingSettings) -> Output:
     with claimed(workspace, parents, world) as folder:
         if isinstance(folder, Output):
             return folder
-        seen = trained_prompts(parents)
+        seen = trained_prompts(parent.output for parent in parents)
         train, held_out = split(settings, needs, chat, limit, data, eval_data, seen)
         say(f"{train.stats.summary()} Training on {len(train):,} examples; {len(held_out):,} are held out.")
         measured = list(held_out.select(np.argsort(held_out.keys, kind="stable")[: settings.eval_limit]))
