@@ -8,9 +8,9 @@ import sys
 from collections.abc import Iterator, Sequence
 from typing import Any, Literal, NoReturn, get_args, get_origin
 
+from pipeline.addresses import without_secrets
 from pipeline.api import COMMANDS, Command
 from pipeline.console import is_main_process, tell_recipe, visible
-from pipeline.data.sources import without_password
 from pipeline.distributed.parents import exit_with_recipe
 from pipeline.errors import UserError, suggest
 from pipeline.settings.parsing import parse
@@ -120,10 +120,11 @@ def show(result: Any, as_json: bool) -> None:
 
 def main(arguments: Sequence[str] | None = None) -> int:
     exit_with_recipe()
+    arguments = sys.argv[1:] if arguments is None else arguments
     try:
-        return execute(list(sys.argv[1:] if arguments is None else arguments))
+        return execute(list(arguments))
     except UserError as error:
-        print(f"align: {visible(without_password(str(error)))}", file=sys.stderr)
+        print(f"align: {visible(without_secrets(str(error), arguments))}", file=sys.stderr)
         tell_recipe(status=error.status)
         return error.status
     except KeyboardInterrupt:

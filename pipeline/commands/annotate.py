@@ -14,5 +14,5 @@ def run(settings: AnnotateSettings) -> None:
     server.refuse_in_notebook(sockets)
     say(f"{store.name}: {progress.collected:,} of {progress.needed:,} rankings are in.")
     # The page's kernels start in another folder, so they need a file's absolute path.
-    address = str(store.database.place) if store.database.is_file else settings.store
+    address = str(store.database.place) if store.database.is_file else store.database.address.whole
     server.serve_until_stopped(sockets, token, address)

@@ -4,15 +4,11 @@ from collections.abc import Sequence
 from itertools import groupby, islice
 from typing import TYPE_CHECKING
 
-from pipeline.data import shapes
-from pipeline.data.columns import PROMPT_PARTS, name_columns
-from pipeline.data.group import Group
-from pipeline.data.reading import read
+from pipeline.data.reading import Dataset, groups_in, read
 from pipeline.data.report import SHOWN_RESPONSES, Report, Span, outline
-from pipeline.data.sources import Source
 from pipeline.data.stats import DataStats
 from pipeline.data.uses import USE_FOR, Purpose
-from pipeline.preferences.store.snapshot import as_files, pinned
+from pipeline.preferences.store.datasets import open_datasets, pinned
 from pipeline.settings.data import CheckSettings
 from pipeline.settings.parts import new_tokens
 
@@ -25,16 +21,15 @@ GLANCE = 200  # rows of each source from which the stage is guessed
 
 def run(settings: CheckSettings) -> Report:
     data = pinned(settings.data)
-    likely_stage, columns = glance(as_files(data, quiet=True))
-    stage = likely_stage if settings.stage == "auto" else settings.stage
+    stage = glance(open_datasets(data, "groups")) if settings.stage == "auto" else settings.stage
     use = USE_FOR[stage]
-    sources = as_files(data, use)
+    datasets = open_datasets(data, use)
     example: list[list[Span]] = []
     if settings.model is None:
         stats = DataStats(use)
-        for group, _ in stats.select(read(sources), lambda _: None):
+        for group, _ in stats.select(read(datasets), lambda _: None):
             example = example or [[Span(outline(group), False)]]
-        return Report(stage, stats, columns, stats.objection(settings.max_skipped), example)
+        return Report(stage, stats, stats.objection(settings.max_skipped), example)
 
     from pipeline.engine.source import locate
     from pipeline.tokenization.corpus import load_corpus
@@ -48,27 +43,19 @@ def run(settings: CheckSettings) -> Report:
     chat, limit = model_source.chat(settings.template), model_source.length_limit(settings.max_length)
     if stage == "ppo":
         limit -= new_tokens(settings, limit)
-    corpus = load_corpus(sources, chat, stage, limit, settings.keep_latest_turns)
+    hashes = [dataset.content_hash() for dataset in datasets]
+    corpus = load_corpus(datasets, hashes, chat, stage, limit, settings.keep_latest_turns)
     example = marked(chat, corpus[0], stage) if len(corpus) else []
     listed = str(corpus.skipped) if corpus.stats.skipped else None
-    return Report(stage, corpus.stats, columns, corpus.stats.objection(settings.max_skipped), example, limit, listed)
+    return Report(stage, corpus.stats, corpus.stats.objection(settings.max_skipped), example, limit, listed)
 
 
-def glance(sources: Sequence[Source]) -> tuple[Purpose, dict[str, str]]:
-    """The stage that the first rows suit, and what their columns are read as."""
-    most_responses = 0
-    columns: dict[str, str] = {}
-    for source in sources:
-        groups = [entry.content for entry in islice(read([source]), GLANCE) if isinstance(entry.content, Group)]
-        most_responses = max([most_responses, *(len(group.responses) for group in groups)])
-        for group in groups[:1]:
-            named = name_columns(tuple(group.columns), tuple(source.columns.items()))
-            columns |= {
-                in_file: read_as
-                for read_as, in_file in named.items()
-                if shapes.known(read_as) or read_as in PROMPT_PARTS
-            }
-    return "dpo" if most_responses > 1 else "sft" if most_responses else "ppo", columns
+def glance(datasets: Sequence[Dataset]) -> Purpose:
+    """The stage that the first rows suit. A log in which a few answers were edited is still one of demonstrations."""
+    rows = [group for dataset in datasets for group in islice(groups_in(dataset.entries()), GLANCE)]
+    if any(len(group.responses) > 1 and not group.edited for group in rows):
+        return "dpo"
+    return "sft" if any(group.responses for group in rows) else "ppo"
 
 
 def marked(chat: "Chat", example: "Example", stage: str) -> list[list[Span]]:

@@ -8,7 +8,7 @@ from pipeline.console import say
 from pipeline.data.reading import read
 from pipeline.data.stats import DataStats
 from pipeline.data.writing import WRITERS, Json
-from pipeline.preferences.store.snapshot import as_files
+from pipeline.preferences.store.datasets import open_datasets, pinned
 from pipeline.settings.data import ConvertSettings
 
 
@@ -18,7 +18,7 @@ def run(settings: ConvertSettings) -> Iterator[Json]:
     left_out = 0
     # Spool the rows to disk first, so that an error late in a file leaves no partial output that looks complete.
     with tempfile.TemporaryFile("w+") as spool:
-        for group, rows in stats.select(read(as_files(settings.data, use)), write):
+        for group, rows in stats.select(read(open_datasets(pinned(settings.data), use)), write):
             spool.writelines(json.dumps(row) + "\n" for row in rows)
             if settings.to == "pairs":
                 left_out += len(group.comparisons) - len(rows)

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 
 from pipeline.console import Json
+from pipeline.preferences.store.exporting import export_rows
 from pipeline.preferences.store.store import Store
-from pipeline.preferences.store.transfer import export_rows
 from pipeline.settings.preferences import ExportSettings
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from pipeline.console import progress, say
 from pipeline.data.group import Group, Unusable
-from pipeline.data.reading import read
+from pipeline.data.reading import groups_in
 from pipeline.data.stats import DataStats
 from pipeline.data.uses import NO_RESPONSE
 from pipeline.data.writing import group_json
@@ -27,13 +27,13 @@ def require_responses(group: Group) -> None:
 
 def run(settings: ScoreSettings) -> Iterator[dict[str, Any]]:
     world = World(settings)
-    files = Data(settings.data, "groups", world).files
-    stats = DataStats("groups").count(read(files), require_responses)  # finds bad data before a model is loaded
+    data = Data(settings.data, "groups", world)
+    stats = DataStats("groups").count(data.entries(), require_responses)  # finds bad data before a model is loaded
     stats.require_enough(max_skipped=1)
     reward = find_reward(settings.reward, settings.trust_remote_code, settings.template == "none")
     say(stats.summary())
     scorer, unscored = reward.load(ModelLoader(settings, world)), 0
-    groups = (entry.content for entry in read(files) if isinstance(entry.content, Group) and entry.content.responses)
+    groups = (group for group in groups_in(data.entries()) if group.responses)
     with progress("score", math.ceil(stats.kept / CHUNK)) as advance:
         while chunk := list(islice(groups, CHUNK)):
             for group, scores in zip(chunk, scorer(chunk), strict=True):

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 from pipeline.data import limits, values
@@ -11,6 +12,17 @@ from pipeline.data.values import blank, items, numeric, show, text
 
 NamedCells = Mapping[str, Any]  # a row's values, by column name
 
+# What a response given as an object may hold beside its message.
+RESPONSE_FIELDS = {
+    "response",
+    "answer",
+    "finished",
+    "flags",
+    "rank",
+    "annotations",
+    "fine-grained_score",
+    "overall_score",
+}
 TURN = re.compile(r"(?:\A\s*|\n\n)(Human|Assistant): ?")
 
 
@@ -68,16 +80,24 @@ def build(row: NamedCells, turns: list[Message] | None, responses: Sequence[Resp
         turns = [{"role": "system", "content": text(row["system"])}, *turns]
     if not any(turn["role"] == "user" and turn["content"].strip() for turn in turns):
         raise Unusable("no prompt")
-    if turns[-1]["role"] == "assistant":
+    if turns[-1]["role"] == "assistant" and not is_start_of_answer(row, turns):
         raise Unusable("the prompt ends with the assistant's turn")
+    kwargs = row.get("chat_template_kwargs")
     return Group(
         turns,
         responses,
         tools=values.tools(prompt.get("tools") if isinstance(prompt, dict) else row.get("tools")),
         conversational=conversational or len(turns) > 1,
         annotator=text(row.get("annotator")).strip() or None,
+        chat_template_kwargs=None if blank(kwargs) else values.plain_json(values.record(kwargs)) or None,
         **fields,
     )
+
+
+def is_start_of_answer(row: NamedCells, turns: list[Message]) -> bool:
+    """As in TRL, an assistant's message at the end of the `prompt` column is one that the response goes on with."""
+    given = [] if is_transcript(row.get("prompt")) else prompt_turns(row) or []
+    return given[-1:] == turns[-1:] and not turns[-1].get("tool_calls")
 
 
 def context(value: Any) -> str:
@@ -104,7 +124,7 @@ def response(value: Any) -> Response:
     if not value.keys() & {"content", "from", "tool_calls", "text", "response", "answer"}:
         raise Malformed(f"expected a response as text or with 'content', found {show(value)}")
     defaults = {"from": "assistant", "value": value.get("text", value.get("response", value.get("answer")))}
-    message = values.message(defaults | value)
+    message = values.message(defaults | {name: item for name, item in value.items() if name not in RESPONSE_FIELDS})
     if message["role"] != "assistant":
         raise Unusable("a response that is not the assistant's")
     finished = value.get("finished") is None or values.truth(value["finished"])
@@ -132,6 +152,30 @@ def alternatives(row: NamedCells, cells: Sequence[Any]) -> tuple[list[Message] |
         given = build(row, None).prompt if prompt_turns(row) else []
         shared = shared if shared[: len(given)] == given else given + shared
     return shared, responses([side[-1] for side in sides])
+
+
+def exchanges(row: NamedCells, cells: Sequence[Any]) -> Sequence[Any]:
+    """Chatbot Arena's tables list a conversation's questions in one cell, and each model's answers in another.
+
+    Returns a conversation for each such cell, or else the cells as they are.
+    """
+    asked = texts_in(row.get("prompt"))
+    answered = [texts_in(cell) for cell in cells] if asked else []
+    if not answered or any(len(answers) != len(asked) for answers in answered):
+        return cells
+    return [
+        [turn for pair in zip(map(user, asked), map(assistant, answers), strict=True) for turn in pair]
+        for answers in answered
+    ]
+
+
+def texts_in(cell: Any) -> list[str]:
+    """The texts that a cell lists, if that is all that it holds."""
+    if isinstance(cell, str) and re.match(r"""\s*\[\s*(["']|null)""", cell):
+        with suppress(Malformed):
+            cell = values.structure(cell)
+    listed = isinstance(cell, list) and all(isinstance(item, str | None) for item in cell)
+    return [text(item) for item in cell] if listed else []
 
 
 def ranking(marks: Sequence[Any], count: int, lowest_wins: bool) -> list[Comparison]:

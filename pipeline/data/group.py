@@ -1,6 +1,5 @@
 """The one record that every stage learns from: a prompt, K responses and comparisons between them."""
 
-import unicodedata
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
@@ -18,6 +17,10 @@ class Malformed(Exception):
 
 class Unusable(Exception):
     """A well-formed row that cannot be learnt from. It is skipped and counted under this reason."""
+
+
+class RuledOut(Unusable):
+    """A row that the data itself says not to learn from. It is skipped too, but nothing is lost with it."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,12 +58,9 @@ class Group:
     annotator: str | None = None
     columns: dict[str, Any] = field(default_factory=dict)  # the row as read, for reward functions
     chat_template_kwargs: dict[str, Any] | None = None
-
-    @property
-    def key(self) -> int:
-        """Decides the split. Only the opening question counts, so all turns of a conversation fall on one side."""
-        opening = next(message["content"] for message in self.prompt if message["role"] == "user")
-        return number(" ".join(unicodedata.normalize("NFKC", opening).casefold().split()))
+    model_labelled: bool = False  # its comparisons give way to people's
+    edited: bool | None = None  # in a log of edits: whether the first response is a person's edit of the second
+    doubt: str | None = None  # why it is unclear whether the responses may be learnt from, with the remedy
 
     @property
     def text(self) -> str:
@@ -70,7 +70,8 @@ class Group:
     @property
     def identity(self) -> int:
         """Equal for groups whose prompts are exactly the same."""
-        return number(self.prompt, self.tools)
+        kwargs = [self.chat_template_kwargs] if self.chat_template_kwargs else []
+        return number(self.prompt, self.tools, *kwargs)
 
 
 def user(text: str) -> Message:

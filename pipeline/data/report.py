@@ -23,7 +23,6 @@ class Span(NamedTuple):
 class Report:
     stage: str
     stats: DataStats
-    columns: dict[str, str]  # a column's name in the file, and what it is read as
     objection: str | None
     example: list[list[Span]]
     max_length: int | None = None
@@ -36,11 +35,12 @@ class Report:
     def facts(self) -> list[tuple[str, str]]:
         stats, tokens = self.stats, self.stats.tokens
         named = [
-            in_file if in_file == read_as else f"{in_file} (as {read_as})" for in_file, read_as in self.columns.items()
+            in_file if in_file == read_as else f"{in_file} (as {read_as})" for in_file, read_as in stats.read_as.items()
         ]
         facts = [
             ("Shape", ", ".join(f"{name} ({count:,})" for name, count in stats.shapes.items())),
             ("Columns", ", ".join(named)),
+            *stats.notes().items(),
             ("Kept", f"{stats.kept:,} of {stats.rows:,} rows, as {stats.use}"),
         ]
         for reason, count in sorted(stats.skipped.items(), key=lambda item: -item[1]):
@@ -88,7 +88,7 @@ class Report:
     def to_json(self) -> dict[str, Any]:
         example = [[span._asdict() for span in sequence] for sequence in self.example]
         verdict = {"stage": self.stage, "accepted": self.objection is None, "objection": self.objection}
-        details = {"read_as": self.columns, "max_length": self.max_length, "skipped_list": self.skipped_list}
+        details = {"max_length": self.max_length, "skipped_list": self.skipped_list}
         return verdict | self.stats.to_json() | details | {"example": example}
 
 

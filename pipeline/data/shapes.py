@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from os.path import commonprefix
 from typing import Any
@@ -12,37 +12,45 @@ from pipeline.data.assembly import (
     NamedCells,
     alternatives,
     build,
+    exchanges,
+    is_start_of_answer,
     is_transcript,
     prompt_turns,
     ranking,
     response,
     responses,
 )
-from pipeline.data.columns import NUMBERED, SYNONYMS, VOTER, labels, plain_name
-from pipeline.data.group import Comparison, Group, Malformed, Message, Response, Unusable, from_scores
-from pipeline.data.trees import read_tree
+from pipeline.data.columns import NUMBERED, PROMPT_PARTS, SYNONYMS, VOTER, suffixes
+from pipeline.data.group import Comparison, Group, Malformed, Message, Response, RuledOut, Unusable, from_scores
+from pipeline.data.labels import NO, YES, kind_of, word
+from pipeline.data.trees import FLAT_COLUMNS, read_tree
 from pipeline.data.values import blank, items, numeric, record, show, text
+from pipeline.data.winners import WINNER_FLAGS, read_winner
 
-TIES = ("tie", "tied", "draw", "equal", "both", "same")
-BAD_TIES = ("tie_bothbad", "tie_both_bad", "both_bad", "all_bad", "neither")
+NOT_EDITED = "not edited"
+MIXED_EXPORT = "a store's export and other rows are read by different rules. Give them as two sources"
 
 
-def judged_bad(row: NamedCells) -> bool:
-    """In the unpaired preferences of TRL and LLaMA-Factory, a false label marks a response as one to avoid."""
-    label = row.get("label", row.get("kto_tag"))
-    return str(label).strip().lower() == "false" or values.truth(row.get("all_bad"))
+def demonstration(row: NamedCells, turns: list[Message] | None, said: Response | None) -> Group:
+    """A person's edit beats the response that it replaces."""
+    edit = row.get("edit")
+    if said and not blank(edit) and word(edit) not in YES | NO:  # else it only says whether there was an edit
+        better = response(values.unpacked(edit))
+        if better.text.strip() != said.text.strip():
+            return build(row, turns, [better, said], comparisons=[Comparison(0, 1, 1.0)], edited=True)
+    edited = False if "edit" in row else None
+    return build(row, turns, [said] if said else [], all_bad=values.truth(row.get("all_bad")), edited=edited)
 
 
 def from_turns(row: NamedCells, turns: list[Message]) -> Group:
     if turns and turns[-1]["role"] == "assistant":
-        return build(row, turns[:-1], [Response(turns[-1])], all_bad=judged_bad(row))
-    listed = [response(values.unpacked(row["response"]))] if "response" in row else []
-    return build(row, turns, listed, all_bad=judged_bad(row))
+        return demonstration(row, turns[:-1], Response(turns[-1]))
+    return demonstration(row, turns, response(values.unpacked(row["response"])) if "response" in row else None)
 
 
 def read_prompt(row: NamedCells) -> Iterator[Group]:
     turns = prompt_turns(row)
-    yield from_turns(row, turns) if turns else build(row, None)
+    yield from_turns(row, turns) if turns and not is_start_of_answer(row, turns) else demonstration(row, turns, None)
 
 
 def read_instruction(row: NamedCells) -> Iterator[Group]:
@@ -51,7 +59,7 @@ def read_instruction(row: NamedCells) -> Iterator[Group]:
         without_response = {name: value for name, value in row.items() if name != "response"}
         yield from_turns(without_response, build(row, None).prompt + values.messages(said))
     else:
-        yield build(row, None, [response(said)], all_bad=judged_bad(row))
+        yield demonstration(row, None, response(said))
 
 
 def read_messages(row: NamedCells) -> Iterator[Group]:
@@ -71,7 +79,19 @@ def read_pair(row: NamedCells) -> Iterator[Group]:
         endings = [text(side)[len(prompt) :] for side in sides]
         yield build({**row, "prompt": prompt}, None, responses(endings), comparisons=votes)
     else:
-        yield build(row, *alternatives(row, sides), comparisons=votes)
+        group = compared(row, *alternatives(row, sides), votes, scored=scores != [None, None])
+        yield replace(group, edited=False) if blank(sides[0]) and group.responses else group  # a column of edits
+
+
+def compared(
+    row: NamedCells, turns: list[Message] | None, listed: list[Response], votes: list[Comparison], scored: bool
+) -> Group:
+    """Empty texts have no ranking."""
+    if not all(listed_response.empty for listed_response in listed):
+        return build(row, turns, listed, comparisons=votes)
+    if scored:
+        raise RuledOut("scores without responses, as in a row of totals")
+    return build(row, turns)
 
 
 def common_opening(first: str, second: str) -> str:
@@ -97,30 +117,35 @@ def read_numbered(row: NamedCells) -> Iterator[Group]:
 
 def numbered_group(row: NamedCells) -> Group:
     """The votes are a winner, or a rank or score column for each response."""
-    names = labels(row)
-    turns, listed = alternatives(row, [row[f"response_{name}"] for name in names])
-    votes: list[Comparison] = []
-    verdict = plain_name(text(row.get("winner")).strip().removesuffix(".0"))
-    for column in ("winner_model_a", "winner_model_b", "winner_tie"):
-        if values.truth(row.get(column)):
-            verdict = column.removeprefix("winner_")
-    if verdict in TIES + BAD_TIES:
-        votes = from_scores([0] * len(names))
-    elif verdict:
-        best = winner(verdict, names, row.get("winner"))
-        votes = [Comparison(best, other, 1.0) for other in range(len(names)) if other != best]
-    elif kind := next((kind for kind in ("rank", "score") if f"{kind}_{names[0]}" in row), None):
-        votes = ranking([row.get(f"{kind}_{name}") for name in names], len(names), lowest_wins=kind == "rank")
-    return build(row, turns, listed, comparisons=votes, all_bad=verdict in BAD_TIES)
+    names = suffixes(row)
+    cells = [row[f"response_{name}"] for name in names]
+    if (sides := exchanges(row, cells)) is not cells:
+        row = {name: value for name, value in row.items() if name != "prompt"}
+    turns, listed = alternatives(row, sides)
+    kind = next((kind for kind in ("rank", "score") if f"{kind}_{names[0]}" in row), None)
+    marks = [row.get(f"{kind}_{name}") for name in names]
+    if all(map(blank, cells)) and not all(map(blank, marks)):
+        return compared(row, turns, listed, [], scored=True)
+    votes, all_bad = read_winner(row, names)
+    if kind and not votes:
+        votes = ranking(marks, len(names), lowest_wins=kind == "rank")
+    return replace(compared(row, turns, listed, votes, scored=False), all_bad=all_bad)
 
 
-def winner(verdict: str, names: list[str], written: Any) -> int:
-    """The winner's index. A number must match a column's suffix: with columns `a` and `b`, 1 could mean either."""
-    label = re.sub(r"^(response|answer|completion|output|model)_?", "", verdict)
-    sides = {"left": 0, "first": 0, "a": 0, "right": 1, "second": 1, "b": 1} if len(names) == 2 else {}
-    if str(written).strip().startswith("-") or (label not in names and label not in sides):
-        raise Malformed(f"the winner {show(written)} names no response. Write one of {', '.join(names)} or tie")
-    return names.index(label) if label in names else sides[label]
+def read_helpsteer(row: NamedCells) -> Iterator[Group]:
+    """HelpSteer3's preference runs from -3, for the first response, to 3."""
+    lean, (first, second, *_) = numeric(row["overall_preference"]), suffixes(row)
+    winner = None if lean is None else "tie" if lean == 0 else first if lean < 0 else second
+    yield numbered_group({**row, "messages": row["input"], "winner": winner})
+
+
+def read_webgpt(row: NamedCells) -> Iterator[Group]:
+    asked = record(row["prompt"]).get("full_text") if holds_object(row["prompt"]) else row["prompt"]
+    yield numbered_group({**row, "prompt": asked})
+
+
+def holds_object(cell: Any) -> bool:
+    return isinstance(cell, dict) or (isinstance(cell, str) and cell.lstrip().startswith("{"))
 
 
 def read_group(row: NamedCells) -> Iterator[Group]:
@@ -166,7 +191,7 @@ def comparison(value: Any, count: int) -> Comparison:
 
 def read_label_studio(row: NamedCells) -> Iterator[Group]:
     """One group for each vote. `data` has been spread into the row's own columns."""
-    if len(labels(row)) != 2:
+    if len(suffixes(row)) != 2:
         raise Malformed("the task's data needs two responses. Name them with response_a=COLUMN,response_b=COLUMN")
     votes = [
         {"winner": choice, "annotator": voter(annotation.get("completed_by"))}
@@ -184,39 +209,59 @@ def voter(value: Any) -> Any:
     return value.get("id") if isinstance(value, dict) else value
 
 
-@dataclass(frozen=True)
+Reader = Callable[[NamedCells], Iterable[Group | Unusable]]
+# The columns that belong to a prompt, in any shape.
+PROMPT = frozenset(
+    {"prompt", "input", "system", "history", "tools", "chat_template_kwargs", "annotator", *PROMPT_PARTS}
+)
+
+
+@dataclass(frozen=True, eq=False)
 class Shape:
     name: str
-    columns: frozenset[str]
-    read: Callable[[NamedCells], Iterable[Group | Unusable]]
+    columns: frozenset[str]  # those that mark it. "numbered" stands for two or more response columns
+    read: Reader
+    optional: frozenset[str]
+
+    def reads(self, name: str) -> bool:
+        if self is EXPORT or name in self.columns or name in self.optional:
+            return name != "quotes_0"  # it only tells WebGPT from other sets
+        return "winner" in self.optional and bool(NUMBERED.fullmatch(name) or VOTER.fullmatch(name))
 
 
-def shape(name: str, columns: str, read: Callable[[NamedCells], Iterable[Group | Unusable]]) -> Shape:
-    return Shape(name, frozenset(columns.split()), read)
+def shape(name: str, columns: str, read: Reader, optional: Iterable[str] = ()) -> Shape:
+    return Shape(name, frozenset(columns.split()), read, frozenset(optional))
 
 
+VOTES = PROMPT | {"messages", "winner", *WINNER_FLAGS}
+RANKING = PROMPT | {"messages", "ranks", "scores", "comparisons", "all_bad"}
+ANSWER = PROMPT | {"response", "edit", "all_bad"}
 TREE = shape("OpenAssistant trees", "message_tree_id prompt", read_tree)
-FLAT_TREE = shape("OpenAssistant messages", "message_id parent_id role text", read_tree)
-# The first shape whose columns are all present wins. "numbered" stands for two or more response columns.
+FLAT_TREE = shape("OpenAssistant messages", "message_id parent_id role text", read_tree, FLAT_COLUMNS)
+NUMBERED_RESPONSES = "response columns"
+EXPORT = shape("a store's export", "prompt responses align", read_group)  # its other columns are the items' own
+# The first shape whose columns are all present wins.
 SHAPES = (
     FLAT_TREE,
     TREE,
-    shape("Label Studio pairwise", "annotations data", read_label_studio),
-    shape("chosen and rejected", "chosen rejected", read_pair),
-    shape("groups", "prompt responses", read_group),
-    shape("groups", "messages responses", read_group),
-    shape("response columns", "prompt numbered", read_numbered),
-    shape("response columns", "messages numbered", read_numbered),
-    shape("response columns", "winner numbered", read_numbered),
-    shape("conversations", "messages", read_messages),
-    shape("instructions", "prompt response", read_instruction),
-    shape("prompts", "prompt", read_prompt),
+    shape("Label Studio pairwise", "annotations data", read_label_studio, VOTES),
+    shape("chosen and rejected", "chosen rejected", read_pair, PROMPT | {"messages", "score_chosen", "score_rejected"}),
+    shape("groups", "prompt responses", read_group, RANKING),
+    shape("groups", "messages responses", read_group, RANKING),
+    shape("WebGPT", "prompt quotes_0 numbered", read_webgpt, VOTES),
+    shape(NUMBERED_RESPONSES, "prompt numbered", read_numbered, VOTES),
+    shape(NUMBERED_RESPONSES, "messages numbered", read_numbered, VOTES),
+    shape("HelpSteer3", "input overall_preference numbered", read_helpsteer, VOTES),
+    shape(NUMBERED_RESPONSES, "winner numbered", read_numbered, VOTES),
+    shape("conversations", "messages", read_messages, ANSWER),
+    shape("instructions", "prompt response", read_instruction, ANSWER),
+    shape("prompts", "prompt", read_prompt, ANSWER),
 )
 
 
 @lru_cache(maxsize=256)
 def recognise(columns: tuple[str, ...]) -> Shape | None:
-    present = {*columns, *(["numbered"] if len(labels(columns)) > 1 else [])}
+    present = {*columns, *(["numbered"] if len(suffixes(columns)) > 1 else [])}
     return next((candidate for candidate in SHAPES if candidate.columns <= present), None)
 
 
@@ -224,3 +269,7 @@ def known(name: str) -> bool:
     """Whether some shape reads a column of this name."""
     marks = name != "numbered" and any(name in candidate.columns for candidate in SHAPES)
     return marks or name in SYNONYMS or bool(NUMBERED.fullmatch(name) or VOTER.fullmatch(name))
+
+
+def can_be_mapped(name: str) -> bool:
+    return known(name) or name == "edit" or kind_of(name) is not None

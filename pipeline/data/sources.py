@@ -3,31 +3,37 @@
 import glob
 import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, field_serializer, field_validator, model_validator
+from pydantic import BaseModel, ConfigDict, Field, PlainSerializer, PlainValidator, field_validator, model_validator
 
+from pipeline.addresses import URL_START, Address
 from pipeline.data import files, shapes
-from pipeline.data.columns import SYNONYMS, name_columns
+from pipeline.data.columns import SYNONYMS, name_columns, plain_name
+from pipeline.data.folders import folder_files
+from pipeline.data.tables import HeaderRule
+from pipeline.data.text_files import LeftOut, Rows
 from pipeline.errors import UserError, first_line, suggest
 from pipeline.hashing import digest, digest_files
 
 HUB_NAME = re.compile(r"\w[\w.-]*/[\w.-]+")
-SPLIT_WORDS = {
-    **dict.fromkeys(["train", "training"], "train"),
-    **dict.fromkeys(["validation", "valid", "val", "dev", "eval"], "validation"),
-    "test": "test",
-}
+LOGIN = re.compile(r"[^:]*://[^:/]*:(?!\d+[/,?])[^@]*@")  # a comma in here belongs to the password
+STORE_OPTIONS = ("labels", "without", "flag", "until")
+FILE_OPTIONS = ("split", "config", "data_dir", "revision", "sheet", "header", "ignore", "min_score", "columns")
+REPEATABLE = ("without", "ignore")
 
 
-def without_password(text: str) -> str:
-    """Hide the password of any database URL in a text."""
-    hidden = re.sub(r"(://[^:/\s]*:)\S*@", r"\1***@", text)
-    return re.sub(r"([?&](?:ssl)?password=)[^&,\s]*", r"\1***", hidden)
+def to_address(value: Any) -> Address:
+    if not isinstance(value, str | os.PathLike) or value == "":
+        raise ValueError("give a path or a URL.")
+    return value if isinstance(value, Address) else Address(os.path.expanduser(value))
+
+
+CheckedAddress = Annotated[str, PlainValidator(to_address), PlainSerializer(str, when_used="json")]
 
 
 class Source(BaseModel):
@@ -35,36 +41,38 @@ class Source(BaseModel):
 
     model_config = ConfigDict(extra="forbid", frozen=True, coerce_numbers_to_str=True)
 
-    path: str = Field(min_length=1)
+    path: CheckedAddress
     limit: int | None = Field(None, gt=0)
     split: str | None = None
     config: str | None = None
     data_dir: str | None = None
     revision: str | None = None
     sheet: str | None = None
+    header: int | None = Field(None, gt=0)  # the line of a table's header
     columns: dict[str, str] = {}
+    ignore: str | None = None  # columns to leave unread, joined by +
+    min_score: float | None = Field(None, allow_inf_nan=False)  # a response with a lower score or rating is bad
     # For a preference store only:
     labels: Literal["all", "human"] | None = None
     without: str | None = None  # annotators to leave out, joined by +
     flag: Literal["harmful", "untrue"] | None = None  # rank by this flag alone
     until: int | None = Field(None, ge=0)  # read the store as it was after this judgment
 
-    @field_serializer("path", when_used="json")
-    def public_path(self, path: str) -> str:
-        return without_password(path)
-
     @model_validator(mode="before")
     @classmethod
     def from_text(cls, value: Any) -> Any:
         if isinstance(value, os.PathLike):
             return {"path": os.fspath(value)}
+        if isinstance(value, Address):
+            return {"path": value}
         if not isinstance(value, str):
             return value
-        path, *options = [value] if os.path.exists(value) else re.split(r",(?=\w+=)", value)
-        fields: dict[str, Any] = {"path": path, "columns": {}}
+        login = match[0] if (match := LOGIN.match(value)) else ""
+        path, *options = [value] if os.path.exists(value) else re.split(r",(?=\w+=)", value[len(login) :])
+        fields: dict[str, Any] = {"path": to_address(login + path), "columns": {}}
         for name, _, setting in (option.partition("=") for option in options):
             given = fields if name in cls.model_fields and name != "columns" else fields["columns"]
-            if name in given and name != "without":
+            if name in given and name not in REPEATABLE:
                 raise ValueError(f"'{name}' is given twice for one source. Keep one.")
             given[name] = f"{given[name]}+{setting}" if name in given else setting
         return fields
@@ -73,14 +81,26 @@ class Source(BaseModel):
     @classmethod
     def known_columns(cls, columns: dict[str, str]) -> dict[str, str]:
         for name in columns:
-            if not shapes.known(name):
-                choices = [*cls.model_fields, *SYNONYMS, "response_a", "response_b"]
+            if not shapes.can_be_mapped(name):
+                choices = [*cls.model_fields, *SYNONYMS, "label", "edit", "response_a", "response_b"]
                 raise ValueError(f"'{name}' is neither an option nor a column that is read. {suggest(name, choices)}")
         return columns
 
-    def rate_header(self, cells: Any) -> int:
-        named = name_columns(tuple(cell[:200] for cell in cells), tuple(self.columns.items()))
-        return sum(map(shapes.known, named)) if shapes.recognise(tuple(named)) else 0
+    @property
+    def ignored(self) -> frozenset[str]:
+        return frozenset(map(plain_name, self.ignore.split("+"))) if self.ignore else frozenset()
+
+    def as_header(self, cells: Sequence[str]) -> tuple[str | None, int]:
+        """The shape that these cells would name as a header, and how many of them are columns that we read."""
+        named = name_columns(tuple(cell[:200] for cell in cells), tuple(self.columns.items()), self.ignored)
+        shape = shapes.recognise(tuple(named))
+        return shape.name if shape else None, sum(map(shapes.known, named))
+
+    def refuse(self, what: str, *options: str) -> None:
+        """An option that would have no effect is a mistake."""
+        for option in options:
+            if getattr(self, option) not in (None, {}):
+                raise UserError(f"{self.path} {what}, so '{option}' does not apply. Remove it.")
 
 
 @dataclass(frozen=True)
@@ -88,37 +108,46 @@ class Part:
     """One file or one split of a data set."""
 
     name: str
-    records: Callable[[], Iterator[files.NumberedRow]]
+    records: Callable[[], Rows]
     content: Callable[[], str]
 
 
-def parts(source: Source) -> list[Part]:
-    for option in ("labels", "without", "flag", "until"):
-        if getattr(source, option) is not None:
-            raise UserError(f"{source.path} is not a preference store, so '{option}' does not apply. Remove it.")
+Parts = tuple[list[Part], list[LeftOut]]
+
+
+def parts(source: Source) -> Parts:
+    """What is read of a source, and what is not."""
+    source.refuse("is not a preference store", *STORE_OPTIONS)
+    if URL_START.match(source.path):
+        raise UserError(f"{source.path} is neither a store nor a local path. Download the data, and give its path.")
     path = Path(source.path).expanduser()
+    left_out: dict[Path, str] = {}
     if os.path.isfile(path / "state.json") or os.path.isfile(path / "dataset_dict.json"):
-        return [saved_part(source, path)]
+        return saved_parts(source, path)
     if os.path.isdir(path):
-        found = choose_split(source, path, data_files(path))
+        found, left_out = folder_files(path, source.split)
     elif os.path.isfile(path):
         found = [path]
     elif os.path.exists(path):
         raise UserError(f"{path} is a pipe or a device, and data is read more than once. Save it to a file.")
     else:
-        found = [Path(name) for name in sorted(glob.glob(str(path), recursive=True)) if os.path.isfile(name)]
-        found = [file for file in found if files.kind(file) and not file.name.startswith("~$")] or found
+        matched = [Path(name) for name in sorted(glob.glob(str(path), recursive=True)) if os.path.isfile(name)]
+        left_out = {file: "not a data file" for file in matched if not files.kind(file) or file.name.startswith("~$")}
+        found = [file for file in matched if file not in left_out] or matched
     if not found:
         if HUB_NAME.fullmatch(source.path) and not files.kind(path) and not path.parent.is_dir():
-            return [hub_part(source)]
+            return hub_parts(source)
         siblings = [str(other) for other in path.parent.glob("*") if files.kind(other) or other.is_dir()]
         hint = suggest(str(path), siblings[:200]) if siblings else "Check the path."
         raise UserError(f"{source.path}: no such file, folder or matching files. {hint}")
-    for option in ("config", "data_dir", "revision", *([] if path.is_dir() else ["split"])):
-        if getattr(source, option):
-            raise UserError(f"{source.path} is a local file or folder, so '{option}' does not apply. Remove it.")
-    read = partial(files.read_file, rate=source.rate_header, sheet=source.sheet)
-    return [Part(str(file), partial(read, file), partial(file_content, file)) for file in found]
+    source.refuse("is a local file or folder", "config", "data_dir", "revision", *([] if path.is_dir() else ["split"]))
+    if "workbook" not in (kinds := set(map(files.kind, found))):
+        source.refuse("is no workbook", "sheet")
+        if not kinds & {"table", "lines"}:
+            source.refuse("is no table", "header")
+    read = partial(files.read_file, rule=HeaderRule(source.as_header, source.header), sheet=source.sheet)
+    read_parts = [Part(str(file), partial(read, file), partial(file_content, file)) for file in found]
+    return read_parts, [LeftOut(f"{file} ({why})") for file, why in left_out.items()]
 
 
 def file_content(path: Path) -> str:
@@ -128,53 +157,20 @@ def file_content(path: Path) -> str:
         raise UserError(f"{path} cannot be read: {error.strerror}. Check its permissions.") from error
 
 
-def data_files(folder: Path) -> list[Path]:
-    """A folder's data files. Text files count only when there is nothing else, since they are usually notes."""
-    found = [
-        path
-        for path in sorted(folder.rglob("*"))
-        if files.kind(path) and path.is_file()
-        if not any(part.startswith((".", "~$", "__MACOSX")) for part in path.relative_to(folder).parts)
-        if not re.match(r"readme|licen[cs]e|dataset_infos?\.json", path.name.lower())
-    ]
-    if not found:
-        raise UserError(f"{folder} holds no data files. Their endings are {' '.join(files.KINDS)}, also with .gz.")
-    return [path for path in found if files.kind(path) != "lines"] or found
-
-
-def choose_split(source: Source, folder: Path, found: list[Path]) -> list[Path]:
-    """Keep a folder's test files out of training: where names say which split a file is, read only one split."""
-
-    def named(path: Path) -> str | None:
-        words = re.split(r"[^a-z]+", str(path.relative_to(folder)).lower())
-        return next((SPLIT_WORDS[word] for word in words if word in SPLIT_WORDS), None)
-
-    splits = {path: named(path) for path in found}
-    present = sorted({split or "train" for split in splits.values()})
-    if not source.split and len(present) == 1:
-        return found
-    if not source.split and "train" not in splits.values():  # a name like dev_tools.jsonl may not mean a split
-        held = next(path for path, split in splits.items() if split)
-        raise UserError(
-            f"{folder} has no file named train, and {held.name} may be held-out data. "
-            f"Add ,split=NAME with one of: {', '.join(present)}. Or read every file with the glob '{folder}/**'."
-        )
-    if chosen := [path for path in found if (splits[path] or "train") == SPLIT_WORDS.get(source.split or "train")]:
-        return chosen
-    raise UserError(f"{folder} has no '{source.split}' files. Add ,split=NAME with one of: {', '.join(present)}.")
-
-
-def saved_part(source: Source, path: Path) -> Part:
+def saved_parts(source: Source, path: Path) -> Parts:
     import datasets
 
+    source.refuse("is a saved data set", "config", "data_dir", "revision")
     try:
-        loaded = pick_split(source, datasets.load_from_disk(str(path)))
+        loaded = datasets.load_from_disk(str(path))
     except (OSError, ValueError, KeyError) as error:
         raise UserError(f"{path} is not a readable save_to_disk folder: {first_line(error)}") from error
-    return dataset_part(source, loaded)
+    if not isinstance(loaded, dict) and source.split not in ("train", str(loaded.split)):
+        source.refuse("has no splits", "split")
+    return split_parts(source, loaded)
 
 
-def hub_part(source: Source) -> Part:
+def hub_parts(source: Source) -> Parts:
     import datasets
 
     try:
@@ -185,22 +181,24 @@ def hub_part(source: Source) -> Part:
         raise UserError(
             f"{source.path} is not a local path, and it did not load from the Hub: {first_line(error)}"
         ) from error
-    return dataset_part(source, loaded if source.split else pick_split(source, loaded))
+    return split_parts(source, loaded)
 
 
-def pick_split(source: Source, loaded: Any) -> Any:
+def split_parts(source: Source, loaded: Any) -> Parts:
+    source.refuse("is no workbook or table", "sheet", "header")
     if not isinstance(loaded, dict):
-        return loaded
+        return [dataset_part(source, loaded)], []
     wanted = source.split or ("train" if len(loaded) > 1 else next(iter(loaded)))
     if wanted not in loaded:
         raise UserError(f"{source.path} has no split '{wanted}'. Add ,split=NAME with one of: {', '.join(loaded)}.")
-    return loaded[wanted]
+    others = [LeftOut(f"{source.path}, the split {name}") for name in loaded if name != wanted]
+    return [dataset_part(source, loaded[wanted])], others
 
 
 def dataset_part(source: Source, dataset: Any) -> Part:
     from pipeline.data import arrow
 
-    def records() -> Iterator[files.NumberedRow]:
+    def records() -> Rows:
         # A class label is stored as its position in a list of names, and `winner` needs the name.
         classes = {column: kind.names for column, kind in dataset.features.items() if hasattr(kind, "names")}
         for line, row in arrow.read_batches(source.path, dataset.with_format("arrow").iter(arrow.BATCH)):
@@ -216,4 +214,6 @@ def dataset_part(source: Source, dataset: Any) -> Part:
 
 def content_hash(source: Source) -> str:
     """Changes when the rows or the way they are read change, and not when a file is moved."""
-    return digest([part.content() for part in parts(source)], source.limit, source.sheet, source.columns)
+    options = source.model_dump(include={"header", "ignore", "min_score"}, exclude_none=True)
+    contents = [part.content() for part in parts(source)[0]]
+    return digest(contents, source.limit, source.sheet, source.columns | options)

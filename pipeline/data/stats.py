@@ -4,16 +4,18 @@ import json
 import math
 from array import array
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Self, TextIO, TypeVar
 
 import numpy as np
 
 from pipeline.console import progress
-from pipeline.data.group import Group, Unusable, agreement
-from pipeline.data.reading import Entry
-from pipeline.data.shapes import FLAT_TREE, TREE
+from pipeline.data.group import Group, Malformed, RuledOut, Unusable, agreement
+from pipeline.data.labels import kind_of
+from pipeline.data.reading import Column, Entries, Entry
+from pipeline.data.shapes import FLAT_TREE, NUMBERED_RESPONSES, TREE
+from pipeline.data.text_files import LeftOut, malformed
 from pipeline.data.uses import NO_RANKING, NO_RESPONSE, USES, Use
 from pipeline.errors import UserError
 
@@ -23,19 +25,53 @@ TREES = (TREE.name, FLAT_TREE.name)
 TOO_LONG = "too long"
 TEMPLATE = "the chat template"  # the start of every reason that a template gives
 
-# Skips for this reason do not count towards --max-skipped. A whole tree is one row of its file, and a message with
-# fewer than two replies has no ranking to lose.
+# A whole tree is one row of its file, and a message with fewer than two replies has no ranking to lose.
 UNBRANCHED = "messages of a tree with no two replies to compare"
+LISTED = 8  # columns or files that a line names
+
+
+def some_of(names: Sequence[str], separator: str = ", ") -> str:
+    more = f" and {len(names) - LISTED:,} more" if len(names) > LISTED else ""
+    return separator.join(names[:LISTED]) + more
+
+
+@dataclass(kw_only=True)
+class Coverage:
+    """The columns and files of some sources, with what became of each."""
+
+    read_as: dict[str, str] = field(default_factory=dict)  # by a column's name in the file
+    unread: dict[str, None] = field(default_factory=dict)  # used as an ordered set
+    left_out: list[str] = field(default_factory=list)
+
+    def rows_in(self, entries: Entries) -> Iterator[Entry]:
+        for entry in entries:
+            if isinstance(entry, Entry):
+                yield entry
+            elif isinstance(entry, LeftOut):
+                self.left_out.append(entry)
+            else:
+                self.add(entry)
+
+    def add(self, column: Column) -> None:
+        if column.read_as:
+            self.read_as[column.name] = column.read_as
+        else:
+            self.unread[column.name] = None
+
+    def notes(self) -> dict[str, str]:
+        labels = [name for name, read_as in self.read_as.items() if kind_of(read_as)]
+        notes = {"Labels": some_of(labels), "Not read": some_of(list(self.unread))}
+        return {title: text for title, text in (notes | {"Left out": some_of(self.left_out, "; ")}).items() if text}
 
 
 @dataclass
-class DataStats:
+class DataStats(Coverage):
     use: Use
     rows: int = 0
     shapes: dict[str, int] = field(default_factory=Counter)
     skipped: dict[str, int] = field(default_factory=Counter)
     first_skipped: dict[str, str] = field(default_factory=dict)  # the file and line where each reason first occurs
-    columns: list[str] = field(default_factory=list)
+    ruled_out: int = 0  # skipped rows with which nothing is lost, and which --max-skipped does not count
     duplicates: int = 0
     longer_wins: float | None = None
     shortened: int = 0
@@ -46,12 +82,17 @@ class DataStats:
         return self.rows - sum(self.skipped.values())
 
     def select(
-        self, entries: Iterable[Entry], prepare: Callable[[Group], T], log: TextIO | None = None
+        self, entries: Entries, prepare: Callable[[Group], T], log: TextIO | None = None
     ) -> Iterator[tuple[Group, T]]:
         """Yield each usable group with what `prepare` made of it. Count the others, and list them in `log`."""
+        return ((group, prepared) for _, group, prepared in self.select_entries(entries, prepare, log))
+
+    def select_entries(
+        self, entries: Entries, prepare: Callable[[Group], T], log: TextIO | None
+    ) -> Iterator[tuple[Entry, Group, T]]:
         hashes, longer = array("q"), array("d")
         with progress("reading rows", None) as advance:
-            for entry in entries:
+            for entry in self.rows_in(entries):
                 self.rows += 1
                 self.shapes[entry.shape] += 1
                 if self.rows % 1000 == 0:
@@ -60,33 +101,36 @@ class DataStats:
                     if isinstance(entry.content, Unusable):
                         raise entry.content
                     if self.use == "preferences" and entry.shape in TREES and len(entry.content.responses) < 2:
-                        raise Unusable(UNBRANCHED)
-                    self.columns = self.columns or list(entry.content.columns)
+                        raise RuledOut(UNBRANCHED)
                     group = USES[self.use](entry.content)
                     prepared = prepare(group)
                 except Unusable as reason:
-                    self.skip(entry, str(reason), log)
+                    self.skip(entry.file, entry.line, reason, log)
                     continue
+                except Malformed as cause:
+                    raise malformed(entry.file, entry.line, cause) from None
                 messages = [response.message for response in group.responses]
                 hashes.append(hash(repr((group.prompt, group.tools, messages, group.comparisons, group.annotator))))
                 if (
                     wins := agreement([len(response.text) for response in group.responses], group.comparisons)
                 ) is not None:
                     longer.append(wins)
-                yield group, prepared
+                yield entry, group, prepared
         self.duplicates = len(hashes) - len(np.unique(hashes))
         self.longer_wins = float(np.mean(longer)) if longer else None
 
-    def count(self, entries: Iterable[Entry], prepare: Callable[[Group], object] = lambda _: None) -> Self:
+    def count(self, entries: Entries, prepare: Callable[[Group], object] = lambda _: None) -> Self:
         for _ in self.select(entries, prepare):
             pass
         return self
 
-    def skip(self, entry: Entry, reason: str, log: TextIO | None) -> None:
-        self.skipped[reason] += 1
-        self.first_skipped.setdefault(reason, f"{entry.file}, line {entry.line}")
+    def skip(self, file: str, line: int, reason: Unusable, log: TextIO | None) -> None:
+        self.skipped[str(reason)] += 1
+        if isinstance(reason, RuledOut):
+            self.ruled_out += 1
+        self.first_skipped.setdefault(str(reason), f"{file}, line {line}")
         if log:
-            print(json.dumps({"file": entry.file, "line": entry.line, "reason": reason}), file=log)
+            print(json.dumps({"file": file, "line": line, "reason": str(reason)}), file=log)
 
     def reasons(self) -> str:
         ordered = sorted(self.skipped.items(), key=lambda item: -item[1])
@@ -95,18 +139,24 @@ class DataStats:
     def summary(self) -> str:
         line = f"{self.kept:,} of {self.rows:,} rows kept as {self.use} ({', '.join(self.shapes)})."
         shortened = f" {self.shortened:,} keep only their latest turns." if self.shortened else ""
-        return line + shortened + (f" Skipped: {self.reasons()}." if self.skipped else "")
+        notes = ({"Skipped": self.reasons()} if self.skipped else {}) | self.notes()
+        return line + shortened + "".join(f" {title}: {text}." for title, text in notes.items())
 
     def objection(self, max_skipped: float) -> str | None:
         """Why a stage will not train on this data, if it will not."""
-        rows = self.rows - self.skipped.get(UNBRANCHED, 0) if self.kept else self.rows
+        rows = self.rows - self.ruled_out if self.kept else self.rows
         lost = rows - self.kept
         if self.kept and lost <= max_skipped * rows + 1e-9:
             return None
         if self.skipped.get(NO_RESPONSE, 0) + self.skipped.get(NO_RANKING, 0) == self.rows:
             needed = "ranked responses, such as chosen and rejected" if self.use == "preferences" else "responses"
-            mapping = "chosen=COLUMN,rejected=COLUMN" if self.use == "preferences" else "response=COLUMN"
-            columns = f"Its columns are: {', '.join(self.columns[:20])}. " if self.columns else ""
+            mapping = "response=COLUMN"
+            if NUMBERED_RESPONSES in self.shapes:
+                needed, mapping = "to know which response won", "winner=COLUMN"
+            elif self.use == "preferences":
+                mapping = "response_a=COLUMN,response_b=COLUMN,winner=COLUMN (chosen= and rejected= if one always won)"
+            names = [*self.read_as, *self.unread]
+            columns = f"Its columns are: {', '.join(names[:20])}. " if names else ""
             return (
                 f"This stage needs {needed}, but the data holds {', '.join(self.shapes)} ({self.reasons()}). "
                 f"{columns}Give other data, or map columns as in PATH,{mapping}."
@@ -126,4 +176,4 @@ class DataStats:
             raise UserError(objection)
 
     def to_json(self) -> dict[str, Any]:
-        return {"kept": self.kept, **vars(self)}
+        return {"kept": self.kept, **vars(self), "columns": [*self.read_as, *self.unread], "unread": list(self.unread)}

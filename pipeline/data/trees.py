@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 
 from pipeline.data import limits, values
 from pipeline.data.assembly import NamedCells, build, ranking, responses
-from pipeline.data.files import NumberedRow, malformed
 from pipeline.data.group import Group, Malformed, Message, Unusable
+from pipeline.data.text_files import NumberedRow, malformed
 from pipeline.data.values import items, record
 
 FLAT_COLUMNS = ("message_id", "parent_id", "role", "text", "rank", "deleted", "review_result")

@@ -5,7 +5,9 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Literal
 
-from pipeline.data.group import Group, Response, Unusable, pool, standings
+from pipeline.data.group import Group, Malformed, Response, RuledOut, Unusable, pool, standings
+from pipeline.data.labels import JUDGED_BAD
+from pipeline.data.shapes import NOT_EDITED
 
 Use = Literal["groups", "prompts", "demonstrations", "preferences"]
 Purpose = Literal["sft", "reward", "dpo", "ppo", "text"]  # every command that generates reads as ppo does
@@ -19,6 +21,12 @@ USE_FOR: dict[Purpose, Use] = {
 
 NO_RESPONSE = "no response"
 NO_RANKING = "no ranking"
+
+
+def without_doubt(group: Group) -> Group:
+    if group.doubt:
+        raise Malformed(group.doubt)
+    return group
 
 
 def as_prompt(group: Group) -> Group:
@@ -38,11 +46,11 @@ def as_demonstration(group: Group) -> Group:
     """The only response, or the best of a ranking."""
     if not group.responses:
         group = last_exchange(group)
+    if group.all_bad:
+        raise RuledOut(JUDGED_BAD)
     if all(response.empty for response in group.responses):
         raise Unusable(NO_RESPONSE)
-    if group.all_bad:
-        raise Unusable("judged bad")
-    best = list(group.responses)
+    best = list(without_doubt(group).responses)
     if len(best) > 1:
         if not group.comparisons:
             raise Unusable(NO_RANKING)
@@ -51,9 +59,12 @@ def as_demonstration(group: Group) -> Group:
         best = [response for response, share in zip(best, shares, strict=True) if share == top]
     response = min(best, key=lambda tied: (tied.empty, bool(tied.flags), not tied.finished))
     if response.empty:
-        raise Unusable(NO_RESPONSE)
+        raise RuledOut(NOT_EDITED) if group.edited is False else Unusable(NO_RESPONSE)
     if response.flags:
-        raise Unusable("flagged response")
+        raise RuledOut("flagged response")
+    turns = (*group.prompt, response.message)
+    if all(turn.get("weight") == 0 for turn in turns if turn["role"] == "assistant"):
+        raise RuledOut("no turn is to be trained")
     if not response.finished:
         raise Unusable("unfinished response")
     return replace(group, responses=[response], comparisons=())
@@ -61,17 +72,20 @@ def as_demonstration(group: Group) -> Group:
 
 def as_preference(group: Group) -> Group:
     """The distinct responses that were compared with one another."""
+    if group.edited is False:
+        raise RuledOut(NOT_EDITED)
     if all(response.empty for response in group.responses):
         raise Unusable(NO_RESPONSE)
     if not group.comparisons:
         raise Unusable(NO_RANKING)
+    without_doubt(group)
     names = [
         None if response.empty else json.dumps({**response.message, "content": response.text.strip()}, sort_keys=True)
         for response in group.responses
     ]
     kept, comparisons = pool(names, group.comparisons)
     if not comparisons:
-        raise Unusable("empty response" if None in names else "equal responses")
+        raise Unusable("empty response") if None in names else RuledOut("equal responses")
     return replace(group, responses=[group.responses[index] for index in kept], comparisons=comparisons)
 
 

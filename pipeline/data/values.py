@@ -28,7 +28,14 @@ NAMES_ROLE = re.compile(
 )
 DECIMAL_COMMA = re.compile(r"\s*-?\d+,(\d{1,2}|\d{4,})\s*")  # not 1,234, whose comma may mark thousands
 NO_NUMBER = ("N/A", "NA", "NAN", "NONE", "NULL", "-")
-SURROGATE = re.compile("[\ud800-\udfff]")
+BROKEN = re.compile("[\ud800-\udfff\uffff]")  # half of a surrogate pair, or what stands in for one
+NOT_TEXT = "content other than text"
+MESSAGE_FIELDS = {"role", "from", "tool_calls", "function_call", "weight", *CONTENT_FIELDS, *TEXT_FIELDS}
+# The types of a message's parts, each with the fields that may hold its text.
+TEXT_PARTS = dict.fromkeys(["text", "input_text", "output_text"], ("text", "value", "content"))
+REASONING_PARTS = dict.fromkeys(["reasoning", "thinking"], ("text", "value", "content", "reasoning", "thinking"))
+CALL_PARTS = ("tool_call", "tool_use")
+PART_TYPES = (*TEXT_PARTS, "image", "input_image", "audio", "video")
 
 
 class Typed(float):
@@ -47,6 +54,23 @@ class CellError(str):
     """What a spreadsheet shows in place of a failed formula, such as `#NAME?`."""
 
 
+class NumberCell(str):
+    """A spreadsheet's number as it is displayed, such as `50%`, which remembers its value."""
+
+    value: float
+
+    def __new__(cls, shown: str, value: float = math.nan) -> Self:
+        cell = super().__new__(cls, shown)
+        cell.value = value
+        return cell
+
+
+class AnnotatedMessage(Message):
+    """A message that came with further fields, such as a label. labels.py reads them."""
+
+    fields: dict[str, Any]
+
+
 def show(value: object) -> str:
     shown = repr(value)
     return shown if len(shown) <= 60 else f"{shown[:57]}..."
@@ -60,7 +84,7 @@ def blank(value: object) -> bool:
 
 def text(value: Any) -> str:
     if isinstance(value, str):
-        if SURROGATE.search(value):
+        if BROKEN.search(value):
             raise Unusable("broken Unicode")
         if isinstance(value, CellError):
             raise Unusable("a spreadsheet error in place of text")
@@ -79,6 +103,8 @@ def text(value: Any) -> str:
 def numeric(value: Any) -> float | None:
     if blank(value) or (isinstance(value, str) and value.strip().upper() in NO_NUMBER):
         return None
+    if isinstance(value, NumberCell):
+        return float(value.value)
     try:
         decimal_comma = isinstance(value, str) and DECIMAL_COMMA.fullmatch(value)
         if math.isfinite(result := float(value.replace(",", ".") if decimal_comma else value)):
@@ -187,7 +213,7 @@ def message(turn: Any) -> Message:
     if role not in ROLES:
         raise Malformed(f"a message has the role {show(role)}. Use system, user, assistant or tool")
     said = next((fields[name] for name in CONTENT_FIELDS if name in fields), None)
-    result: Message = {"role": ROLES[role], "content": content(said)}
+    result: Message = {"role": ROLES[role]} | (tool_result(said) if ROLES[role] == "tool" else content(said))
     calls = items(fields.get("tool_calls"))
     if "function_call" in fields:
         calls = [fields["function_call"]]
@@ -198,18 +224,45 @@ def message(turn: Any) -> Message:
         result["tool_calls"] = [tool_call(record(call)) for call in calls]
     if not blank(fields.get("weight")):
         result["weight"] = int(numeric(fields["weight"]) != 0)
-    return result | {
+    result |= {
         standard_name: text(fields[name]) for name, standard_name in TEXT_FIELDS.items() if not blank(fields.get(name))
     }
+    if fields.keys() <= MESSAGE_FIELDS:
+        return result
+    annotated = AnnotatedMessage(result)
+    annotated.fields = {name: value for name, value in fields.items() if name not in MESSAGE_FIELDS}
+    return annotated
 
 
-def content(value: Any) -> str:
+def content(value: Any) -> Message:
+    """A message's text, with any reasoning and tool calls that stand among its parts."""
     if not isinstance(value, list):
-        return text(value)
-    parts = [{"text": part} if isinstance(part, str) else record(part) for part in value]
-    if any(part.get("text") is None for part in parts):
-        raise Unusable("content other than text")
-    return "".join(text(part["text"]) for part in parts)
+        return {"content": text(value)}
+    said, reasoning, calls = [], [], []
+    for part in ({"text": part} if isinstance(part, str) else record(part) for part in value):
+        kind = text(part.get("type")) or "text"
+        holders = [name for name in (TEXT_PARTS | REASONING_PARTS).get(kind, ()) if part.get(name) is not None]
+        if kind in CALL_PARTS:
+            calls.append(tool_call(record(part.get("value") or {"arguments": part.get("input")} | part)))
+        elif not holders:
+            raise Unusable(NOT_TEXT)
+        elif kind in REASONING_PARTS or part.get("thought"):
+            reasoning.append(text(part[holders[0]]))
+        else:
+            said.append(text(part[holders[0]]))
+    extras = {"reasoning_content": "".join(reasoning), "tool_calls": calls}
+    return {"content": "".join(said)} | {name: extra for name, extra in extras.items() if extra}
+
+
+def tool_result(value: Any) -> Message:
+    """A result that is an object, or a list of anything but a message's parts, is shown to the model as JSON."""
+
+    def is_part(item: Any) -> bool:
+        return isinstance(item, dict) and str(item.get("type", "text" if "text" in item else "")).startswith(PART_TYPES)
+
+    if isinstance(value, dict) or (isinstance(value, list) and not (value and all(map(is_part, value)))):
+        return {"content": text(json.dumps(value, ensure_ascii=False, default=str))}
+    return content(value)
 
 
 def plain_json(value: dict[str, Any]) -> Any:

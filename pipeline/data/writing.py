@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from pipeline.console import Json
 from pipeline.data.group import Group, Response, Unusable, assistant, from_scores, standings
-from pipeline.data.uses import Use
+from pipeline.data.uses import Use, without_doubt
 
 
 def response_json(response: Response) -> str | Json:
@@ -24,12 +24,21 @@ def group_json(group: Group) -> Json:
             row["ranks"] = [1 + sum((other or 0) > (share or 0) for other in shares) for share in shares]
         else:
             row["comparisons"] = [comparison._asdict() for comparison in group.comparisons]
-    extras = {"tools": group.tools, "all_bad": group.all_bad, "annotator": group.annotator}
-    return row | {name: value for name, value in extras.items() if value}
+    extras = {"all_bad": group.all_bad, "annotator": group.annotator}
+    return row | rendering_json(group) | {name: value for name, value in extras.items() if value}
+
+
+def rendering_json(group: Group) -> Json:
+    """What the chat template needs beside the messages."""
+    extras = {"tools": group.tools, "chat_template_kwargs": group.chat_template_kwargs}
+    return {name: value for name, value in extras.items() if value}
 
 
 def to_messages(group: Group) -> list[Json]:
-    return [{"messages": [*group.prompt, group.responses[0].message]} | ({"tools": group.tools} if group.tools else {})]
+    answer = group.responses[0].message
+    if group.prompt[-1]["role"] == "assistant":  # only a prompt and a completion can say that this start is given
+        return [{"prompt": group.prompt, "completion": [answer]} | rendering_json(group)]
+    return [{"messages": [*group.prompt, answer]} | rendering_json(group)]
 
 
 def to_pairs(group: Group) -> list[Json]:
@@ -39,7 +48,7 @@ def to_pairs(group: Group) -> list[Json]:
         chosen, rejected = (group.responses[index] for index in ((first, second) if share > 0.5 else (second, first)))
         if share != 0.5 and chosen.finished and rejected.finished:
             pair = {"prompt": group.prompt, "chosen": [chosen.message], "rejected": [rejected.message]}
-            rows.append(pair | ({"tools": group.tools} if group.tools else {}))
+            rows.append(pair | rendering_json(group))
     if not rows:
         raise Unusable("only ties or unfinished responses")
     return rows
@@ -48,5 +57,5 @@ def to_pairs(group: Group) -> list[Json]:
 WRITERS: dict[str, tuple[Use, Callable[[Group], list[Json]]]] = {
     "messages": ("demonstrations", to_messages),
     "pairs": ("preferences", to_pairs),
-    "groups": ("groups", lambda group: [group_json(group)]),
+    "groups": ("groups", lambda group: [group_json(without_doubt(group))]),
 }

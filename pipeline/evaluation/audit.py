@@ -1,9 +1,9 @@
 """Audit a reward model on held-out rankings: its accuracy, its bias towards length, and its calibration."""
 
-from collections import defaultdict
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict
-from itertools import combinations
+from math import comb
 from statistics import fmean
 from typing import Any, NamedTuple
 
@@ -11,8 +11,8 @@ import numpy as np
 from scipy.special import expit
 
 from pipeline.console import say
+from pipeline.data.conversations import Conversations, path_of
 from pipeline.data.group import Group
-from pipeline.data.reading import read
 from pipeline.data.stats import DataStats
 from pipeline.distributed.world import World
 from pipeline.engine.loading import ModelLoader
@@ -27,10 +27,11 @@ from pipeline.judges.rewards import find_reward
 from pipeline.outputs.identity import as_recorded
 from pipeline.outputs.output import Output, trained_prompts
 from pipeline.outputs.workspace import Workspace, stored_records
-from pipeline.preferences.store.address import is_store
-from pipeline.preferences.store.store import Store
+from pipeline.preferences.store.records import person
 from pipeline.settings.inference import EvalSettings
 from pipeline.training.inputs import Data, claimed
+
+Keyed = list[tuple[int, Group]]  # each with the key of its conversation
 
 SHOWN = 5
 
@@ -60,66 +61,62 @@ def by_prompt(decisions: Sequence[Decision], field: str) -> list[float]:
 class Ballots:
     """The side of each pair that each named person chose."""
 
-    def __init__(self, models: set[str]) -> None:
-        self.models = models  # rewards that labelled a store: they are named as annotators, but are not people
+    def __init__(self) -> None:
         self.cast: dict[tuple[int, int], dict[str, bool]] = defaultdict(dict)
 
-    def add(self, group: Group) -> None:
-        if not group.annotator or group.annotator in self.models:
+    def add(self, key: int, group: Group) -> None:
+        if not group.annotator or group.model_labelled:
             return
         for first, second, share in group.comparisons:
             a, b = group.responses[first].text, group.responses[second].text
             if share != 0.5:
-                self.cast[group.key, number(group.identity, sorted([a, b]))][group.annotator] = (share > 0.5) == (a < b)
+                pair = number(group.identity, sorted([a, b]))
+                self.cast[key, pair][person(group.annotator)] = (share > 0.5) == (a < b)
 
     def agreement(self) -> dict[str, Any] | None:
         """How often two people who both chose a side of one pair chose the same. Each prompt counts once."""
-        agreed = defaultdict(list)
+        agreed, couples = Counter[int](), Counter[int]()
         for (key, _), sides in self.cast.items():
-            for one, other in combinations(sides.values(), 2):
-                agreed[key].append(one == other)
-        return asdict(statistics.proportion([fmean(matches) for matches in agreed.values()])) if agreed else None
+            if (people := len(sides)) > 1:
+                first = sum(sides.values())
+                agreed[key] += comb(first, 2) + comb(people - first, 2)
+                couples[key] += comb(people, 2)
+        return asdict(statistics.proportion([agreed[key] / couples[key] for key in couples])) if couples else None
 
 
-def labelling_models(data: Data) -> set[str]:
-    names: set[str] = set()
-    for source in data.sources:
-        if is_store(source.path):
-            with Store(source.path) as store:
-                names |= {name for kind, name in store.judges() if kind == "model"}
-    return names
+def held_out(data: Data, seen: Conversations, ballots: Ballots, settings: EvalSettings) -> tuple[Keyed, int]:
+    """The rows of the unseen conversations with the lowest keys, and how many were trained on."""
 
+    def rows(stats: DataStats) -> Iterator[Group]:
+        return (group for group, _ in stats.select(data.entries(), lambda _: None))
 
-def held_out(data: Data, seen: set[int], ballots: Ballots, settings: EvalSettings) -> tuple[list[Group], int]:
-    """The rows of the unseen prompts with the lowest hashes, and how many prompts were trained on."""
-    stats, trained = DataStats("preferences"), set()
-    chosen: dict[int, list[Group]] = defaultdict(list)
-    for group, _ in stats.select(read(data.files), lambda _: None):
-        ballots.add(group)
-        if (key := group.key) in seen:
-            trained.add(key)
-            continue
-        chosen[key].append(group)
-        if len(chosen) > settings.max_prompts:
-            del chosen[max(chosen)]
+    stats = DataStats("preferences")
+    conversations = Conversations.of(map(path_of, rows(stats)))
+    keys = conversations.keys()
+    trained = np.unique(keys[conversations.within(seen)])
+    chosen: dict[int, list[Group]] = {key: [] for key in np.setdiff1d(keys, trained)[: settings.max_prompts].tolist()}
+    for key, group in zip(keys.tolist(), rows(DataStats("preferences")), strict=True):
+        ballots.add(key, group)
+        if key in chosen:
+            chosen[key].append(group)
     stats.require_enough(settings.max_skipped)
     if not chosen:
         raise UserError(f"No prompt is left: the models were trained on all {len(trained):,}. Give new ones.")
     limited = ", the most that --max-prompts allows" if len(chosen) == settings.max_prompts else ""
     left_out = f" {len(trained):,} that a model was trained on are left out." if trained else ""
     say(f"{stats.summary()}\nAuditing on {len(chosen):,} prompts{limited}.{left_out}")
-    return [group for key in sorted(chosen) for group in chosen[key]], len(trained)
+    return [(key, group) for key, groups in chosen.items() for group in groups], len(trained)
 
 
-def figures(groups: Sequence[Group], scores: Sequence[Sequence[float | None]]) -> dict[str, Any]:
+def figures(groups: Keyed, scores: Sequence[Sequence[float | None]]) -> dict[str, Any]:
     decisions = []
-    for group, group_scores in zip(groups, scores, strict=True):
+    for (key, group), group_scores in zip(groups, scores, strict=True):
         for first, second, share in group.comparisons:
             winner, loser = (first, second) if share > 0.5 else (second, first)
             high, low = group_scores[winner], group_scores[loser]
             if share != 0.5 and high is not None and low is not None:
                 longer = len(group.responses[winner].text) - len(group.responses[loser].text)
-                decisions.append(Decision(group.key, high - low, longer, group, (winner, loser)))
+                decisions.append(Decision(key, high - low, longer, group, (winner, loser)))
     if not decisions:
         raise UserError(
             "No held-out comparison has both a winner and scores, so there is no accuracy. Give other data."
@@ -153,17 +150,17 @@ def audit(settings: EvalSettings, world: World) -> Output:
     with claimed(workspace, sources, world) as folder:
         if isinstance(folder, Output):
             return folder
-        seen = set(trained_prompts(source.output for source in sources).tolist())
-        ballots = Ballots(world.once(lambda: labelling_models(data)))
-        groups, trained = held_out(data, seen, ballots, settings)
+        ballots = Ballots()
+        keyed, trained = held_out(data, trained_prompts(source.output for source in sources), ballots, settings)
+        groups = [group for _, group in keyed]
         loader, journal = ModelLoader(settings, world), Journal(world, settings.checkpoint_every)
         rows = [
-            {"name": name, "path": reward.name} | figures(groups, journalled(reward, loader, journal)(groups))
+            {"name": name, "path": reward.name} | figures(keyed, journalled(reward, loader, journal)(groups))
             for name, reward in zip(short_names([reward.name for reward in rewards]), rewards, strict=True)
         ]
         report = {
             "kind": "reward",
-            "prompts": len({group.key for group in groups}),
+            "prompts": len({key for key, _ in keyed}),
             "trained_on": trained,
             "unlisted": [
                 row["name"]

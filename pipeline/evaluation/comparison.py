@@ -2,15 +2,15 @@
 
 from collections.abc import Sequence
 from dataclasses import asdict, replace
-from itertools import islice
+from itertools import compress, islice
 from typing import Any
 
 import numpy as np
 
 from pipeline.console import say
+from pipeline.data.conversations import Conversations, path_of
 from pipeline.data.group import Group
-from pipeline.data.reading import read
-from pipeline.data.stats import DataStats
+from pipeline.data.reading import groups_in
 from pipeline.distributed.world import World
 from pipeline.engine.loading import ModelLoader
 from pipeline.engine.source import ModelSource
@@ -44,10 +44,10 @@ SHOWN = 5  # best and worst samples of each model
 
 
 def unseen_prompts(data: Data, models: Sequence[PromptedModel], settings: EvalSettings) -> tuple[list[Group], int]:
-    """One prompt for each opening question, so that they are independent; and how many were trained on."""
+    """One prompt for each conversation, so that they are independent; and how many were trained on."""
     corpus = prompt_corpus(data, models, settings)
     say(corpus.stats.summary())
-    trained = np.isin(corpus.keys, trained_prompts(model.source.output for model in models))
+    trained = corpus.conversations.within(trained_prompts(model.source.output for model in models))
     fresh = corpus.select(~trained)
     groups: list[Group] = []
     for example in fresh.select(np.unique(fresh.keys, return_index=True)[1]):
@@ -117,12 +117,12 @@ def counted(judge: Judge, name: str, pairs: Sequence[Group], shares: Shares) -> 
 
 def held_out_texts(text: Data, groups: Sequence[Group], sources: Sequence[ModelSource]) -> list[str]:
     """The start of the text for perplexity, less what a model was trained on."""
-    seen = set(trained_prompts(source.output for source in sources).tolist())
-    given = (
-        group for group, _ in DataStats("prompts").select(read(text.files), lambda _: None) if group.key not in seen
-    )
-    documents = islice(given if text.files else groups, PERPLEXITY_TOKENS)
-    if not (texts := [group.text for group in documents]):
+    seen, texts = trained_prompts(source.output for source in sources), list[str]()
+    given = groups_in(text.entries()) if text.sources else iter(groups)
+    while len(texts) < PERPLEXITY_TOKENS and (chunk := list(islice(given, PERPLEXITY_TOKENS))):
+        trained = Conversations.of(map(path_of, chunk)).within(seen if text.sources else Conversations())
+        texts += [group.text for group in compress(chunk, ~trained)]
+    if not (texts := texts[:PERPLEXITY_TOKENS]):
         raise UserError("--text holds no text that the models were not trained on. Give other text, or leave it out.")
     return texts
 

@@ -9,7 +9,6 @@ from typing import Any
 
 from pipeline.console import program
 from pipeline.data.group import Group, Response
-from pipeline.data.sources import without_password
 from pipeline.engine.loading import ModelLoader
 from pipeline.engine.source import ModelSource, locate
 from pipeline.evaluation.journal import Journal
@@ -80,7 +79,7 @@ def by_chat(settings: EvalSettings, loader: ModelLoader, journal: Journal) -> Ju
     name = str(settings.chat_judge)
     if settings.endpoint:
         ask = chat_models.remote(settings.endpoint, name, loader.world)
-        identity = [without_password(settings.endpoint), name]
+        identity = [str(settings.endpoint), name]
     else:
         source = locate(name, settings.trust_remote_code).require_generator()
         ask, identity = chat_models.local(source, loader), [source.identity, *loader.key(source)]
@@ -122,7 +121,7 @@ def by_people(address: str, collection: str, loader: ModelLoader) -> Judge:
         loader.world.once(add)
         return [0.5 if same(pair) else known.get(id) for pair, id in zip(pairs, ids, strict=True)]
 
-    return Judge("people", without_password(address), sorted(known.items()), compare=compare)
+    return Judge("people", str(address), sorted(known.items()), compare=compare)
 
 
 def order_hash(pair: Group) -> str:
@@ -144,4 +143,4 @@ def choose_judge(
         return by_reward(find_reward(settings.judge, settings.trust_remote_code, continues_text), loader, journal)
     if settings.chat_judge:
         return by_chat(settings, loader, journal)
-    return by_people(str(settings.store), collection, loader)
+    return by_people(settings.store or "", collection, loader)

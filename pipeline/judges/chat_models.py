@@ -11,6 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from http.client import HTTPException
 from urllib.parse import urlsplit
 
+from pipeline.addresses import Address
 from pipeline.data.group import Group, Response, Unusable, assistant, user
 from pipeline.distributed.world import World
 from pipeline.engine.loading import ModelLoader
@@ -83,7 +84,8 @@ def local(source: ModelSource, loader: ModelLoader) -> Ask:
 
 
 def remote(endpoint: str, model: str, world: World) -> Ask:
-    parts, key = urlsplit(endpoint), os.environ.get("ALIGN_JUDGE_KEY", "").strip()
+    address = Address(endpoint)
+    parts, key = urlsplit(address.whole), os.environ.get("ALIGN_JUDGE_KEY", "").strip()
     url = parts._replace(path=parts.path.rstrip("/").removesuffix("/chat/completions") + "/chat/completions").geturl()
     if not (key.isascii() and key.isprintable()):
         raise UserError("ALIGN_JUDGE_KEY holds a character that no key has. Set it again.")
@@ -100,7 +102,7 @@ def remote(endpoint: str, model: str, world: World) -> Ask:
                     return str(json.load(reply)["choices"][0]["message"]["content"] or "")
             except urllib.error.HTTPError as error:
                 with error:
-                    said = " ".join(error.read(4096).decode(errors="replace").split())
+                    said = " ".join(address.hide(error.read(4096).decode(errors="replace")).split())
                 if error.code == 413 or (error.code == 400 and TOO_LONG.search(said)):
                     return ""  # this pair goes unjudged, and the others may fit
                 cause = f"HTTP {error.code} {(said.replace(key, '***') if key else said)[:200] or error.reason}"
@@ -112,8 +114,8 @@ def remote(endpoint: str, model: str, world: World) -> Ask:
                 cause = "it does not answer as an OpenAI-compatible server does"
                 break
         raise UserError(
-            f"The judge at {url} failed: {cause}. Check --endpoint, --chat-judge and ALIGN_JUDGE_KEY, "
-            "then repeat the command, which resumes."
+            f"The judge at {Address(url)} failed: {address.hide(cause)}. "
+            "Check --endpoint, --chat-judge and ALIGN_JUDGE_KEY, then repeat the command, which resumes."
         )
 
     def choice(question: str) -> float | None:

@@ -6,8 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
+from pipeline.data.conversations import Conversations
 from pipeline.errors import UserError
 from pipeline.outputs.upgrade import from_format_1
 
@@ -47,23 +46,25 @@ class Output:
         path = self.path / METRICS
         return [json.loads(line) for line in path.read_bytes().splitlines()] if path.exists() else []
 
-    def trained_prompts(self) -> np.ndarray:
-        """The split keys of the prompts that this stage or any before it learnt from."""
+    def trained_prompts(self) -> Conversations:
+        """Those that this stage or any before it learnt from. Format 1 lists only their first questions."""
         try:
-            return np.array([int(line, 16) for line in (self.path / PROMPTS).read_bytes().split()], dtype=np.int64)
-        except (OSError, ValueError):
+            with (self.path / PROMPTS).open("rb") as file:
+                return Conversations.of([int(word, 16) for word in line.split()] for line in file if line.strip())
+        except (OSError, ValueError, OverflowError):
             raise UserError(
                 f"{self.path / PROMPTS} is missing or damaged. Restore it, or run that stage again."
             ) from None
 
 
-def trained_prompts(outputs: Iterable[Output | None]) -> np.ndarray:
+def trained_prompts(outputs: Iterable[Output | None]) -> Conversations:
     """What any of these models learnt from. None stands for a model that no stage made."""
-    return np.concatenate([np.empty(0, np.int64), *(output.trained_prompts() for output in outputs if output)])
+    return sum((output.trained_prompts() for output in outputs if output), Conversations())
 
 
-def write_prompts(folder: Path, keys: np.ndarray) -> None:
-    (folder / PROMPTS).write_text("".join(f"{key:016x}\n" for key in np.unique(keys).tolist()))
+def write_prompts(folder: Path, prompts: Conversations) -> None:
+    with (folder / PROMPTS).open("w") as file:
+        file.writelines(" ".join(f"{point:016x}" for point in path) + "\n" for path in prompts.distinct())
 
 
 def read_record(path: Path) -> dict[str, Any] | None:

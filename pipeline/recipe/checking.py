@@ -3,13 +3,11 @@
 A stage's output does not exist yet, so it is checked through its root: the model that its chain of stages starts from.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-import numpy as np
-
 from pipeline.algorithms.ppo import Ppo
-from pipeline.data.reading import read
+from pipeline.data.conversations import Conversations
 from pipeline.data.sources import Source
 from pipeline.data.stats import DataStats
 from pipeline.data.uses import USE_FOR, Use
@@ -62,7 +60,7 @@ class PlannedModel:
     template: str | None = None  # None until a stage has fixed it
     is_reward: bool = False
     lora: AdapterShape | None = None
-    prompts: tuple[np.ndarray, ...] = ()  # the keys that it is sure to be trained on
+    prompts: Conversations = field(default_factory=Conversations)  # those that it is sure to be trained on
 
 
 class Checker:
@@ -80,7 +78,7 @@ class Checker:
             source = locate(name, settings.trust_remote_code)
             if generates:
                 source.require_generator()
-            planned = PlannedModel(source, is_reward=source.is_classifier, prompts=(trained_prompts([source.output]),))
+            planned = PlannedModel(source, is_reward=source.is_classifier, prompts=trained_prompts([source.output]))
         if generates and planned.is_reward:
             raise UserError(f"{name} is a reward model, and this needs a model that writes text.")
         given = getattr(settings, "template", "auto")
@@ -111,8 +109,8 @@ class Checker:
         return None
 
     def read_through(self, data: Data | None, use: Use, max_skipped: float = 1) -> None:
-        if data and data.files:
-            DataStats(use).count(read(data.files)).require_enough(max_skipped)
+        if data and data.sources:
+            DataStats(use).count(data.entries()).require_enough(max_skipped)
 
     def training(self, settings: TrainingSettings) -> PlannedModel:
         planned = self.model(settings.model, settings, generates=settings.stage != "reward")
@@ -129,9 +127,9 @@ class Checker:
             self.read_through(self.data(text, "groups"), "groups", settings.max_skipped)
         prompts = planned.prompts
         if data and extra:
-            train, _ = split(settings, needs, chat, limit, data, extra, np.concatenate(prompts))
+            train, _ = split(settings, needs, chat, limit, data, extra, prompts)
             if not settings.max_steps and settings.epochs >= 1:  # otherwise training may not reach every prompt
-                prompts += (train.keys,)
+                prompts += train.conversations
         inherited = planned.root.has_adapter and not planned.lora
         return replace(
             planned,
@@ -146,9 +144,9 @@ class Checker:
         ]
         models = [PromptedModel.of(planned.root, planned.template or "auto", settings) for planned in planned_models]
         if data := self.data(settings.data, "prompts"):
-            keys = prompt_corpus(data, models, settings).keys
-            trained = np.concatenate([seen for planned in planned_models for seen in planned.prompts])
-            if isinstance(settings, EvalSettings) and np.isin(keys, trained).all():
+            prompts = prompt_corpus(data, models, settings).conversations
+            trained = sum((planned.prompts for planned in planned_models), Conversations())
+            if isinstance(settings, EvalSettings) and prompts.within(trained).all():
                 raise UserError("the models are trained on every prompt of its data. Give it new prompts.")
 
     def evaluation(self, settings: EvalSettings) -> None:

@@ -2,11 +2,12 @@
 
 import re
 from typing import Annotated, Literal, Self
-from urllib.parse import urlsplit
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from pipeline.settings.parsing import Folder, Name, Settings, Sources, StoreAddress, as_list
+from pipeline.addresses import Address
+from pipeline.data.sources import CheckedAddress
+from pipeline.settings.parsing import Folder, Name, Settings, Sources, as_list
 from pipeline.settings.parts import Generating, Hardware, Rendering, RewardName, RewardNames, Writing
 
 Names = Annotated[list[Name], BeforeValidator(as_list)]
@@ -36,7 +37,7 @@ class ScoreSettings(Rewarding):
 class LabelSettings(Rewarding):
     """Have a reward rank a store's items, or check that people have."""
 
-    store: StoreAddress
+    store: CheckedAddress
     """A SQLite path or a database URL."""
     reward: RewardName | None = None
     """The judge, whose rankings are marked as a model's. Without one, exit with status 3 until people have ranked."""
@@ -56,7 +57,7 @@ class Prompting(Settings):
 class SampleSettings(Hardware, Rendering, Answering, Prompting):
     """Draw responses for people to rank."""
 
-    store: StoreAddress
+    store: CheckedAddress
     """A SQLite path or a database URL. The store is made if there is none."""
     responses: int = Field(2, ge=2, le=9)
     """Distinct responses for each prompt. Several models take turns."""
@@ -71,9 +72,9 @@ class EvalSettings(Hardware, Rendering, Answering, Writing, Prompting):
     """A reward as the judge: a reward stage's output, a Hub classifier, or a function."""
     chat_judge: Name | None = None
     """A chat model as the judge, asked in both orders."""
-    endpoint: StoreAddress | None = None
+    endpoint: CheckedAddress | None = None
     """The base URL of an OpenAI-compatible server that runs --chat-judge. Its key is read from ALIGN_JUDGE_KEY."""
-    store: StoreAddress | None = None
+    store: CheckedAddress | None = None
     """People as the judge: blind pairs go into this store, and the same command reads the votes back."""
     measure: RewardNames = []
     """More rewards or functions, whose means are reported."""
@@ -99,10 +100,8 @@ class EvalSettings(Hardware, Rendering, Answering, Writing, Prompting):
             raise ValueError("Give one judge: --judge REWARD, --chat-judge MODEL, or --store STORE for people")
         if judges and not self.baseline:
             raise ValueError("A judge compares two models. Give --baseline")
-        if self.endpoint and not (self.chat_judge and re.fullmatch(r"https?://[!-~]+", self.endpoint)):
+        if self.endpoint and not (self.chat_judge and re.fullmatch(r"https?://[!-~]+", Address(self.endpoint).whole)):
             raise ValueError("--endpoint is an http or https URL, and needs the name of its model as --chat-judge")
-        if self.endpoint and "@" in urlsplit(self.endpoint).netloc:
-            raise ValueError("--endpoint takes no user or password. Put the key in ALIGN_JUDGE_KEY")
         return self
 
     @model_validator(mode="after")

@@ -7,9 +7,10 @@ from pathlib import Path
 from typing import Annotated, Any, ClassVar, TypeVar
 
 import yaml
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainSerializer, ValidationError
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
-from pipeline.data.sources import Source, without_password
+from pipeline.addresses import is_url, public
+from pipeline.data.sources import Source
 from pipeline.errors import UserError, suggest
 
 
@@ -32,6 +33,9 @@ S = TypeVar("S", bound=Settings)
 
 
 def as_text(value: Any) -> Any:
+    """A name or a path. A URL is neither, and its secrets would go wherever a name goes."""
+    if isinstance(value, str) and is_url(value):
+        raise ValueError("give a name or a path, not a URL.")
     return os.path.expanduser(value) if isinstance(value, os.PathLike | str) else value
 
 
@@ -42,7 +46,6 @@ def as_list(value: Any) -> Any:
 Name = Annotated[str, BeforeValidator(as_text), Field(min_length=1)]  # a Hub name, a path or a stage's output
 Folder = Annotated[Path, BeforeValidator(as_text)]
 Sources = Annotated[list[Source], BeforeValidator(as_list)]
-StoreAddress = Annotated[Name, PlainSerializer(without_password, when_used="json")]
 
 
 class UniqueKeyLoader(yaml.SafeLoader):
@@ -101,5 +104,6 @@ def explain(problem: Any) -> str:
         return f"'{names[0]}' has no option '{names[-1]}'. {suggest(names[-1], Source.model_fields)}"
     if problem["type"] == "value_error":
         return f"{names[0]}: {problem['msg'].removeprefix('Value error, ')}"
-    given = without_password(repr(problem["input"]))[:80]
+    value = problem["input"]
+    given = (repr(public(value)) if isinstance(value, str) else public(repr(value)))[:80]
     return f"{'.'.join(names)}: {message[0].lower()}{message[1:]}, not {given}."

@@ -4,11 +4,12 @@ from typing import Literal
 
 from pydantic import Field
 
-from pipeline.settings.parsing import Folder, Settings, Sources, StoreAddress
+from pipeline.data.sources import CheckedAddress
+from pipeline.settings.parsing import Folder, Settings, Sources
 
 
 class StoreSettings(Settings):
-    store: StoreAddress
+    store: CheckedAddress
     """A SQLite file, or a postgresql:// URL."""
 
 

@@ -12,16 +12,16 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute
+import pyarrow.compute as pc
 
 import pipeline.data
 from pipeline.cache import cache_folder
 from pipeline.data import limits
-from pipeline.data.group import Comparison, Group, Message, Unusable, pool
-from pipeline.data.reading import read
-from pipeline.data.sources import Source, content_hash
+from pipeline.data.conversations import Conversations, path_of
+from pipeline.data.group import Comparison, Group, Message, RuledOut, Unusable, pool
+from pipeline.data.reading import Dataset, read
 from pipeline.data.stats import TOO_LONG, DataStats
-from pipeline.data.uses import USE_FOR, Purpose
+from pipeline.data.uses import USE_FOR, Purpose, without_doubt
 from pipeline.errors import UserError
 from pipeline.hashing import digest, digest_files, number
 from pipeline.tokenization.examples import BUILDERS, Example, latest_turns
@@ -29,7 +29,7 @@ from pipeline.tokenization.renderer import Chat
 
 SCHEMA = pa.schema(
     {
-        "key": pa.int64(),
+        "path": pa.list_(pa.int64()),
         "identity": pa.int64(),
         "prompt": pa.list_(pa.int32()),
         "responses": pa.list_(pa.list_(pa.int32())),
@@ -38,9 +38,11 @@ SCHEMA = pa.schema(
         "characters": pa.list_(pa.int32()),
         "group": pa.large_string(),
         "sound": pa.list_(pa.bool_()),
+        "model_labelled": pa.bool_(),
     }
 )
 UNMERGED = ("sft", "text")  # for the other purposes, rows with one prompt become one example
+CROWDED = f"past the {limits.RESPONSES} responses that one prompt can have"
 SKIPPED = "skipped.jsonl"
 FILES = ("examples.arrow", "stats.json", SKIPPED)
 # No token is this long on average, so longer text is too long without being tokenised.
@@ -55,7 +57,8 @@ class Corpus:
     order: np.ndarray
     starts: np.ndarray
     ends: np.ndarray
-    keys: np.ndarray  # each example's split key
+    conversations: Conversations
+    keys: np.ndarray  # of each example's conversation, among all the data's
     stats: DataStats
     skipped: Path
 
@@ -63,27 +66,36 @@ class Corpus:
         return len(self.starts)
 
     def __getitem__(self, index: int) -> Example:
-        rows = self.order[self.starts[index] : self.ends[index]]
-        examples = [from_row(self.table.slice(row, 1).to_pylist()[0]) for row in rows]
-        return merge(examples) if len(examples) > 1 and examples[0].comparisons else examples[0]
+        places = self.order[self.starts[index] : self.ends[index]]
+        first = self.table.slice(places[0], 1).to_pylist()[0]
+        if len(places) == 1 or not first["comparisons"]:
+            return from_row(first)
+        rows = [self.table.slice(place, 1).to_pylist()[0] for place in places]
+        return merge([from_row(row) for row in rows], [row["model_labelled"] for row in rows])
 
     def __iter__(self) -> Iterator[Example]:
         return (self[index] for index in range(len(self)))
 
     def select(self, chosen: np.ndarray) -> "Corpus":
-        return replace(self, starts=self.starts[chosen], ends=self.ends[chosen], keys=self.keys[chosen])
+        places = {name: getattr(self, name)[chosen] for name in ("starts", "ends", "keys")}
+        return replace(self, conversations=self.conversations.select(chosen), **places)
 
 
-def merge(examples: Sequence[Example]) -> Example:
+def merge(examples: Sequence[Example], model_labelled: Sequence[bool]) -> Example:
     """Rows about one prompt become one group, so the prompt is computed once and weighs as much as any other."""
     responses: list[list[int]] = []
     characters: list[int] = []
-    votes: list[Comparison] = []
-    for example in examples:
-        votes += [Comparison(len(responses) + i, len(responses) + j, share) for i, j, share in example.comparisons]
+    by_people: list[Comparison] = []
+    by_models: list[Comparison] = []
+    for example, by_model in zip(examples, model_labelled, strict=True):
+        votes = [Comparison(len(responses) + i, len(responses) + j, share) for i, j, share in example.comparisons]
+        (by_models if by_model else by_people).extend(votes)
         responses += example.responses
         characters += example.characters
-    kept, comparisons = pool([tuple(response) for response in responses], votes)
+    names = [tuple(response) for response in responses]
+    decided = {frozenset((names[i], names[j])) for i, j, _ in by_people} if by_models else set()
+    undecided = [vote for vote in by_models if frozenset((names[vote.first], names[vote.second])) not in decided]
+    kept, comparisons = pool(names, by_people + undecided)
     unsound = {
         tuple(response)
         for example in examples
@@ -102,35 +114,32 @@ def from_row(row: dict[str, Any]) -> Example:
     return Example(row["prompt"], row["responses"], comparisons, row["trained"], row["characters"], group, row["sound"])
 
 
-def to_row(key: int, identity: int, example: Example) -> dict[str, Any]:
-    kept = ("prompt", "tools", "conversational", "columns")
+def to_row(example: Example) -> dict[str, Any]:
+    kept = ("prompt", "tools", "conversational", "columns", "chat_template_kwargs")
     group = None
     if example.group:
         group = json.dumps({name: getattr(example.group, name) for name in kept}, default=str)
-    return {**vars(example), "key": key, "identity": identity, "group": group}
+    return {**vars(example), "group": group}
 
 
 def complete(folder: Path) -> bool:
     return all((folder / name).is_file() for name in FILES)
 
 
-def load_corpus(sources: Sequence[Source], chat: Chat, purpose: Purpose, limit: int, shorten: bool) -> Corpus:
+def load_corpus(
+    datasets: Sequence[Dataset], hashes: Sequence[str], chat: Chat, purpose: Purpose, limit: int, shorten: bool
+) -> Corpus:
     """Tokenise the sources, or reuse the result of doing so. Rows over `limit` tokens are shortened or skipped."""
-    here = Path(__file__)
-    code = [
-        *sorted(Path(pipeline.data.__file__).parent.glob("*.py")),
-        here,
-        *map(here.with_stem, ("renderer", "examples")),
-    ]
-    contents = [(source.path, content_hash(source)) for source in sources]
-    key = digest(contents, chat.fingerprint, purpose, limit, shorten, digest_files(code))
+    packages = Path(pipeline.data.__file__).parent, Path(__file__).parent
+    code = digest_files(sorted(file for package in packages for file in package.glob("*.py")))
+    key = digest([dataset.names() for dataset in datasets], hashes, chat.fingerprint, purpose, limit, shorten, code)
     folder = cache_folder() / "tokens" / key[:32]
     if not complete(folder):
         try:
             folder.parent.mkdir(parents=True, exist_ok=True)
             with tempfile.TemporaryDirectory(dir=folder.parent, prefix="draft-") as scratch:
                 (draft := Path(scratch, "tokens")).mkdir()
-                write(draft, sources, chat, purpose, limit, shorten)
+                write(draft, datasets, chat, purpose, limit, shorten)
                 if folder.exists() and not complete(folder):  # a cache cleaner deleted some of its files
                     shutil.rmtree(folder, ignore_errors=True)
                 draft.rename(folder)
@@ -138,43 +147,58 @@ def load_corpus(sources: Sequence[Source], chat: Chat, purpose: Purpose, limit: 
             if not complete(folder):  # else another process wrote the same thing first
                 remedy = "Set ALIGN_CACHE to a folder with room."
                 raise UserError(f"Tokens cannot be written to {folder.parent}: {error.strerror}. {remedy}") from error
-    table = pa.ipc.open_file(pa.memory_map(str(folder / "examples.arrow"))).read_all()
-    order, starts = gather(table, purpose)
-    ends = np.append(starts[1:], len(order))[: len(starts)]
-    keys = table["key"].to_numpy()[order[starts]]
+    table = read_table(folder)
+    order, starts, _ = gather(table, purpose)
+    by_first_row = np.argsort(order[starts])
+    starts, ends = starts[by_first_row], np.append(starts[1:], len(order))[by_first_row]
+    lengths = pc.list_value_length(table["path"]).to_numpy().astype(np.int64)
+    conversations = Conversations(pc.list_flatten(table["path"]).to_numpy(), lengths).select(order[starts])
     stats = DataStats(**json.loads((folder / "stats.json").read_text()))
-    return Corpus(table, order, starts, ends, keys, stats, folder / SKIPPED).select(np.argsort(order[starts]))
+    return Corpus(table, order, starts, ends, conversations, conversations.keys(), stats, folder / SKIPPED)
 
 
-def gather(table: pa.Table, purpose: Purpose) -> tuple[np.ndarray, np.ndarray]:
-    """An order of rows that puts those with one prompt together, and where each example starts in it."""
-    if purpose in UNMERGED:
-        return np.arange(len(table)), np.arange(len(table))
+def read_table(folder: Path) -> pa.Table:
+    return pa.ipc.open_file(pa.memory_map(str(folder / "examples.arrow"))).read_all()
+
+
+def gather(table: pa.Table, purpose: Purpose) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """An order of rows that puts those with one prompt together, where each example starts in it, and the rows left."""
+    if purpose in UNMERGED or not len(table):
+        return np.arange(len(table)), np.arange(len(table)), np.arange(0)
     identities = table["identity"].to_numpy()
     order = np.argsort(identities, kind="stable")
     _, starts, counts = np.unique(identities[order], return_index=True, return_counts=True)
-    extra = []
-    if purpose != "ppo" and len(table):
-        sizes = pyarrow.compute.list_value_length(table["responses"]).to_numpy()[order]
-        crowded = np.add.reduceat(sizes, starts) > limits.RESPONSES
-        for start, count in zip(starts[crowded], counts[crowded], strict=True):
-            distinct: set[tuple[int, ...]] = set()
-            for place in range(start, start + count):
-                added = set(map(tuple, table["responses"][int(order[place])].as_py()))
-                if len(distinct | added) > limits.RESPONSES:
-                    extra.append(place)
-                    distinct = set()
-                distinct |= added
-    return order, np.union1d(starts, extra).astype(np.int64)
+    crowded = np.add.reduceat(pc.list_value_length(table["responses"]).to_numpy()[order], starts) > limits.RESPONSES
+    surplus = [
+        row
+        for start, count in zip(starts[crowded], counts[crowded], strict=True)
+        for row in surplus_rows(table, order[start : start + count])
+    ]
+    if surplus:
+        order = order[~np.isin(order, surplus)]
+        starts = np.unique(identities[order], return_index=True)[1]
+    return order, starts, np.sort(np.array(surplus, np.int64))
+
+
+def surplus_rows(table: pa.Table, rows: np.ndarray) -> Iterator[int]:
+    """One prompt is one example, whose responses are limited. A random sample of its rows fills it, people's first."""
+    responses: set[tuple[int, ...]] = set()
+    shuffled = [row for _, row in sorted(enumerate(rows.tolist()), key=lambda pair: number(pair[0]))]
+    for row in sorted(shuffled, key=lambda row: table["model_labelled"][row].as_py()):
+        with_row = responses | set(map(tuple, table["responses"][row].as_py()))
+        if responses and len(with_row) > max(limits.RESPONSES, len(responses)):
+            yield row
+        else:
+            responses = with_row
 
 
 def size(message: Message) -> int:
     return len(message["content"] if len(message) == 2 else str(message))
 
 
-def write(folder: Path, sources: Sequence[Source], chat: Chat, purpose: Purpose, limit: int, shorten: bool) -> None:
+def write(folder: Path, datasets: Sequence[Dataset], chat: Chat, purpose: Purpose, limit: int, shorten: bool) -> None:
     encode, stats = BUILDERS[purpose], DataStats(USE_FOR[purpose])
-    lengths = array("q")
+    lengths, lines, files = array("q"), array("q"), list[str]()
 
     def measure(group: Group) -> tuple[list[Example], int]:
         characters = len(str(group.tools)) + sum(map(size, group.prompt))
@@ -184,7 +208,9 @@ def write(folder: Path, sources: Sequence[Source], chat: Chat, purpose: Purpose,
         return encode(chat, group, limit)
 
     def prepare(group: Group) -> list[dict[str, Any]]:
-        key = group.key  # of the whole conversation, so that shortening moves nothing across the split
+        if purpose == "text":
+            without_doubt(group)
+        path = path_of(group)  # of the whole conversation, so that shortening moves nothing across the split
         examples, length = measure(group)
         lengths.append(length)
         if length > limit:
@@ -196,13 +222,24 @@ def write(folder: Path, sources: Sequence[Source], chat: Chat, purpose: Purpose,
             4 * tokens.count(chat.unknown) > len(tokens) for example in examples for tokens in example.sequences
         ):
             raise Unusable("text that the model cannot read")
-        identity = 0 if purpose in UNMERGED else number(key, group.prompt, group.tools)
-        return [to_row(key, identity, example) for example in examples]
+        identity = 0 if purpose in UNMERGED else number(path[-1], group.identity)
+        about = {"path": path, "identity": identity, "model_labelled": group.model_labelled}
+        return [to_row(example) | about for example in examples]
 
-    with (folder / SKIPPED).open("w") as log, pa.ipc.new_file(str(folder / "examples.arrow"), SCHEMA) as writer:
-        rows = (row for _, prepared in stats.select(read(sources), prepare, log) for row in prepared)
-        while batch := list(islice(rows, 1000)):
-            writer.write_batch(pa.RecordBatch.from_pylist(batch, SCHEMA))
+    def table_rows() -> Iterator[dict[str, Any]]:
+        for entry, _, rows in stats.select_entries(read(datasets), prepare, log):
+            if stats.use == "preferences":
+                files.append(entry.file)
+                lines.append(entry.line)
+            yield from rows
+
+    with (folder / SKIPPED).open("w") as log:
+        with pa.ipc.new_file(str(folder / "examples.arrow"), SCHEMA) as writer:
+            rows = table_rows()
+            while batch := list(islice(rows, 1000)):
+                writer.write_batch(pa.RecordBatch.from_pylist(batch, SCHEMA))
+        for row in gather(read_table(folder), purpose)[2] if lines else ():
+            stats.skip(files[row], lines[row], RuledOut(CROWDED), log)
     if lengths:
         median, high = np.percentile(lengths, [50, 95], method="higher")
         stats.tokens = {"median": int(median), "p95": int(high), "max": max(lengths), "total": sum(lengths)}

@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from pipeline.console import say
-from pipeline.data.sources import Source, content_hash
+from pipeline.data.reading import Entries, read
+from pipeline.data.sources import Source
 from pipeline.data.uses import Purpose, Use
 from pipeline.distributed.world import World
 from pipeline.engine import cpu_tuning, memory
@@ -16,7 +17,7 @@ from pipeline.errors import UserError
 from pipeline.hashing import digest
 from pipeline.outputs.output import RUN, Output
 from pipeline.outputs.workspace import Workspace, differences
-from pipeline.preferences.store.snapshot import as_files, pinned
+from pipeline.preferences.store.datasets import open_datasets, pinned
 from pipeline.sampling.sampler import Decoding
 from pipeline.settings.parsing import Settings
 from pipeline.settings.parts import Generating, Rendering, new_tokens
@@ -30,8 +31,11 @@ class Data:
     def __init__(self, sources: Sequence[Source], use: Use, world: World) -> None:
         self.world = world
         self.sources = world.once(lambda: pinned(sources))
-        self.files = as_files(self.sources, use)
-        self.hashes = world.once(lambda: [content_hash(source) for source in self.files])
+        self.datasets = open_datasets(self.sources, use)
+        self.hashes = world.once(lambda: [dataset.content_hash() for dataset in self.datasets])
+
+    def entries(self) -> Entries:
+        return read(self.datasets)
 
     def described(self) -> list[dict[str, Any]]:
         return [
@@ -41,7 +45,7 @@ class Data:
 
     def corpus(self, purpose: Purpose, chat: Chat, limit: int, settings: Rendering) -> Corpus:
         def load() -> Corpus:
-            return load_corpus(self.files, chat, purpose, limit, settings.keep_latest_turns)
+            return load_corpus(self.datasets, self.hashes, chat, purpose, limit, settings.keep_latest_turns)
 
         if self.world.size > 1:
             self.world.once(lambda: len(load()))  # the others then find it in the cache

@@ -3,6 +3,7 @@
 import numpy as np
 
 from pipeline.console import say
+from pipeline.data.conversations import Conversations
 from pipeline.engine import structure
 from pipeline.engine.adapter_files import read_adapter
 from pipeline.engine.source import ModelSource
@@ -42,7 +43,7 @@ def check_model(settings: TrainingSettings, source: ModelSource) -> None:
 
 
 def split(
-    settings: TrainingSettings, needs: Needs, chat: Chat, limit: int, data: Data, eval_data: Data, seen: np.ndarray
+    settings: TrainingSettings, needs: Needs, chat: Chat, limit: int, data: Data, eval_data: Data, seen: Conversations
 ) -> tuple[Corpus, Corpus]:
     """Training and held-out examples. A prompt that an earlier stage has `seen` is never counted as held out."""
     if isinstance(settings, Responding):
@@ -51,10 +52,12 @@ def split(
     corpus = data.corpus(settings.stage, chat, limit, settings)
     if eval_data.sources:
         held_out = eval_data.corpus(settings.stage, chat, limit, settings)
-        held_out = held_out.select(~np.isin(held_out.keys, seen))
+        held_out = held_out.select(~held_out.conversations.within(seen))
+        train = corpus.select(~corpus.conversations.within(held_out.conversations))
     else:
-        held_out = corpus.select((corpus.keys < int(settings.held_out * KEYS)) & ~np.isin(corpus.keys, seen))
-    train = corpus.select(~np.isin(corpus.keys, held_out.keys))
+        seen_keys = corpus.keys[corpus.conversations.within(seen)]
+        is_held_out = (corpus.keys < int(settings.held_out * KEYS)) & ~np.isin(corpus.keys, seen_keys)
+        train, held_out = corpus.select(~is_held_out), corpus.select(is_held_out)
     if not len(train):
         remedy = "Give --eval-data other prompts than --data" if eval_data.sources else "Add data, or pass --held-out 0"
         raise UserError(f"Every prompt is held out, so there is nothing to train on. {remedy}.")
@@ -63,7 +66,7 @@ def split(
 
 def text_corpus(name: str, data: Data, chat: Chat, limit: int, settings: TrainingSettings, held_out: Corpus) -> Corpus:
     text = data.corpus("text", chat, min(limit, TEXT_PIECE), settings)
-    if not (unseen := text.select(~np.isin(text.keys, held_out.keys))):
+    if not (unseen := text.select(~text.conversations.within(held_out.conversations))):
         raise UserError(f"--{name.replace('_', '-')} holds only held-out prompts. Give it other text.")
     say(f"Mixing in {len(unseen):,} pieces of text. {text.stats.summary()}")
     return unseen

@@ -68,7 +68,8 @@ def run_stage(method: Any, settings: TrainingSettings) -> Output:
         def finish() -> Output:
             draft = folder / DRAFT
             visited = schedule.shuffled(len(train), settings.seed, 0)[: steps * settings.batch_size or None]
-            write_prompts(draft, np.concatenate([seen, train.keys[visited], *(text.keys for text in texts.values())]))
+            learnt = [train.conversations.select(visited), *(text.conversations for text in texts.values())]
+            write_prompts(draft, sum(learnt, seen))
             shutil.copyfile(train.skipped, draft / "skipped.jsonl")
             if findings.samples:
                 (draft / "samples.jsonl").write_text("".join(json.dumps(row) + "\n" for row in findings.samples))

@@ -5,7 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from pipeline.data.sources import Source, without_password
+from pipeline.data.sources import Source
 from pipeline.data.uses import USE_FOR, Use
 from pipeline.distributed.world import World
 from pipeline.errors import UserError
@@ -27,7 +27,7 @@ class StageData:
         """A store is read up to its number in `votes_until`, unless the user gave one."""
 
         def data(sources: Sequence[Source], use: Use) -> Data:
-            numbers = [votes_until.get(without_password(source.path)) for source in sources]
+            numbers = [votes_until.get(source.path) for source in sources]
             pinned = [
                 source if source.until is not None else source.model_copy(update={"until": number})
                 for source, number in zip(sources, numbers, strict=True)

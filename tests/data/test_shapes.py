@@ -1,5 +1,6 @@
 """The corners of each shape. The plain case of each is an example in the manual."""
 
+import csv
 import json
 
 import pytest
@@ -177,3 +178,81 @@ def test_an_unusable_row_is_skipped_with_its_reason(stage, row, reason, file):
 def test_a_malformed_row_stops_the_command(row, cause, file):
     with pytest.raises(UserError, match=f"rows.jsonl, line 2: .*{cause}"):
         convert_data(file({"prompt": "q"}, row), to="groups")
+
+
+@pytest.mark.parametrize(
+    ("winner", "ranks"),
+    [
+        ("A is slightly better", [1, 2]),
+        ("Response B is much better than A", [2, 1]),
+        ("B (a bit better)", [2, 1]),
+        ("responseB", [2, 1]),
+        ("About the same", [1, 1]),
+        ("Both are bad", [1, 1]),
+    ],
+)
+def test_a_winner_in_words(winner, ranks, file):
+    row = {"prompt": "q", "response_a": "a", "response_b": "b", "winner": winner}
+    assert convert_data(file(row), to="groups")[0]["ranks"] == ranks
+
+
+@pytest.mark.parametrize("winner", ["A is worse", "A is not better", "A or B", "better", "A<B"])
+def test_words_that_may_name_the_loser_are_refused(winner, file):
+    with pytest.raises(UserError, match="names no response"):
+        convert_data(file({"prompt": "q", "response_a": "a", "response_b": "b", "winner": winner}), to="groups")
+
+
+def test_a_column_of_winners_is_read_or_advised(file):
+    rows = [{"prompt": "q", "response_0": "a", "response_1": "b", "better_response_id": side} for side in (0, 1)]
+    assert [group["ranks"] for group in convert_data(file(*rows), to="groups")] == [[1, 2], [2, 1]]
+    objection = check_data(file({"prompt": "q", "response_0": "a", "response_1": "b", "pick": 1})).objection
+    assert "winner=COLUMN" in objection and "chosen=" not in objection
+
+
+def test_arenas_lists_of_turns(tmp_path):
+    rows = [
+        [["q"], ["Pear.\nOr plum."], ["b"]],
+        [["q", "q"], ["a", "a"], ["a", "b"]],
+        [["q", "q"], ["a", "a"], ["b", "b"]],
+    ]
+    with (path := tmp_path / "arena.csv").open("w", newline="") as table:
+        header = ["prompt", "response_a", "response_b", "winner_model_a"]
+        csv.writer(table).writerows([header, *([*map(json.dumps, row), 1] for row in rows)])
+    assert convert_data(path, to="pairs") == [
+        {"prompt": [Q], "chosen": [assistant("Pear.\nOr plum.")], "rejected": [B]},
+        {"prompt": [Q, A, Q], "chosen": [A], "rejected": [B]},
+    ]
+    assert check_data(path).stats.skipped == {"transcripts differ before the last turn": 1}
+
+
+def test_answers_that_are_lists_stay_text_beside_a_plain_question(file):
+    row = {"prompt": "q", "response_a": '["a"]', "response_b": '["b"]', "winner": "a"}
+    assert convert_data(file(row), to="groups")[0]["responses"] == ['["a"]', '["b"]']
+
+
+def test_parts_of_every_kind_and_a_tools_result_as_an_object(file):
+    call = {"type": "tool_call", "value": '{"name": "f", "arguments": {"x": 1}}'}
+    turns = [
+        user([{"type": "text", "value": "q"}]),
+        assistant([call]),
+        {"role": "tool", "content": {"température": [2]}},
+        assistant([{"type": "reasoning", "text": "why"}, {"type": "text", "value": "a"}]),
+    ]
+    assert convert_data(file({"messages": turns}), to="messages")[0]["messages"] == [
+        Q,
+        assistant("") | {"tool_calls": [{"type": "function", "function": {"name": "f", "arguments": {"x": 1}}}]},
+        {"role": "tool", "content": '{"température": [2]}'},
+        A | {"reasoning_content": "why"},
+    ]
+
+
+def test_helpsteers_scale(file):
+    rows = [{"context": [Q], "response1": "a", "response2": "b", "overall_preference": lean} for lean in (-1, 0, 1, 3)]
+    assert [group["ranks"] for group in convert_data(file(*rows), to="groups")] == [[1, 2], [1, 1], [2, 1], [2, 1]]
+
+
+def test_the_start_of_an_answer_and_the_templates_options_are_kept(file):
+    row = {"prompt": [Q, A], "completion": [B], "chat_template_kwargs": {"enable_thinking": False}}
+    assert convert_data(file(row), to="messages") == [row]
+    assert convert_data(file({"prompt": [Q, A]}), to="groups") == [{"prompt": [Q, A], "responses": []}]
+    assert convert_data(file({"prompt": [Q, A]}), to="messages") == [{"messages": [Q, A]}]

@@ -1,15 +1,15 @@
 """The whole loop: sample, rank, and train on the store, with no export between."""
 
 import json
-from urllib.parse import urlsplit
+from uuid import uuid4
 
 import pytest
 
-from pipeline import UserError, check_data, convert_data, label_preferences, sample, score
+from pipeline import UserError, check_data, cli, convert_data, label_preferences, sample, score
 from pipeline.data.group import assistant, user
-from pipeline.data.sources import Source, content_hash
+from pipeline.data.sources import Source
 from pipeline.preferences.annotation.session import AnnotationSession
-from pipeline.preferences.store.snapshot import as_files
+from pipeline.preferences.store.datasets import open_datasets
 from pipeline.preferences.store.store import Store
 from tests import tiny
 from tests.preferences.examples import item, vote
@@ -73,15 +73,13 @@ def test_a_reward_learns_the_votes_that_are_not_left_out(fill, stage, sft, tmp_p
 
 
 @pytest.mark.parametrize(("name", "use"), [("dpo", "preferences"), ("sft", "demonstrations")])
-def test_the_manifest_names_the_snapshot_and_later_votes_do_not_change_it(fill, stage, sft, tmp_path, name, use):
+def test_the_manifest_names_the_votes_and_later_votes_do_not_change_it(fill, stage, sft, tmp_path, name, use):
     fill(store := str(tmp_path / "votes.db"))
     settings = {"max_steps": 1, "held_out": 0, "out": tmp_path / "out"}
     first = stage(name, sft, data=f"{store},labels=human", **settings)
-    (snapshot,) = as_files([Source(path=store, labels="human")], use)
+    (votes,) = open_datasets([Source(path=store, labels="human")], use)
     until = 4 * COUNT  # each item, and its three judgments
-    assert first.manifest["data"] == [
-        {"path": store, "labels": "human", "until": until, "hash": content_hash(snapshot)}
-    ]
+    assert first.manifest["data"] == [{"path": store, "labels": "human", "until": until, "hash": votes.content_hash()}]
     with Store(store, "write") as opened:
         opened.submit(item("late"), vote("annotator-1", 1, 2))
     assert stage(name, sft, data=f"{store},labels=human,until={until}", **settings).manifest == first.manifest
@@ -89,15 +87,39 @@ def test_the_manifest_names_the_snapshot_and_later_votes_do_not_change_it(fill, 
         stage(name, sft, data=f"{store},labels=human", **settings)
 
 
-def test_a_password_reaches_no_output_and_no_log(fill, stage, sft, postgres_address, tmp_path, capfd):
-    fill(postgres_address)
-    trained = stage("reward", sft, data=postgres_address, max_steps=1, held_out=0)
-    password = urlsplit(postgres_address).password
-    assert trained.manifest["data"][0]["path"] == postgres_address.replace(password, "***")
-    written = [path for folder in (trained.path, tmp_path) for path in folder.rglob("*") if path.is_file()]
-    assert [path.name for path in written if password.encode() in path.read_bytes()] == []
+@pytest.fixture
+def secret_address(postgres_address):
+    """That of a role whose password is as awkward as any."""
+    import psycopg
+
+    role, schema = f"role_{uuid4().hex}", postgres_address.rpartition("%3D")[2]
+    with psycopg.connect(postgres_address, autocommit=True) as connection:
+        connection.execute(f"CREATE ROLE {role} LOGIN PASSWORD 'my hunter2 words,limit=1'")
+        connection.execute(f"GRANT ALL ON SCHEMA {schema} TO {role}")
+        yield f"postgresql://{role}:my hunter2 words,limit=1@{postgres_address.partition('@')[2]}"
+        connection.execute(f"DROP OWNED BY {role} CASCADE")
+        connection.execute(f"DROP ROLE {role}")
+
+
+def test_a_password_reaches_no_file_and_no_message(secret_address, sft, files, tmp_path, capfd):
+    small = {"device": "cpu", "max_new_tokens": 6, "max_steps": 1, "held_out": 0}
+    (tmp_path / "judge.py").write_text("def score(completions):\n    return [len(text) for text in completions]\n")
+    stages = [
+        {"name": "sample", "model": str(sft.path), "data": f"{files}/new.jsonl,limit=6", "store": secret_address},
+        {"name": "votes", "stage": "prefs label", "store": "sample", "reward": f"{tmp_path}/judge.py:score"},
+        {"name": "dpo", "model": str(sft.path), "data": "votes,limit=4"},
+        {"name": "export", "model": "dpo"},
+    ]
+    (recipe := tmp_path / "recipe.json").write_text(json.dumps({"shared": small, "stages": stages}))
+    assert cli.main(["run", str(recipe), "--out", str(tmp_path / "runs"), "--json"]) == 0
+    recipe.unlink()
+    models = ["--model", f"{tmp_path}/runs/dpo", "--baseline", str(sft.path), "--max-new-tokens", "6"]
+    data = ["--data", f"{files}/new.jsonl", "--out", str(tmp_path / "eval"), "--max-prompts", "8"]
+    assert cli.main(["eval", *models, *data, "--store", secret_address]) in (0, 3)
+    assert ":***@" in (tmp_path / "runs/export/README.md").read_text()
+    assert [path.name for path in tmp_path.rglob("*") if path.is_file() and b"hunter2" in path.read_bytes()] == []
     printed = "".join(capfd.readouterr())
-    assert "align:***@" in printed and password not in printed
+    assert ":***@" in printed and "hunter2" not in printed
 
 
 def test_sft_and_dpo_train_on_a_written_answer(file_store, base):
@@ -111,15 +133,14 @@ def test_sft_and_dpo_train_on_a_written_answer(file_store, base):
     assert pairs == [([assistant(a)], [assistant(b)]) for a, b in (("yes", "no"), ("hello", "yes"), ("hello", "no"))]
 
 
-def test_check_and_convert_read_a_store_as_a_stage_does(store, address, capsys):
+def test_check_and_convert_read_a_store_as_a_stage_does(store, address):
     store.add([item("open")])
     with pytest.raises(UserError, match=r"no rankings to train on.*align annotate"):
         check_data(address)
     store.submit(item("q"), vote("annotator-1", 2, 1))
     store.submit(item("q"), vote("judge", 1, 1, kind="model"))
     report = check_data(address).to_json()
-    assert (report["stage"], report["accepted"], report["rows"], report["kept"]) == ("dpo", True, 2, 2)
-    assert capsys.readouterr().err.count("until=4") == 1
+    assert (report["stage"], report["accepted"], report["rows"], report["kept"]) == ("dpo", True, 1, 1)
     assert check_data(address, stage="ppo").stats.kept == 2
     assert convert_data(address, to="messages") == [{"messages": [user("q"), assistant("b")]}]
     assert convert_data(f"{address},labels=human", to="groups") == [

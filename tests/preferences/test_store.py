@@ -109,7 +109,7 @@ def test_a_model_labels_what_it_has_not_labelled(store):
     store.add([item("q"), item("r"), item("lone", ["a"]), item("blind", collection="trial")])
     store.submit(item("q"), vote("judge", 1, 2, kind="model"))
     store.submit(item("r"), vote("judge", 1, 2))
-    assert [unjudged.id for unjudged in store.unjudged("judge")] == ["r"]
+    assert [unjudged.item.id for unjudged in store.unjudged("judge")] == ["r"]
     assert (store.progress().collected, store.progress().needed) == (1, 3)
 
 
@@ -133,13 +133,13 @@ def test_several_programs_can_create_one_store_at_once(address):
 
 
 def test_a_newer_store_is_refused_untouched(store, address):
-    sql(store, "UPDATE align_version SET version_num = '2'")
+    sql(store, "UPDATE align_version SET version_num = '3'")
     before = Path(address).read_bytes() if store.database.is_file else None
     for mode in ("read", "write", "create"):
         with pytest.raises(UserError, match="newer release"):
             Store(address, mode)
     with store.database.connect() as connection:
-        assert connection.exec_driver_sql("SELECT * FROM align_version").all() == [("2",)]
+        assert connection.exec_driver_sql("SELECT * FROM align_version").all() == [("3",)]
     assert before is None or Path(address).read_bytes() == before
 
 

@@ -74,7 +74,7 @@ def test_an_import_is_all_or_nothing(address, tmp_path):
     clash = PAIR | {"id": 1, "prompt": "another"}
     for bad, words in (
         ({"prompt": "q", "responses": ["a", "b"], "ranks": [1]}, "line 2"),
-        (PAIR | {"align": {"judgment": {"key": "k"}}}, "line 2: in 'align'"),
+        ({"prompt": "q", "responses": ["a", "b"], "align": {"judgment": {"key": "k"}}}, "line 2: in 'align'"),
         (clash, "--id-prefix"),
     ):
         with pytest.raises(UserError, match=words):
@@ -169,7 +169,7 @@ def test_ids_that_name_prompts_can_be_ignored(tmp_path):
 
 
 def test_other_columns_come_back_and_never_change_the_item(tmp_path):
-    others = {"Answer": "42", "label": False, "tags": ["x"], "weight": float("nan")}
+    others = {"Answer": "42", "topic": False, "tags": ["x"], "weight": float("nan")}
     row = PAIR | {"item_id": 7, "context": "c", "score_chosen": 2, "score_rejected": 1} | others
     import_preferences(write_rows(tmp_path / "rows.jsonl", [row]), store=tmp_path / "s.db", id_prefix="x")
     (exported,) = export_preferences(store=tmp_path / "s.db")

@@ -45,7 +45,7 @@ def test_a_lora_policy(dpo, base, tmp_path):
     assert (logits(card["model"], dpo) - logits(AutoModelForCausalLM.from_pretrained(base), dpo)).abs().max() > 1
     assert card["answer"] == run_card(dpo)["answer"]
     assert card["tokenizer"].chat_template == tiny.TEMPLATE
-    assert exported.trained_prompts().tolist() == dpo.trained_prompts().tolist()
+    assert list(exported.trained_prompts()) == list(dpo.trained_prompts())
     assert [step["stage"] for step in exported.manifest["lineage"]] == ["sft", "dpo"]
 
 

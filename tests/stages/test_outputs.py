@@ -11,6 +11,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import pipeline
+from pipeline.data.conversations import path_of
 from pipeline.data.group import Group, assistant, user
 from pipeline.distributed.world import World
 from pipeline.engine.loading import ModelLoader
@@ -66,8 +67,8 @@ def test_a_reward_loaded_by_its_card_scores_as_we_do(stage, tmp_path, full, fami
 
 @pytest.mark.fp32
 def test_scores_are_centred_and_the_same_alone_and_in_a_batch(reward, tmp_path):
-    trained = set(reward.trained_prompts().tolist())
-    rows = [row for row in tiny.rankings(48) if Group([user(row["prompt"])]).key in trained]
+    trained = set(reward.trained_prompts())
+    rows = [row for row in tiny.rankings(48) if tuple(path_of(Group([user(row["prompt"])]))) in trained]
     together = score(reward, rows, tmp_path)
     flat = [value for group in together for value in group]
     assert sum(flat) / len(flat) == pytest.approx(0, abs=1e-4)
@@ -129,7 +130,7 @@ def test_an_adapter_made_with_peft_is_continued(stage, base, tmp_path):
 def test_no_stage_holds_out_what_an_earlier_one_trained_on(stage, sft):
     same, wider = (stage("reward", sft, max_steps=6, held_out=share) for share in (0.2, 0.9))
     assert same.results["held_out"] == wider.results["held_out"] == sft.results["held_out"] / 2 > 0
-    assert same.trained_prompts().tolist() == sft.trained_prompts().tolist()
+    assert list(same.trained_prompts()) == list(sft.trained_prompts())
     assert len(sft.trained_prompts()) == 48 - same.results["held_out"]
 
 

@@ -2,9 +2,12 @@ import json
 
 import pytest
 
+from pipeline import import_preferences
 from pipeline.data.group import assistant, user
+from pipeline.data.reading import FileDataset
 from pipeline.data.sources import Source
 from pipeline.errors import UserError
+from pipeline.preferences.store.datasets import open_datasets, pinned
 from pipeline.tokenization import corpus as corpus_module
 from pipeline.tokenization.corpus import load_corpus
 from pipeline.tokenization.renderer import Chat
@@ -24,7 +27,8 @@ def load(chat, tmp_path, monkeypatch):
 
     def load(rows, purpose="dpo", limit=100, shorten=False, chat=chat):
         (path := tmp_path / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
-        return load_corpus([Source(path=str(path))], chat, purpose, limit, shorten)
+        dataset = FileDataset(Source(path=str(path)))
+        return load_corpus([dataset], [dataset.content_hash()], chat, purpose, limit, shorten)
 
     return load
 
@@ -88,9 +92,27 @@ def test_votes_on_one_prompt_become_one_group(load, chat):
     assert other.comparisons == [(0, 1, 1)]
 
 
-def test_a_merged_group_stays_within_the_limit_on_responses(load):
-    corpus = load([{"prompt": "q", "chosen": f"a{n}", "rejected": f"b{n}"} for n in range(40)])
-    assert [len(example.responses) for example in corpus] == [64, 16]
+def test_thousands_of_pairs_on_one_prompt_weigh_as_one_prompt(load, chat):
+    crowd = [{"prompt": "q", "chosen": f"a{n}", "rejected": f"b{n}"} for n in range(500)]
+    corpus = load([*crowd, *(PAIR | {"prompt": f"other {n}"} for n in range(10))])
+    assert sorted(len(example.responses) for example in corpus) == [2] * 10 + [64]
+    assert (corpus.stats.kept, corpus.stats.objection(0.1)) == (42, None)
+    skipped = {json.loads(line)["line"] - 1 for line in corpus.skipped.read_text().splitlines()}
+    kept = [int(chat.decode(tokens[:-1])[1:]) for tokens in corpus[0].responses[::2]]
+    assert sorted([*kept, *skipped]) == list(range(500)) and max(kept) > 250
+
+
+def test_people_outrank_a_model_on_the_same_pair_in_another_store(chat, tmp_path):
+    for name, rows in {
+        "model": [PAIR, PAIR | {"rejected": "c"}],
+        "human": [PAIR | {"chosen": "b", "rejected": "a"}],
+    }.items():
+        (path := tmp_path / "rows.json").write_text(json.dumps(rows))
+        import_preferences(path, store=tmp_path / f"{name}.db", labelled_by=name)
+    datasets = open_datasets(pinned([Source(path=str(path)) for path in sorted(tmp_path.glob("*.db"))]), "preferences")
+    (example,) = load_corpus(datasets, [dataset.content_hash() for dataset in datasets], chat, "dpo", 100, False)
+    assert [chat.decode(tokens[:-1]) for tokens in example.responses] == ["b", "a", "c"]
+    assert example.comparisons == [(0, 1, 1), (1, 2, 1)]
 
 
 def test_the_cache_is_reused_until_anything_that_it_depends_on_changes(load, monkeypatch):

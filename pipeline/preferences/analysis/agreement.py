@@ -13,6 +13,7 @@ from pipeline.preferences.store.records import Judgment
 
 Pair = tuple[int, int]
 Verdicts = dict[Pair, int]
+Tallies = dict[Pair, list[int]]
 
 SECOND, TIE, FIRST = range(3)
 Z = NormalDist().inv_cdf(0.975)
@@ -26,9 +27,9 @@ def verdicts(judgment: Judgment) -> Verdicts:
     }
 
 
-def tally(votes: Iterable[Verdicts]) -> dict[Pair, list[int]]:
+def tally(votes: Iterable[Verdicts]) -> Tallies:
     """For each pair, how many judges gave each verdict."""
-    counts: dict[Pair, list[int]] = {}
+    counts: Tallies = {}
     for vote in votes:
         for pair, verdict in vote.items():
             counts.setdefault(pair, [0, 0, 0])[verdict] += 1

@@ -10,12 +10,13 @@ from statistics import fmean, median
 from pipeline.console import Json
 from pipeline.preferences.analysis import agreement
 from pipeline.preferences.analysis.summary import summary
-from pipeline.preferences.store.records import Judgment, Record
+from pipeline.preferences.store.records import Judgment, Record, voter_of
 from pipeline.preferences.store.store import Store
 
 ITEM_COUNTS = ("total", "ranked", "gold", "for_evaluation")
 JUDGMENT_COUNTS = ("human", "model", "skipped", "superseded", "all_bad", "flagged", "written", "comments")
 COMMENTS = 50
+KAPPA_PEOPLE = 100  # the busiest get a kappa with one another. For everyone, the pairs would grow with the square
 
 
 @dataclass(frozen=True)
@@ -54,7 +55,7 @@ class Tally:
     earlier_wins: list[float] = field(default_factory=list)
     longer_wins: list[float] = field(default_factory=list)
 
-    def add(self, record: Record, judgment: Judgment) -> None:
+    def add(self, record: Record, judgment: Judgment, gold: agreement.Tallies, seconds: float | None) -> None:
         self.judgments += 1
         vote = agreement.verdicts(judgment)
         lengths = [len(response.text) for response in record.item.group.responses]
@@ -63,13 +64,10 @@ class Tally:
         earliness = [-judgment.shown.index(index) for index in range(len(judgment.shown))]
         if earliness and (earlier := agreement.higher_wins(vote, earliness)) is not None:
             self.earlier_wins.append(earlier)
-        gold = agreement.tally(map(agreement.verdicts, record.votes("gold")))
         if right := agreement.matches(vote, gold, in_tally=False):
             self.with_gold.append(fmean(right))
-        # A correction is quick, so the time that counts is that of the first answer.
-        first = next(answer for answer in record.judgments if answer.voter == judgment.voter and not answer.skipped)
-        if first.seconds is not None:
-            self.seconds.append(first.seconds)
+        if seconds is not None:
+            self.seconds.append(seconds)
 
     def to_json(self, name: str) -> Json:
         return {
@@ -85,7 +83,10 @@ class Tally:
 
 
 class Audit:
-    def __init__(self) -> None:
+    def __init__(self, done: dict[str, int]) -> None:
+        """`done` is how many items each person has ranked."""
+        self.names = {voter_of("human", name): name for name in sorted(done, reverse=True)}
+        self.busiest = {self.names[voter_of("human", name)] for name, _ in Counter(done).most_common(KAPPA_PEOPLE)}
         self.items = Counter(dict.fromkeys(ITEM_COUNTS, 0))
         self.judgments = Counter(dict.fromkeys(JUDGMENT_COUNTS, 0))
         self.people: defaultdict[str, Tally] = defaultdict(Tally)
@@ -96,17 +97,23 @@ class Audit:
         self.disputed: list[Json] = []
         self.comments: list[Json] = []
 
+    def name(self, judgment: Judgment) -> str:
+        return self.names.get(judgment.voter, judgment.annotator)
+
     def add(self, record: Record) -> None:
-        item, current, gold = record.item, record.current, bool(record.votes("gold"))
-        human, model = record.votes("human"), record.votes("model")
-        self.items.update(total=1, ranked=int(bool(human or model)), gold=int(gold))
+        item, current = record.item, record.current
+        human, model, gold = record.votes("human"), record.votes("model"), record.votes("gold")
+        right = agreement.tally(map(agreement.verdicts, gold))
+        # A correction is quick, so the time that counts is that of the first answer.
+        seconds = {answer.voter: answer.seconds for answer in reversed(record.judgments) if not answer.skipped}
+        self.items.update(total=1, ranked=int(bool(human or model)), gold=len(gold))
         if item.collection:
             self.items["for_evaluation"] += 1
         self.judgments.update(human=len(human), model=len(model), superseded=len(record.judgments) - len(current))
         for judgment in current:
             if judgment.kind == "human" and judgment.skipped:
                 self.judgments["skipped"] += 1
-                self.people[judgment.annotator].skipped += 1
+                self.people[self.name(judgment)].skipped += 1
             if judgment.comment:
                 self.judgments["comments"] += 1
                 said = {"annotator": judgment.annotator, "at": judgment.at, "comment": judgment.comment}
@@ -119,9 +126,9 @@ class Audit:
             if judgment.written:
                 self.judgments["written"] += 1
             self.days[judgment.at[:10]] += 1
-            self.people[judgment.annotator].add(record, judgment)
+            self.people[self.name(judgment)].add(record, judgment, right, seconds[judgment.voter])
         for judgment in model:
-            self.models[judgment.annotator].add(record, judgment)
+            self.models[judgment.annotator].add(record, judgment, right, seconds[judgment.voter])
         if not gold:  # gold items are clear by design and seen by all, so they would inflate the agreement
             self.compare(record, human, model)
 
@@ -130,12 +137,12 @@ class Audit:
         counts = agreement.tally(votes)
         self.units += [count for count in counts.values() if sum(count) > 1]
         for judgment, vote in zip(human, votes, strict=True):
-            self.people[judgment.annotator].with_rest += agreement.matches(vote, counts, in_tally=True)
+            self.people[self.name(judgment)].with_rest += agreement.matches(vote, counts, in_tally=True)
         for judgment in model:
             with_people = agreement.matches(agreement.verdicts(judgment), counts, in_tally=False)
             self.models[judgment.annotator].with_rest += with_people
-        named = {judgment.annotator: vote for judgment, vote in zip(human, votes, strict=True) if judgment.annotator}
-        for one, other in combinations(sorted(named), 2):
+        named = dict(zip(map(self.name, human), votes, strict=True))
+        for one, other in combinations(sorted(named.keys() & self.busiest), 2):
             for pair in named[one].keys() & named[other].keys():
                 self.tables[one, other][named[one][pair], named[other][pair]] += 1
         if distance := agreement.disagreement(votes):
@@ -145,7 +152,7 @@ class Audit:
 
 
 def store_stats(store: Store, max_disputed: int) -> Stats:
-    audit = Audit()
+    audit = Audit(store.done())
     for record in store.records():
         audit.add(record)
     progress = asdict(store.progress()) | {"people_per_item": store.plan().people_per_item}

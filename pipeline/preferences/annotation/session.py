@@ -3,7 +3,6 @@
 The page refers to responses by their position on the screen. It is never told their stored order or their origin.
 """
 
-import unicodedata
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
@@ -13,7 +12,16 @@ from pipeline.data.group import from_scores, standings
 from pipeline.errors import UserError
 from pipeline.hashing import digest, number
 from pipeline.preferences.annotation.markup import json_view, message_view, to_html
-from pipeline.preferences.store.records import RANKABLE, Item, Judgment, Record, check_label
+from pipeline.preferences.store.records import (
+    RANKABLE,
+    Item,
+    Judgment,
+    Record,
+    check_label,
+    person,
+    tidy_name,
+    voter_of,
+)
 from pipeline.preferences.store.store import Store
 from pipeline.settings.parsing import explain
 
@@ -70,14 +78,14 @@ class AnnotationSession:
 
     def spelling(self, typed: str) -> str:
         """A name typed with other capitals or spaces is the same person, who must not get an item twice."""
-        name = " ".join(unicodedata.normalize("NFKC", typed).split())
+        name = tidy_name(typed)
         if not name:
             raise UserError("Give a name, so that you can continue later.")
         check_label("name", name)
         known = self.store.done()
         if name in known:
             return name
-        return next((other for other in sorted(known) if other.casefold() == name.casefold()), name)
+        return next((other for other in sorted(known) if person(other) == person(name)), name)
 
     def answered(self, name: str, named: int | None, answer: Answer | None) -> Record:
         if named is None or answer is None or (name, named) not in self.handed_out:
@@ -108,7 +116,7 @@ class AnnotationSession:
         if not earlier:
             raise UserError("There is no earlier item.")
         record = self.store.record(earlier[-1])
-        last = next(judgment for judgment in record.current if judgment.voter == ("human", name))
+        last = next(judgment for judgment in record.current if judgment.voter == voter_of("human", name))
         shown = order_for(name, record.item)
         shares = [share or 0 for share in standings(len(shown), last.comparisons)]
         places = sorted(set(shares), reverse=True)

@@ -1,6 +1,6 @@
 """Who ranks what next. A function here that writes runs inside one of the store's write transactions."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -9,6 +9,7 @@ from sqlalchemy import ColumnElement, Connection, Exists, bindparam, case, delet
 from pipeline.hashing import number
 from pipeline.preferences.store.records import RANKABLE, AnnotationPlan, Item, Judgment
 from pipeline.preferences.store.schema import annotators, judgments, queue
+from pipeline.preferences.store.table_rows import to_judgment
 
 FRONT = -(1 << 62)
 
@@ -38,9 +39,11 @@ def reopen(connection: Connection, place: int = FRONT) -> None:
     connection.execute(update(annotators).where(annotators.c.next_place > place).values(next_place=place))
 
 
-def enrol(connection: Connection, name: str) -> None:
-    if connection.scalar(select(annotators.c.name).where(annotators.c.name == name)) is None:
-        connection.execute(insert(annotators).values(name=name, done=0, next_place=FRONT))
+def enrol(connection: Connection, *names: str) -> None:
+    among = [annotators.c.name == names[0]] if len(names) == 1 else []  # an import may bring too many for one query
+    known = set(connection.scalars(select(annotators.c.name).where(*among)))
+    if new := [{"name": name, "done": 0, "next_place": FRONT} for name in names if name not in known]:
+        connection.execute(insert(annotators), new)
 
 
 def count(connection: Connection, new: Sequence[tuple[int, Judgment]]) -> None:
@@ -51,27 +54,30 @@ def count(connection: Connection, new: Sequence[tuple[int, Judgment]]) -> None:
     if not human:
         return
     earlier = select(judgments).where(judgments.c.item.in_({item for item, _ in human})).order_by(judgments.c.number)
-    voted = {(row.item, row.annotator): not row.skipped for row in connection.execute(earlier) if row.kind == "human"}
+    voted = {(row.item, to_judgment(row).voter): not row.skipped for row in connection.execute(earlier)}
     votes: Counter[int] = Counter()
     done: Counter[str] = Counter()
+    answered = defaultdict(set)
     for item, judgment in human:
-        name = judgment.annotator
         change = 0 if judgment.skipped else 1
-        if name and voted.get((item, name)):
+        if voted.get((item, judgment.voter)):
             change -= 1  # this judgment replaces the person's earlier vote
-        voted[item, name] = not judgment.skipped
+        voted[item, judgment.voter] = not judgment.skipped
         votes[item] += change
-        done[name] += change
+        done[judgment.annotator] += change
+        answered[judgment.annotator].add(item)
     add_votes = update(queue).where(queue.c.item == bindparam("voted")).values(votes=queue.c.votes + bindparam("more"))
     connection.execute(add_votes, [{"voted": item, "more": more} for item, more in votes.items()])
     if min(votes.values()) < 0:
         reopen(connection)
-    for name in filter(None, done):
-        enrol(connection, name)
-        update_annotator = update(annotators).where(annotators.c.name == name)
-        connection.execute(update_annotator.values(done=annotators.c.done + done[name]))
-        answered = {item for item, judgment in human if judgment.annotator == name}
-        connection.execute(update_annotator.where(annotators.c.held.in_(answered)).values(held=None, held_until=None))
+    if names := list(filter(None, done)):
+        enrol(connection, *names)
+        add_done = update(annotators).where(annotators.c.name == bindparam("person"))
+        add_done = add_done.values(done=annotators.c.done + bindparam("more"))
+        connection.execute(add_done, [{"person": name, "more": done[name]} for name in names])
+        holders = select(annotators.c.name, annotators.c.held).where(annotators.c.held.in_(list(votes)))
+        released = [name for name, held in connection.execute(holders) if held in answered[name]]
+        connection.execute(update(annotators).where(annotators.c.name.in_(released)).values(held=None, held_until=None))
 
 
 def seen_by(name: str, item: ColumnElement[int]) -> Exists:

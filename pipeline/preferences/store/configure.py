@@ -8,9 +8,9 @@ from typing import Any
 from pipeline.data.sources import Source
 from pipeline.data.values import show
 from pipeline.errors import UserError
-from pipeline.preferences.store.records import RANKABLE, AnnotationPlan, Judgment, Record
-from pipeline.preferences.store.store import Store, positions
-from pipeline.preferences.store.transfer import Intake
+from pipeline.preferences.store.importing import Intake
+from pipeline.preferences.store.records import RANKABLE, AnnotationPlan, Judgment, Record, positions
+from pipeline.preferences.store.store import Store
 
 GUIDELINE_BYTES = 100_000
 
@@ -61,14 +61,14 @@ def read_gold(sources: Sequence[Source]) -> dict[str, Record]:
     if intake.unreadable:
         raise UserError(f"Some gold rows make no item: {intake.losses()}. Correct or remove them.")
     gold: dict[str, Record] = {}
-    for record in intake.records:
-        answer = record.judgments[-1] if record.judgments else Judgment("")
-        name = show(record.item.group.prompt[-1]["content"])
-        if not answer.comparisons or len(record.item.group.responses) not in RANKABLE:
+    for id, offer in intake.offers.items():
+        answers = [vote for _, vote in offer.votes] + Record(offer.item, offer.copied).current
+        name = show(offer.item.group.prompt[-1]["content"])
+        if not answers or not answers[0].comparisons or len(offer.item.group.responses) not in RANKABLE:
             raise UserError(f"The gold item {name} needs 2 to 9 responses and their ranking. Correct or remove it.")
-        known = Record(record.item, [Judgment("", answer.comparisons, "gold")])
-        if differs(known, gold.setdefault(record.item.id, known)):
+        if any(answer.comparisons != answers[0].comparisons for answer in answers):
             raise UserError(f"The gold item {name} has two different rankings. Keep one.")
+        gold[id] = Record(offer.item, [Judgment("", answers[0].comparisons, "gold")])
     return gold
 
 

@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Literal
 
 from sqlalchemy import URL, Connection, Engine, QueuePool, create_engine, inspect, make_url, select
-from sqlalchemy.exc import ArgumentError, DBAPIError
+from sqlalchemy.exc import DBAPIError
 
-from pipeline.data.sources import without_password
+from pipeline.addresses import URL_START, Address
 from pipeline.errors import UserError, first_line
 from pipeline.preferences.store import schema
 
@@ -22,16 +22,10 @@ MIGRATION_LOCK = 0x616C69676E
 HOW_TO_FILL = "Check the address, or make a store with `align sample` or `align prefs import`."
 
 
-def locate(address: str) -> Path | URL:
-    if "://" not in address:
+def locate(address: Address) -> Path | URL:
+    if not URL_START.match(address):
         return Path(os.path.expanduser(address)).absolute()
-    try:
-        url = make_url(address)
-    except (ArgumentError, ValueError):
-        url = None
-    # An unescaped @ would put the rest of the password in the host's name, and so in the driver's errors.
-    if url is None or "@" in f"{url.host}{url.database if url.password else ''}":
-        raise UserError("The store's URL is malformed. Write postgresql://USER:PASSWORD@HOST/NAME, with @ as %40.")
+    url = make_url(address.whole)
     if url.get_backend_name() == "sqlite" and url.database not in (None, "", ":memory:"):
         return Path(str(url.database)).absolute()
     if url.get_backend_name() not in ("postgres", "postgresql"):
@@ -76,8 +70,12 @@ def server_engine(url: URL, mode: Mode) -> Engine:
 
 class Database:
     def __init__(self, address: str, mode: Mode) -> None:
-        self.place = locate(address)
-        self.name = without_password(str(self.place))
+        try:
+            self.address = Address(address)
+        except ValueError as error:
+            raise UserError(str(error)) from None
+        self.place = locate(self.address)
+        self.name = str(self.place if isinstance(self.place, Path) else self.address)
         self.engine = file_engine(self.place, mode) if isinstance(self.place, Path) else server_engine(self.place, mode)
         try:
             self.prepare(mode)
@@ -95,7 +93,7 @@ class Database:
             with self.engine.begin() as connection:
                 yield connection
         except DBAPIError as error:
-            cause = without_password(first_line(error.orig or error)).rstrip(".")
+            cause = self.address.hide(first_line(error.orig or error)).rstrip(".")
             remedy = "Check the file and its disk" if self.is_file else "Check the URL and the server"
             if "locked" in cause or "lock timeout" in cause:
                 remedy = "Another program is writing to it; try again"
@@ -120,9 +118,9 @@ class Database:
             version = self.version(connection)
         if version is None and mode != "create":
             raise UserError(f"There is no store at {self.name}. {HOW_TO_FILL}")
-        if version != schema.VERSION:
-            if mode == "read":
-                raise UserError(f"{self.name} is an older store. Upgrade it with `align prefs configure --store ...`.")
+        # Version 1 lacks only tables that a reader can do without, so reading leaves such a store as it is.
+        self.is_current = version == schema.VERSION or mode != "read"
+        if version != schema.VERSION and mode != "read":
             self.migrate()
 
     def version(self, connection: Connection) -> str | None:

@@ -2,10 +2,14 @@
 
 import json
 import math
+import re
+import unicodedata
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from datetime import UTC, date, datetime
-from typing import Any, Literal, Self, get_args
+from functools import lru_cache
+from typing import Any, Literal, NamedTuple, Self, get_args
 from uuid import uuid4
 
 from pipeline.data import shapes
@@ -17,6 +21,9 @@ from pipeline.hashing import digest
 
 Kind = Literal["human", "model", "gold"]  # a gold judgment is the lead's answer, against which people are checked
 
+Voter = tuple[str, str]
+
+JUDGE_VERSION = re.compile(r"@[0-9a-f]{8}$")  # ends a judge's name, and changes with its code or weights
 RANKABLE = range(2, 10)  # the page has one digit key for each response
 LABEL_CHARACTERS = 200
 WRITTEN_CHARACTERS = 100_000
@@ -48,6 +55,34 @@ class AnnotationPlan:
     gold_every: int = 10
     lease_minutes: float = 30
     guidelines: str = GUIDELINES
+
+
+class IdTaken(UserError):
+    """One id for two different items."""
+
+
+class Sheet(NamedTuple):
+    """A file that votes were imported from, as it was when last imported."""
+
+    id: str
+    path: str
+    tab: str  # of a workbook, if the user named one
+    content: str  # a hash
+
+
+def tidy_name(name: str) -> str:
+    return " ".join(unicodedata.normalize("NFKC", name).split())
+
+
+def person(name: str) -> str:
+    """Names that differ only in capitals or spacing are one person."""
+    return tidy_name(name).casefold()
+
+
+@lru_cache(maxsize=1 << 14)
+def voter_of(kind: Kind, name: str) -> Voter:
+    """Every version of a judge is one voter."""
+    return kind, person(name) if kind == "human" else JUDGE_VERSION.sub("", name)
 
 
 def check_label(what: str, label: str) -> None:
@@ -85,6 +120,7 @@ class Item:
     origins: Sequence[dict[str, Any] | None] = ()  # for each response, the model and settings that made it
     collection: str = ""  # an item in a collection is ranked for evaluation, and never trained on
     number: int = 0  # given by the store
+    corrected: int = 0  # the store's number for the latest correction of its columns
 
     @classmethod
     def of(
@@ -98,7 +134,21 @@ class Item:
         responses = [Response(response.message, response.finished) for response in group.responses]
         columns = other_columns(group)
         bare = Group(group.prompt, responses, tools=group.tools, conversational=group.conversational, columns=columns)
+        if group.chat_template_kwargs:
+            bare = replace(bare, chat_template_kwargs=group.chat_template_kwargs)
         return cls(id or digest(fingerprint(bare), collection)[:20], bare, tuple(origins), collection)
+
+
+def positions(offered: Item, stored: Item) -> list[int]:
+    """Where each response of an offered item stands in the stored item of that id."""
+    if offered.group is stored.group:
+        return list(range(len(stored.group.responses)))
+    if fingerprint(offered.group) != fingerprint(stored.group) or offered.collection != stored.collection:
+        raise IdTaken(f"The id {show(offered.id)} already names another item. Give each item an id of its own.")
+    free = defaultdict(list)
+    for index, spelling in enumerate(spellings(stored.group)):
+        free[spelling].append(index)
+    return [free[spelling].pop(0) for spelling in spellings(offered.group)]
 
 
 @dataclass(frozen=True, slots=True)
@@ -118,11 +168,28 @@ class Judgment:
     at: str = field(default_factory=lambda: datetime.now(UTC).isoformat(timespec="milliseconds"))
     key: str = field(default_factory=lambda: uuid4().hex)  # a key is stored once, however often it is submitted
     number: int = 0  # given by the store
+    sheet: str = ""  # for an imported vote, its file's id. A nameless one adds its place among the item's rows there
 
     @property
-    def voter(self) -> tuple[str, str]:
-        """A later judgment of the same voter supersedes this one. Nameless votes each count as another person's."""
-        return self.kind, "" if self.kind == "gold" else self.annotator or f"\n{self.key}"
+    def voter(self) -> Voter:
+        """A later judgment of the same voter supersedes this one. A vote without a name is known by its sheet."""
+        if self.kind == "gold":
+            return self.kind, ""
+        return voter_of(self.kind, self.annotator) if self.annotator else (self.kind, f"\n{self.sheet or self.key}")
+
+    @property
+    def verdict(self) -> tuple[object, ...]:
+        """What a row of a file can say. It is comparable once the judgment is `renumbered`."""
+        return list(self.comparisons), self.all_bad, list(self.flags)
+
+    @property
+    def is_blank(self) -> bool:
+        return not any(self.verdict)
+
+    @property
+    def time(self) -> datetime:
+        moment = datetime.fromisoformat(self.at)
+        return moment if moment.tzinfo else moment.replace(tzinfo=UTC)
 
     def renumbered(self, index: Sequence[int]) -> Self:
         """The same judgment with response i renumbered to index[i], in a canonical order."""
@@ -137,6 +204,7 @@ class Judgment:
     def check(self, count: int) -> None:
         check_label("name", self.annotator)
         check_label("key", self.key)
+        check_label("sheet", self.sheet)
         try:
             date.fromisoformat(self.at[:10])
             datetime.fromisoformat(self.at)
@@ -161,6 +229,26 @@ class Judgment:
                 raise UserError(f"The {what} is longer than the limit of {limit:,} characters. Shorten it.")
 
 
+def latest_last(stored: Sequence[Judgment], copied: Sequence[Judgment]) -> list[Judgment]:
+    """What to append to an item's judgments, to take in those of another store.
+
+    Judgments count in the order in which they are stored. So where a copied one is older than its voter's standing
+    answer, which the other store did not know, that answer is stored again after it.
+    """
+    keys = {judgment.key for judgment in stored}
+    new = {judgment.key: judgment for judgment in copied if judgment.key not in keys}
+    standing = {judgment.voter: judgment for judgment in stored}
+    order = {judgment.key: place for place, judgment in enumerate(copied)}
+    added = list(new.values())
+    for voter, last in {judgment.voter: judgment for judgment in added}.items():
+        if not (kept := standing.get(voter)):
+            continue
+        is_later = order[kept.key] > order[last.key] if kept.key in order else kept.time > last.time
+        if is_later:
+            added.append(replace(kept, key=digest(kept.key, last.key)[:32]))
+    return added
+
+
 @dataclass(frozen=True, slots=True)
 class Record:
     """An item with all its judgments, oldest first."""
@@ -171,6 +259,8 @@ class Record:
     @property
     def current(self) -> list[Judgment]:
         """Each voter's latest judgment, which may be a skip."""
+        if len(self.judgments) < 2:
+            return list(self.judgments)
         latest = {judgment.voter: judgment for judgment in self.judgments}
         return [judgment for judgment in self.judgments if latest[judgment.voter] is judgment]
 

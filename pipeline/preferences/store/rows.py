@@ -8,11 +8,12 @@ from pipeline.data.assembly import is_transcript
 from pipeline.data.group import Group
 from pipeline.data.values import holds_messages
 from pipeline.data.writing import group_json
-from pipeline.preferences.store.records import Item, Judgment
+from pipeline.preferences.store.records import Item, Judgment, Kind
 
 
 def flagged(group: Group, flags: Iterable[tuple[int, str]]) -> Group:
-    listed = sorted(set(flags))
+    if not (listed := sorted(set(flags))):
+        return group
     responses = [
         replace(response, flags=tuple(flag for named, flag in listed if named == index))
         for index, response in enumerate(group.responses)
@@ -23,7 +24,18 @@ def flagged(group: Group, flags: Iterable[tuple[int, str]]) -> Group:
 def judged(item: Item, judgment: Judgment) -> Group:
     group = flagged(item.group, judgment.flags)
     annotator = judgment.annotator or None
-    return replace(group, comparisons=judgment.comparisons, all_bad=judgment.all_bad, annotator=annotator)
+    return replace(
+        group,
+        comparisons=judgment.comparisons,
+        all_bad=judgment.all_bad,
+        annotator=annotator,
+        model_labelled=judgment.kind == "model",
+    )
+
+
+def to_vote(group: Group, kind: Kind) -> Judgment:
+    flags = [(index, flag) for index, response in enumerate(group.responses) for flag in response.flags]
+    return Judgment(group.annotator or "", group.comparisons, kind, group.all_bad, flags, key="")
 
 
 def to_row(group: Group) -> dict[str, Any]:

@@ -2,13 +2,13 @@
 
 from sqlalchemy import BigInteger, Boolean, Column, Double, ForeignKey, Index, Integer, MetaData, Table, Text
 
-VERSION = "1"
+VERSION = "2"
 VERSION_TABLE = "align_version"
 
 Number = BigInteger().with_variant(Integer, "sqlite")  # in SQLite only INTEGER makes the key the row's address
 metadata = MetaData()
 
-# One row. Items and judgments draw their numbers from one counter, so a number names a state of the whole store.
+# One row. All that is stored draws its number from one counter, so a number names a state of the whole store.
 state = Table(
     "state",
     metadata,
@@ -46,6 +46,25 @@ judgments = Table(
     Column("answer", Text, nullable=False),
     Index("judgments_by_item", "item"),
     Index("judgments_by_voter", "kind", "annotator", "item"),
+)
+
+# Each holds all of an item's other columns, such as a reference answer, as they were from then on.
+corrections = Table(
+    "corrections",
+    metadata,
+    Column("number", Number, primary_key=True, autoincrement=False),
+    Column("item", Number, ForeignKey("items.number"), nullable=False),
+    Column("content", Text, nullable=False),
+    Index("corrections_by_item", "item"),
+)
+
+sheets = Table(
+    "sheets",
+    metadata,
+    Column("id", Text, primary_key=True),
+    Column("path", Text, nullable=False),
+    Column("tab", Text, nullable=False),
+    Column("content", Text, nullable=False),
 )
 
 # The items that people rank, in the order of `place`, each with its count of current human votes.

@@ -9,15 +9,15 @@ from dataclasses import asdict, replace
 from itertools import islice
 from typing import Any, NamedTuple, Self, TypeVar
 
-from sqlalchemy import ColumnElement, Connection, Row, func, insert, select, update
+from sqlalchemy import ColumnElement, Connection, delete, func, insert, select, update
 
-from pipeline.data.group import Comparison, Group, Response
-from pipeline.data.values import show
-from pipeline.errors import UserError
+from pipeline.data.columns import plain_name
+from pipeline.hashing import digest
 from pipeline.preferences.store import assignment
 from pipeline.preferences.store.database import Database, Mode
-from pipeline.preferences.store.records import AnnotationPlan, Item, Judgment, Kind, Record, fingerprint, spellings
-from pipeline.preferences.store.schema import annotators, items, judgments, queue, state
+from pipeline.preferences.store.records import AnnotationPlan, Item, Judgment, Kind, Record, Sheet, positions, voter_of
+from pipeline.preferences.store.schema import annotators, corrections, items, judgments, queue, sheets, state
+from pipeline.preferences.store.table_rows import item_row, judgment_row, to_item, to_judgment
 
 T = TypeVar("T")
 
@@ -27,10 +27,6 @@ PAGE = 500  # rows in one query. A long read is many short ones, so that it neve
 class Added(NamedTuple):
     items: int
     judgments: int
-
-
-class IdTaken(UserError):
-    """One id for two different items."""
 
 
 class Store:
@@ -60,17 +56,54 @@ class Store:
         """Returns once the judgment is stored: True, or False if its key was stored before."""
         return bool(self.merge([Record(item, [judgment])]).judgments)
 
-    def merge(self, records: Iterable[Record], plan: dict[str, Any] | None = None) -> Added:
-        """Add the items and judgments that are new, all or none. `plan` fills in what the lead has not set."""
+    def merge(self, records: Iterable[Record]) -> Added:
+        """Add the items and judgments that are new, all or none."""
         with self.database.write() as connection:
             counts = [merge_page(connection, page) for page in pages(records)]
+        if len(counts) > 1:
+            self.analyse()
+        return Added(sum(count.items for count in counts), sum(count.judgments for count in counts))
+
+    def analyse(self) -> None:
+        """After many new rows, for which PostgreSQL would go on planning queries as if the tables were empty."""
+        if not self.database.is_file:
+            with self.database.connect() as connection:
+                connection.exec_driver_sql("ANALYZE items, judgments, queue")
+
+    def begin_import(self, files: Sequence[Sheet], plan: dict[str, Any]) -> None:
+        """`plan` fills in what the lead has not set."""
+        with self.database.write() as connection:
+            for page in pages(files):
+                connection.execute(delete(sheets).where(sheets.c.id.in_([sheet.id for sheet in page])))
+                connection.execute(insert(sheets), [sheet._asdict() for sheet in page])
             if plan:
                 write_plan(connection, plan | read_plan(connection))
-            if len(counts) > 1 and not self.database.is_file:
-                connection.exec_driver_sql(
-                    "ANALYZE items, judgments, queue"
-                )  # else queries are planned for empty tables
-        return Added(sum(count.items for count in counts), sum(count.judgments for count in counts))
+
+    def sheets(self) -> list[Sheet]:
+        with self.database.connect() as connection:
+            rows = connection.execute(select(sheets).order_by(sheets.c.id)).all() if self.database.is_current else []
+        return [Sheet(*row) for row in rows]
+
+    def correct(self, offered: Iterable[tuple[Item, dict[str, Any]]], only_unseen: bool = False) -> int:
+        """Give stored items new values for their other columns, and return how many that changed.
+
+        With `only_unseen`, values that an item has had before are taken to be out of date.
+        """
+        updates = ((item, with_values(item.group.columns, columns)) for item, columns in offered)
+        changes = {item.number: new for item, new in updates if as_text(new) != as_text(item.group.columns)}
+        count = 0
+        for numbers in pages(changes):
+            with self.database.write() as connection:
+                past = past_columns(connection, numbers) if only_unseen else {}
+                new = [number for number in numbers if as_text(changes[number]) not in past.get(number, [])]
+                latest = connection.execute(select(state.c.latest)).scalar_one()
+                for number in new:
+                    latest += 1
+                    content = json.dumps(changes[number])
+                    connection.execute(insert(corrections).values(number=latest, item=number, content=content))
+                connection.execute(update(state).values(latest=latest))
+            count += len(new)
+        return count
 
     def latest(self) -> int:
         """The number of the last item or judgment. Reading with it as `until` always gives the same records."""
@@ -94,6 +127,10 @@ class Store:
             yield from page
             after = page[-1].item.number
 
+    def find(self, ids: Sequence[str]) -> dict[str, Record]:
+        """At most a page of items, by id."""
+        return {record.item.id: record for record in self.page(self.latest(), items.c.id.in_(ids))}
+
     def record(self, number: int) -> Record:
         return self.page(self.latest(), items.c.number == number)[0]
 
@@ -101,20 +138,27 @@ class Store:
         with self.database.connect() as connection:
             items_query = select(items).where(items.c.number <= until, *conditions).order_by(items.c.number).limit(PAGE)
             rows = connection.execute(items_query).all()
-            votes_query = select(judgments).where(judgments.c.item.in_([row.number for row in rows]))
-            votes = connection.execute(votes_query).all()
+            numbers = [row.number for row in rows]
+            votes = connection.execute(select(judgments).where(judgments.c.item.in_(numbers))).all()
+            changes = select(corrections).where(corrections.c.item.in_(numbers)).order_by(corrections.c.number)
+            corrected = connection.execute(changes).all() if self.database.is_current else []
+        latest = {row.item: row for row in corrected if row.number <= until}
         given = defaultdict(list)
         for vote in sorted(votes, key=lambda vote: vote.number):
             if vote.number <= until:
                 given[vote.item].append(to_judgment(vote))
-        return [Record(to_item(row), given[row.number]) for row in rows]
+        return [Record(to_item(row, latest.get(row.number)), given[row.number]) for row in rows]
 
-    def unjudged(self, judge: str) -> Iterator[Item]:
-        """Items of two or more responses that this judge has not judged. It is safe to submit while iterating."""
+    def unjudged(self, judge: str) -> Iterator[Record]:
+        """Items of two or more responses that this version of a judge has not judged with their present columns.
+
+        It is safe to submit while iterating.
+        """
         for record in self.records(""):
-            judged = any(judgment.voter == ("model", judge) for judgment in record.judgments)
+            last = next((vote for vote in record.votes("model") if vote.voter == voter_of("model", judge)), None)
+            judged = last and last.annotator == judge and last.number > record.item.corrected
             if len(record.item.group.responses) > 1 and not judged:
-                yield record.item
+                yield record
 
     def judges(self) -> list[tuple[Kind, str]]:
         """Every person and model with a judgment here."""
@@ -180,6 +224,25 @@ def pages(values: Iterable[T]) -> Iterator[list[T]]:
         yield page
 
 
+def with_values(columns: dict[str, Any], new: dict[str, Any]) -> dict[str, Any]:
+    """A column keeps its name's first spelling."""
+    spelling = {plain_name(name): name for name in columns}
+    return columns | {spelling.get(plain_name(name), name): value for name, value in new.items()}
+
+
+def as_text(columns: dict[str, Any]) -> dict[str, str]:
+    """Equal for columns that have only been through a CSV file."""
+    return {name: str(value) for name, value in columns.items() if value not in (None, "")}
+
+
+def past_columns(connection: Connection, numbers: Sequence[int]) -> dict[int, list[dict[str, str]]]:
+    first = connection.execute(select(items).where(items.c.number.in_(numbers)))
+    past = {row.number: [as_text(to_item(row).group.columns)] for row in first}
+    for row in connection.execute(select(corrections).where(corrections.c.item.in_(numbers))):
+        past[row.item].append(as_text(json.loads(row.content)))
+    return past
+
+
 def read_plan(connection: Connection) -> dict[str, Any]:
     return dict(json.loads(connection.execute(select(state.c.plan)).scalar_one()))
 
@@ -190,17 +253,19 @@ def write_plan(connection: Connection, chosen: dict[str, Any]) -> None:
     assignment.reopen(connection)
 
 
+def key_owners(connection: Connection, keys: Iterable[str]) -> dict[str, int]:
+    """The item that each stored one of these keys judges."""
+    queries = (select(judgments.c.key, judgments.c.item).where(judgments.c.key.in_(page)) for page in pages(keys))
+    return {key: item for query in queries for key, item in connection.execute(query)}
+
+
 def merge_page(connection: Connection, records: Sequence[Record]) -> Added:
     start = connection.execute(select(state)).one()
     latest = start.latest
     stored = select(items).where(items.c.id.in_({record.item.id for record in records}))
     known = {row.id: to_item(row) for row in connection.execute(stored)}
     offered = [judgment.key for record in records for judgment in record.judgments]
-    keys = {
-        key
-        for page in pages(offered)
-        for key in connection.scalars(select(judgments.c.key).where(judgments.c.key.in_(page)))
-    }
+    owners = key_owners(connection, offered)
     new_items: list[Item] = []
     new_judgments: list[tuple[int, Judgment]] = []
     for record in records:
@@ -212,10 +277,14 @@ def merge_page(connection: Connection, records: Sequence[Record]) -> Added:
         index = positions(record.item, item)
         for judgment in record.judgments:
             judgment.check(len(index))
-            if judgment.key not in keys:
-                keys.add(judgment.key)
+            key = judgment.key
+            if owners.get(key, item.number) != item.number:  # one store was imported under two prefixes
+                key = digest(key, item.id)[:32]
+                owners |= key_owners(connection, [key])
+            if key not in owners:
+                owners[key] = item.number
                 latest += 1
-                new_judgments.append((item.number, replace(judgment.renumbered(index), number=latest)))
+                new_judgments.append((item.number, replace(judgment.renumbered(index), number=latest, key=key)))
     if latest == start.latest:
         return Added(0, 0)
     plan, touched = AnnotationPlan(**json.loads(start.plan)), queue.c.item.in_([item.number for item in known.values()])
@@ -232,49 +301,3 @@ def merge_page(connection: Connection, records: Sequence[Record]) -> Added:
         update(state).values(latest=latest, needed=start.needed + needed, collected=start.collected + collected)
     )
     return Added(len(new_items), len(new_judgments))
-
-
-def positions(offered: Item, stored: Item) -> list[int]:
-    """Where each response of an offered item stands in the stored item of that id."""
-    if offered.group is stored.group:
-        return list(range(len(stored.group.responses)))
-    if fingerprint(offered.group) != fingerprint(stored.group) or offered.collection != stored.collection:
-        raise IdTaken(f"The id {show(offered.id)} already names another item. Give each item an id of its own.")
-    free = defaultdict(list)
-    for index, spelling in enumerate(spellings(stored.group)):
-        free[spelling].append(index)
-    return [free[spelling].pop(0) for spelling in spellings(offered.group)]
-
-
-def item_row(item: Item) -> dict[str, Any]:
-    group = item.group
-    responses = [{"message": response.message, "finished": response.finished} for response in group.responses]
-    content = {"prompt": group.prompt, "responses": responses, "tools": group.tools, "columns": group.columns}
-    return {
-        "number": item.number,
-        "id": item.id,
-        "collection": item.collection,
-        "content": json.dumps(content | {"conversational": group.conversational}),
-        "origins": json.dumps(item.origins),
-    }
-
-
-def to_item(row: Row[Any]) -> Item:
-    content = json.loads(row.content)
-    group = Group(**content | {"responses": [Response(**response) for response in content["responses"]]})
-    return Item(row.id, group, tuple(json.loads(row.origins)), row.collection, row.number)
-
-
-def judgment_row(item: int, judgment: Judgment) -> dict[str, Any]:
-    answer = {name: getattr(judgment, name) for name in ("comparisons", "all_bad", "flags", "written", "comment")}
-    plain = {name: getattr(judgment, name) for name in ("number", "key", "kind", "annotator", "at", "seconds")}
-    shown = json.dumps(judgment.shown) if judgment.shown else None
-    return plain | {"item": item, "skipped": judgment.skipped, "shown": shown, "answer": json.dumps(answer)}
-
-
-def to_judgment(row: Row[Any]) -> Judgment:
-    answer = json.loads(row.answer)
-    answer["comparisons"] = [Comparison(*comparison) for comparison in answer["comparisons"]]
-    answer["flags"] = [tuple(flag) for flag in answer["flags"]]
-    plain = {name: getattr(row, name) for name in ("number", "key", "kind", "annotator", "at", "seconds", "skipped")}
-    return Judgment(**answer, **plain, shown=json.loads(row.shown or "[]"))

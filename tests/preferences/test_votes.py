@@ -1,32 +1,30 @@
-import hashlib
 import shutil
-from pathlib import Path
 
 import pytest
 
 from pipeline import UserError
 from pipeline.data.group import Unusable
-from pipeline.data.reading import read
+from pipeline.data.reading import groups_in
 from pipeline.data.sources import Source
 from pipeline.data.uses import as_demonstration, as_preference
+from pipeline.preferences.store.datasets import open_datasets, pinned
 from pipeline.preferences.store.records import Judgment
-from pipeline.preferences.store.snapshot import as_files, pinned
 from tests.preferences.examples import item, vote, write_rows
 
 
-def path_of(address, use="groups", **options):
-    return as_files([Source(path=address, **options)], use)[0].path
+def opened(address, use="groups", **options):
+    return open_datasets(pinned([Source(path=address, **options)]), use)[0]
 
 
 def groups(address, use="groups", **options):
-    return [entry.content for entry in read([Source(path=path_of(address, use, **options))])]
+    return list(groups_in(opened(address, use, **options).entries()))
 
 
 def texts(group):
     return [response.text for response in group.responses]
 
 
-def test_a_snapshot_has_each_current_vote_and_each_unranked_prompt(store, address):
+def test_a_store_gives_each_current_vote_and_each_unranked_prompt(store, address):
     store.add([item("lone", ["a"]), item("fresh")])
     for judgment in (vote("one", 1, 2), vote("one", 2, 1), vote("two", 1, 1), Judgment("three", skipped=True)):
         store.submit(item("q"), judgment)
@@ -49,16 +47,17 @@ def test_a_snapshot_has_each_current_vote_and_each_unranked_prompt(store, addres
 
 def test_a_pinned_store_reads_the_same_while_work_goes_on(store, address, capsys):
     store.submit(item("q"), vote("one", 1, 2))
-    sources, first = pinned([Source(path=address)]), path_of(address)
-    assert sources[0].until == 2 and "until=2" in capsys.readouterr().err
-    assert Path(first).stem == hashlib.sha256(Path(first).read_bytes()).hexdigest()
+    dataset = opened(address)
+    first = dataset.content_hash()
+    assert dataset.source.until == 2 and "until=2" in capsys.readouterr().err
     store.submit(item("q"), vote("one", 1, 2, comment="the same vote again", seconds=9))
-    assert path_of(address) == first
+    assert opened(address).content_hash() == first
     store.add([item("r")])
     store.submit(item("q"), vote("", 2, 1, kind="gold"))
-    assert as_files(sources)[0].path == first != path_of(address)
-    with pytest.raises(UserError, match="only reached number 5"):
-        path_of(address, until=6)
+    store.correct([(store.record(1).item, {"answer": "new"})])
+    assert dataset.content_hash() == first != opened(address).content_hash()
+    with pytest.raises(UserError, match="only reached number 6"):
+        opened(address, until=7)
 
 
 def test_people_and_models_can_be_left_out(file_store):
@@ -68,8 +67,11 @@ def test_people_and_models_can_be_left_out(file_store):
     def voters(**options):
         return [group.annotator for group in groups(file_store.name, **options)]
 
-    assert voters(labels="human") == ["one", "a+b", "two"]
-    assert voters(without="one+a+b") == ["two", "judge"]
+    assert voters() == voters(labels="human") == ["one", "a+b", "two"]
+    assert voters(without="One+a+b") == ["two"]
+    assert voters(without="one+a+b+two") == ["judge"]
+    with pytest.raises(UserError, match="holds no rankings"):
+        groups(file_store.name, "preferences", without="one+a+b+two", labels="human")
     with pytest.raises(UserError, match=r"no annotator 'twoo'.*'two'"):
         voters(without="one+twoo")
 
@@ -115,14 +117,15 @@ def test_a_store_is_known_by_its_content_and_other_data_passes_through(file_stor
     file_store.add([item("q")])
     plain = Source(path=write_rows(tmp_path / "rows.jsonl", [{"prompt": "q"}]), limit=1)
     renamed = Source(path=str(shutil.copy(file_store.name, tmp_path / "votes")))
-    assert as_files([plain, renamed]) == [plain, Source(path=path_of(f"sqlite:///{file_store.name}"))]
-    for source, use, words in (
-        (Source(path=str(tmp_path / "typo.db")), "groups", "There is no store"),
-        (renamed, "preferences", "no rankings.*align annotate"),
-        (Source(path=file_store.name, split="test"), "groups", "does not apply to a store"),
+    assert [group.prompt[0]["content"] for group in groups(plain.path)] == ["q"]
+    assert opened(renamed.path).content_hash() == opened(f"sqlite:///{file_store.name}").content_hash()
+    for address, options, words in (
+        (str(tmp_path / "typo.db"), {}, "There is no store"),
+        (renamed.path, {"use": "preferences"}, "no rankings.*align annotate"),
+        (file_store.name, {"split": "test"}, "is a store, so 'split' does not apply"),
     ):
         with pytest.raises(UserError, match=words):
-            as_files([source], use)
+            groups(address, **options)
     assert not (tmp_path / "typo.db").exists()
 
 

@@ -1,0 +1,65 @@
+"""Excel workbooks."""
+
+import re
+import zipfile
+from collections.abc import Iterator
+from datetime import datetime, time
+from pathlib import Path
+from typing import Any
+
+import openpyxl
+from babel.numbers import format_decimal
+
+from pipeline.data import limits
+from pipeline.data.tables import Cells, HeaderRule, opening_rows, under_header
+from pipeline.data.text_files import LeftOut, Rows, malformed, open_binary
+from pipeline.data.values import CellError, NumberCell
+from pipeline.errors import UserError, first_line, suggest
+
+DIGIT_PATTERN = re.compile(r"[#0,.]+%?")  # the number formats that mean the same to Excel and to Babel
+
+
+def read_workbook(path: Path, rule: HeaderRule, sheet: str | None) -> Rows:
+    def rows(name: str) -> Iterator[Cells]:
+        book[name].reset_dimensions()  # some writers state a wrong size, which would cut the sheet short
+        for line, row in enumerate(book[name].iter_rows(), 1):
+            cells = [displayed(cell) for cell in row]
+            if sum(map(len, cells)) > limits.ROW_CHARACTERS:
+                raise malformed(path, line, limits.ROW_TOO_LARGE)
+            yield Cells(line, cells)
+
+    with open_binary(path) as file:
+        try:
+            if sum(member.file_size for member in zipfile.ZipFile(file).infolist()) > limits.WORKBOOK_BYTES:
+                raise UserError(f"{path} unpacks to more than {limits.WORKBOOK_BYTES:,} bytes. Save it as CSV.")
+            book = openpyxl.load_workbook(file, read_only=True, data_only=True)
+            openings = {page.title: list(opening_rows(rows(page.title))) for page in book.worksheets}
+            if sheet is not None and sheet not in openings:
+                raise UserError(f"{path} has no sheet '{sheet}'. {suggest(sheet, openings)}")
+            filled = [name for name, opening in openings.items() if opening]
+            fitting = [name for name in filled if any(map(rule.shape, openings[name]))]
+            if sheet is None and len(fitting) > 1:
+                raise UserError(f"{path} has data on the sheets {', '.join(fitting)}. Choose one with ,sheet=NAME.")
+            chosen = sheet or (fitting or filled or list(openings))[0]
+            yield from (LeftOut(f"{path}, the sheet {name}") for name in filled if name != chosen)
+            if header := rule.find(path, openings[chosen]):
+                yield from under_header(path, header, rows(chosen))
+        except (zipfile.BadZipFile, LookupError, SyntaxError, TypeError, ValueError) as error:
+            raise UserError(f"{path} is not a readable xlsx workbook: {first_line(error)}.") from error
+
+
+def displayed(cell: Any) -> str:
+    """A cell as the spreadsheet shows it, so that 7 formatted as 000 is `007`. No digit is rounded away."""
+    value = cell.value
+    if cell.data_type == "e":
+        return CellError(value)
+    if isinstance(value, bool):
+        return str(value).upper()
+    if isinstance(value, datetime) and value.time() == time():
+        return value.date().isoformat()
+    if isinstance(value, int | float):
+        digits = str(value) if isinstance(value, int) else format(value, ".15g")
+        if DIGIT_PATTERN.fullmatch(cell.number_format):
+            digits = format_decimal(digits, cell.number_format, "en", decimal_quantization=False)
+        return NumberCell(digits, value)
+    return "" if value is None else str(value).replace("_x000D_", "").replace("\r\n", "\n")

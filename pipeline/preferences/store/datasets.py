@@ -1,0 +1,151 @@
+"""A command's sources, opened: a store or its export gives its votes as groups, and anything else its rows."""
+
+import hashlib
+import json
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import islice
+from typing import TYPE_CHECKING
+
+from pipeline.console import say
+from pipeline.data.group import Group
+from pipeline.data.reading import Column, Dataset, Entries, Entry, FileDataset
+from pipeline.data.sources import FILE_OPTIONS, STORE_OPTIONS, Source
+from pipeline.data.uses import Use
+from pipeline.errors import UserError, suggest
+from pipeline.hashing import digest
+from pipeline.preferences.store import votes
+from pipeline.preferences.store.address import is_store
+from pipeline.preferences.store.exporting import is_export, read_export
+from pipeline.preferences.store.records import Kind, Record, Voter, voter_of
+from pipeline.preferences.store.rows import to_row
+
+if TYPE_CHECKING:
+    from pipeline.preferences.store.store import Store
+
+Judges = Sequence[tuple[Kind, str]]
+
+NOTHING = {
+    "groups": "items. Add some with `align sample` or `align prefs import`",
+    "prompts": "items. Add some with `align sample` or `align prefs import`",
+    "preferences": "rankings to train on. Collect some with `align annotate` or `align prefs label`",
+    "demonstrations": "response that was ranked best and not judged bad. Collect rankings with `align annotate`",
+}
+
+
+def open_datasets(sources: Sequence[Source], use: Use) -> list[Dataset]:
+    """`use` decides what a store gives. A store's source must be `pinned`.
+
+    `groups` is a group for each current vote, and one for each item without a vote. The other uses leave out what is
+    merely not ranked yet, which a stage would count as lost rows. `prompts` and `demonstrations` give an item once.
+    """
+    return [
+        Votes(source, use) if is_store(source.path) or is_export(as_file(source)) else FileDataset(source)
+        for source in sources
+    ]
+
+
+def as_file(source: Source) -> Source:
+    """Without the options that choose among votes."""
+    return source.model_copy(update=dict.fromkeys({*STORE_OPTIONS, "limit"} - {"until"}))
+
+
+def pinned(sources: Sequence[Source]) -> list[Source]:
+    """Give each store an `until`, so that the sources read the same later, while people keep voting."""
+
+    def pin(source: Source) -> Source:
+        with open_store(source) as store:
+            latest = store.latest()
+        if source.until is not None and source.until > latest:
+            remedy = "Lower or remove until."
+            raise UserError(f"{store.name} has only reached number {latest}, not {source.until}. {remedy}")
+        return source.model_copy(update={"until": latest}) if source.until is None else source
+
+    return [pin(source) if is_store(source.path) else source for source in sources]
+
+
+def open_store(source: Source) -> "Store":
+    from pipeline.preferences.store.store import Store  # SQLAlchemy is slow to import, and most data is not a store
+
+    source.refuse("is a store", *FILE_OPTIONS)
+    return Store(source.path)
+
+
+@dataclass(frozen=True)
+class Votes:
+    """A store, or a file that one was exported to. An item's place among those that give a group is its line."""
+
+    source: Source
+    use: Use
+
+    @cached_property
+    def exported(self) -> list[Record]:
+        return read_export(as_file(self.source))
+
+    @contextmanager
+    def records(self) -> Iterator[tuple[Iterable[Record], Judges]]:
+        """The items for training, and everyone who has voted."""
+        if is_store(self.source.path):
+            with open_store(self.source) as store:
+                yield store.records("", self.source.until), store.judges() if self.source.without else []
+        else:
+            judges = {(vote.kind, vote.annotator) for record in self.exported for vote in record.judgments}
+            yield (record for record in self.exported if not record.item.collection), sorted(judges)
+
+    def groups(self) -> Iterator[tuple[int, Group]]:
+        source, line = self.source, 0
+        with self.records() as (records, judges):
+            without = left_out(source.without, judges) if source.without else set()
+            by_item = (
+                votes.groups(record.item, votes.counted(record, source, without), self.use) for record in records
+            )
+            for line, groups in enumerate(islice(filter(None, by_item), source.limit), 1):
+                yield from ((line, group) for group in groups)
+        if not line and source.flag:
+            raise UserError(
+                f"{source.path} holds no item with a response flagged as {source.flag} beside one that is not."
+            )
+        if not line:
+            filters = " with these options" if source.labels or source.without else ""
+            raise UserError(f"{source.path}{filters} holds no {NOTHING[self.use]}.")
+
+    def entries(self) -> Entries:
+        columns: set[str] = set()
+        for line, group in self.groups():
+            if not columns.issuperset(group.columns):
+                columns.update(group.columns)
+                yield from (Column(name, None) for name in group.columns)
+            yield Entry(str(self.source.path), line, "groups", group)
+
+    def content_hash(self) -> str:
+        """That of a JSON Lines file of these groups. Stored runs are recognised by it, so its form is fixed."""
+        checksum, count = hashlib.sha256(), 0
+        for _, group in self.groups():
+            checksum.update(json.dumps(to_row(group)).encode() + b"\n")
+            count += 1
+        if (until := self.source.until) is not None:
+            say(f"{self.source.path}: {count:,} rows, as of number {until}. Add ,until={until} to read the same again.")
+        return digest([digest("json", digest([checksum.hexdigest()]))], None, None, {})
+
+    def names(self) -> list[str]:
+        return [self.source.model_dump_json()]
+
+
+def left_out(joined: str, judges: Judges) -> set[Voter]:
+    """A name may itself hold a +, so the longest known name is taken first."""
+    known = {voter_of(kind, name) for kind, name in judges if name and kind != "gold"}
+    voters: set[Voter] = set()
+    words = joined.split("+")
+    while words:
+        for count in range(len(words), 0, -1):
+            name = "+".join(words[:count])
+            if found := known & {voter_of("human", name), voter_of("model", name)}:
+                break
+        else:
+            names = [name for _, name in judges if name]
+            hint = suggest(words[0], names) if names else "Its votes name nobody."
+            raise UserError(f"The store has no annotator '{words[0]}' to leave out. {hint}")
+        voters, words = voters | found, words[count:]
+    return voters

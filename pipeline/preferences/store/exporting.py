@@ -1,0 +1,149 @@
+"""A store as rows, and back. An exported row is a group, with what only a store knows in its `align` column."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from pipeline.data import shapes, values
+from pipeline.data.columns import plain_name
+from pipeline.data.group import Comparison, Group, Malformed, Unusable
+from pipeline.data.reading import Entry, read_source
+from pipeline.data.sources import Source
+from pipeline.data.text_files import malformed
+from pipeline.errors import UserError
+from pipeline.hashing import digest
+from pipeline.preferences.store.records import ID_COLUMNS, Item, Judgment, Kind, Record, Voter, latest_last, positions
+from pipeline.preferences.store.rows import judged, to_row, to_vote
+from pipeline.settings.parsing import explain
+from pipeline.settings.preferences import PlanSettings
+
+if TYPE_CHECKING:
+    from pipeline.preferences.store.store import Store
+
+DETAILS = ("key", "kind", "at", "seconds", "shown", "skipped", "written", "comment", "sheet")
+
+
+class Details(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    key: str = Field(min_length=1)
+    kind: Kind
+    at: str
+    seconds: float | None = None
+    shown: list[int] = []
+    skipped: bool = False
+    written: str = ""
+    comment: str = ""
+    sheet: str = ""
+
+
+class Superseded(Details):
+    annotator: str = ""
+    comparisons: list[Comparison] = []
+    all_bad: bool = False
+    flags: list[tuple[int, str]] = []
+
+
+class ChosenPlan(PlanSettings):
+    guidelines: str | None = None
+
+
+class Extras(BaseModel):
+    """The `align` column of an exported row."""
+
+    model_config = ConfigDict(extra="forbid")
+
+    collection: str = ""
+    origins: list[dict[str, Any] | None] = []
+    judgment: Details | None = None
+    superseded: list[Superseded] = []
+    plan: ChosenPlan | None = None
+
+
+def export_rows(store: "Store") -> Iterator[dict[str, Any]]:
+    """Every item and vote. The first row also carries the plan."""
+    plan = store.chosen_plan()
+    for record in store.records():
+        for row in exported(record):
+            if plan:
+                row["align"]["plan"], plan = plan, {}
+            yield row
+
+
+def exported(record: Record) -> Iterator[dict[str, Any]]:
+    """An item's rows. Superseded answers are nested in the row that replaced them, so no stage trains on them."""
+    item = record.item
+    about = present({"collection": item.collection, "origins": list(item.origins)})
+    if not record.judgments:
+        yield {"id": item.id, **to_row(item.group), "align": about}
+    by_voter: defaultdict[Voter, list[Judgment]] = defaultdict(list)
+    for judgment in record.judgments:
+        by_voter[judgment.voter].append(judgment)
+    for last in record.current:
+        earlier = by_voter[last.voter][:-1]
+        extras = {
+            "judgment": fields(last, DETAILS),
+            "superseded": [fields(judgment, tuple(Superseded.model_fields)) for judgment in earlier],
+        }
+        yield {"id": item.id, **to_row(judged(item, last)), "align": about | present(extras)}
+
+
+def fields(judgment: Judgment, names: Sequence[str]) -> dict[str, Any]:
+    return present({name: getattr(judgment, name) for name in names})
+
+
+def present(row: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in row.items() if value is not False and value not in (None, "", [])}
+
+
+def own_id(group: Group) -> str:
+    columns = {plain_name(name): value for name, value in group.columns.items()}
+    given = next((columns[name] for name in ID_COLUMNS if not values.blank(columns.get(name))), "")
+    return re.sub(r"^(\d+)\.0$", r"\1", values.text(given).strip())  # as pandas writes whole numbers
+
+
+def restored(group: Group, id: str | None) -> tuple[Record, dict[str, Any]]:
+    """An exported row's item and judgments, and any plan that it carries."""
+    try:
+        extras = Extras.model_validate(values.record(group.columns["align"]))
+    except ValidationError as error:
+        raise Malformed(f"in 'align', {explain(error.errors()[0])}") from None
+    item, vote = Item.of(group, id, extras.origins, extras.collection), to_vote(group, "human")
+    judgments = [Judgment(**dict(earlier)) for earlier in extras.superseded]
+    if extras.judgment:
+        judgments.append(replace(vote, **dict(extras.judgment)))
+    elif not vote.is_blank:  # someone has filled in a ranking
+        judgments.append(replace(vote, key=digest(item.id, vote.annotator, vote.comparisons, vote.flags)[:32]))
+    for judgment in judgments:
+        judgment.check(len(group.responses))
+    return Record(item, judgments), extras.plan.model_dump(exclude_none=True) if extras.plan else {}
+
+
+def is_export(source: Source) -> bool:
+    first = next(entry for entry in read_source(source) if isinstance(entry, Entry))
+    return first.shape == shapes.EXPORT.name
+
+
+def read_export(source: Source) -> list[Record]:
+    """What a store would hold after importing these rows."""
+    items: dict[str, Item] = {}
+    judgments: defaultdict[str, list[Judgment]] = defaultdict(list)
+    for entry in read_source(source):
+        if not isinstance(entry, Entry):
+            continue
+        try:
+            if entry.shape != shapes.EXPORT.name:
+                raise Malformed(shapes.MIXED_EXPORT)
+            if isinstance(entry.content, Unusable):
+                raise Malformed(f"the exported row is damaged ({entry.content})")
+            record, _ = restored(entry.content, own_id(entry.content) or None)
+            index = positions(record.item, items.setdefault(record.item.id, record.item))
+        except (Malformed, Unusable, UserError) as cause:
+            raise malformed(entry.file, entry.line, cause) from None
+        stored = judgments[record.item.id]
+        stored += latest_last(stored, [judgment.renumbered(index) for judgment in record.judgments])
+    return [Record(item, judgments[id]) for id, item in items.items()]

@@ -1,0 +1,282 @@
+"""Rows and other stores into a store."""
+
+import os
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any
+
+from pipeline.data import shapes, values
+from pipeline.data.columns import plain_name
+from pipeline.data.group import Group, Malformed, Unusable
+from pipeline.data.reading import Entry, read_source
+from pipeline.data.sources import Source
+from pipeline.data.stats import Coverage
+from pipeline.data.text_files import malformed
+from pipeline.errors import UserError
+from pipeline.hashing import digest
+from pipeline.preferences.store.address import is_store
+from pipeline.preferences.store.exporting import own_id, restored
+from pipeline.preferences.store.records import (
+    ID_COLUMNS,
+    JUDGE_VERSION,
+    RANKABLE,
+    IdTaken,
+    Item,
+    Judgment,
+    Kind,
+    Record,
+    Sheet,
+    Voter,
+    latest_last,
+    person,
+    positions,
+    spellings,
+    tidy_name,
+)
+from pipeline.preferences.store.rows import to_vote
+from pipeline.preferences.store.sheets import File, recognise
+from pipeline.preferences.store.store import PAGE, Store, pages
+
+OTHER_IDS = (
+    "If another data set has these ids, import it apart with --id-prefix. If they name prompts, add --no-own-ids"
+)
+
+
+@dataclass(slots=True)
+class Offer:
+    """All that the sources say of one item, with its responses in the order of its first row."""
+
+    item: Item
+    place: str  # of that row
+    is_copy: bool  # it comes from a store or an export, whose columns may be out of date
+    copied: list[Judgment] = field(default_factory=list)  # from a store or an export, with their keys and times
+    votes: list[tuple[File, Judgment]] = field(default_factory=list)  # from other rows, each with its file
+
+
+@dataclass
+class Intake:
+    """Everything that some sources hold. It is read whole before the store is opened, so bad data adds nothing."""
+
+    kind: Kind
+    id_prefix: str = ""
+    own_ids: bool = True
+    offers: dict[str, Offer] = field(default_factory=dict)
+    plan: dict[str, Any] = field(default_factory=dict)
+    coverage: Coverage = field(default_factory=Coverage)
+    files: set[tuple[str, str]] = field(default_factory=set)  # each with its options
+    sheets: list[Sheet] = field(default_factory=list)  # those that an imported store knows
+    rows: int = 0
+    unranked: int = 0
+    unreadable: Counter[str] = field(default_factory=Counter)
+    first_unreadable: dict[str, str] = field(default_factory=dict)
+
+    def take(self, source: Source) -> None:
+        if is_store(source.path):
+            return self.take_store(source)
+        file = ""
+        for entry in self.coverage.rows_in(read_source(source)):
+            self.rows += 1
+            if entry.file != file:
+                file = entry.file
+                if (reading := (os.path.realpath(file), source.model_dump_json(exclude={"path"}))) in self.files:
+                    raise UserError(f"{file} is among the sources twice, so its votes would be. Give it once.")
+                self.files.add(reading)
+            try:
+                if isinstance(entry.content, Unusable):
+                    raise entry.content
+                self.take_row(entry, entry.content, source)
+            except Unusable as reason:
+                self.unreadable[str(reason)] += 1
+                self.first_unreadable.setdefault(str(reason), f"{entry.file}, line {entry.line}")
+            except (Malformed, UserError) as error:
+                raise malformed(entry.file, entry.line, error) from None
+
+    def take_store(self, source: Source) -> None:
+        if source != Source(path=source.path):
+            raise UserError("A store is imported whole. Remove the options after its address.")
+        with Store(source.path) as store:
+            self.plan |= store.chosen_plan()
+            self.sheets += store.sheets()
+            for record in store.records():
+                item = record.item
+                self.rows += 1
+                renamed = Item.of(item.group, self.id_prefix + item.id, item.origins, item.collection)
+                offer, index = self.offer(renamed, store.name, is_copy=True)
+                offer.copied += [judgment.renumbered(index) for judgment in record.judgments]
+
+    def take_row(self, entry: Entry, group: Group, source: Source) -> None:
+        place, given_id = f"{entry.file}, line {entry.line}", own_id(group) if self.own_ids else ""
+        id = self.id_prefix + given_id if given_id else None
+        if entry.shape == shapes.EXPORT.name:
+            record, plan = restored(group, id)
+            self.plan |= plan
+            offer, index = self.offer(record.item, place, is_copy=True)
+            offer.copied += [judgment.renumbered(index) for judgment in record.judgments]
+            is_ranked = bool(record.judgments)
+        else:
+            if group.doubt and group.comparisons:
+                raise Malformed(group.doubt)
+            is_model = self.kind == "human" and JUDGE_VERSION.search(group.annotator or "")
+            vote = to_vote(group, "model" if is_model else self.kind)
+            vote.check(len(group.responses))
+            offer, index = self.offer(Item.of(group, id), place, is_copy=False)
+            if is_ranked := not vote.is_blank:
+                offer.votes.append(((entry.file, source.sheet or source.split or ""), vote.renumbered(index)))
+        if not is_ranked and len(group.responses) in RANKABLE:
+            self.unranked += 1
+
+    def offer(self, item: Item, place: str, is_copy: bool) -> tuple[Offer, list[int]]:
+        """The item's offer, and where each of these responses stands in it."""
+        offer = self.offers.setdefault(item.id, Offer(item, place, is_copy))
+        try:
+            return offer, positions(item, offer.item)
+        except IdTaken:
+            remedy = "Correct one of them" if self.kind == "gold" else f"Correct one of them. {OTHER_IDS}"
+            raise UserError(f"the id {values.show(item.id)} has other texts at {offer.place}. {remedy}") from None
+
+    def losses(self) -> str:
+        return "; ".join(f"{n:,} {why} (first: {self.first_unreadable[why]})" for why, n in self.unreadable.items())
+
+
+def vote_digest(item: Item, vote: Judgment) -> str:
+    """The same in whichever order a row lists the responses."""
+    spelt = spellings(item.group)
+    order = sorted(range(len(spelt)), key=spelt.__getitem__)
+    plain = vote.renumbered([order.index(index) for index in range(len(order))])
+    return digest(item.id, plain.annotator, plain.kind, plain.comparisons, plain.all_bad, plain.flags)
+
+
+@dataclass
+class Merger:
+    """Works out what an offer adds to a store."""
+
+    sheets: dict[File, Sheet]
+    names: dict[str, str]  # each person's name as the store spells it
+    replaced: int = 0
+
+    def spelt(self, judgment: Judgment) -> Judgment:
+        if judgment.kind != "human" or not judgment.annotator:
+            return judgment
+        name = self.names.setdefault(person(judgment.annotator), tidy_name(judgment.annotator))
+        return judgment if name == judgment.annotator else replace(judgment, annotator=name)
+
+    def news(self, offer: Offer, stored: Record | None) -> Record:
+        item, earlier = (stored.item, list(stored.judgments)) if stored else (offer.item, [])
+        index = positions(offer.item, item)
+        copied = [self.spelt(judgment.renumbered(index)) for judgment in offer.copied]
+        added = latest_last(earlier, copied)
+        votes = [(file, vote.renumbered(index) if stored else vote) for file, vote in offer.votes]
+        added += self.changed_votes(item, votes, earlier + added)
+        if stored:
+            self.replaced += len({vote.voter for vote in added} & {vote.voter for vote in earlier})
+        return Record(item, added)
+
+    def changed_votes(self, item: Item, votes: list[tuple[File, Judgment]], earlier: list[Judgment]) -> list[Judgment]:
+        """A voter's rows are news if their last one differs from what that voter's rows last said."""
+        by_voter: defaultdict[Voter, list[Judgment]] = defaultdict(list)
+        rows: Counter[File] = Counter()  # in each file. Without a name, each is another person's
+        equal: Counter[str] = Counter()
+        keys = {judgment.key for judgment in earlier}
+        plain_keys = set()
+        for file, vote in votes:
+            if not vote.annotator:
+                rows[file] += 1
+            sheet = f"{self.sheets[file].id}-{rows[file]}" if not vote.annotator else self.sheets[file].id
+            if earlier:  # a store of format 1 knows an imported vote only by this key
+                equal[content := vote_digest(item, vote)] += 1
+                plain_keys.add(key := digest(content, equal[content])[:32])
+                if key in keys and not vote.annotator:
+                    continue
+            vote = replace(self.spelt(vote), sheet=sheet)
+            by_voter[vote.voter].append(vote)
+        imported = {vote.voter: vote for vote in earlier if vote.sheet or vote.key in plain_keys}
+        counts = Counter(vote.voter for vote in earlier)
+        return [
+            replace(vote, key=digest(item.id, voter, vote.verdict, counts[voter] + place)[:32])
+            for voter, said in by_voter.items()
+            if voter not in imported or imported[voter].verdict != said[-1].verdict
+            for place, vote in enumerate(said)
+        ]
+
+
+@dataclass(frozen=True)
+class Imported:
+    store: str
+    rows: int
+    new_items: int
+    new_judgments: int
+    replaced: int
+    corrected: int
+    unranked: int
+    not_rankable: int
+    unreadable: dict[str, int]
+    unread: list[str]
+    left_out: list[str]
+    notes: list[str]
+
+    def __str__(self) -> str:
+        lines = [f"{self.rows:,} rows: {self.new_items:,} new items and {self.new_judgments:,} new judgments."]
+        if self.replaced:
+            lines.append(f"{self.replaced:,} earlier votes of the same voter, or from the same file, are superseded.")
+        if self.corrected:
+            lines.append(f"{self.corrected:,} items have new values in their other columns.")
+        if self.unranked:
+            hint = "If a column has it, write PATH,winner=COLUMN or PATH,ranks=COLUMN."
+            lines.append(f"{self.unranked:,} rows hold no ranking. {hint}")
+        if self.not_rankable:
+            lines.append(f"{self.not_rankable:,} items are kept but not shown to people, who rank 2 to 9 responses.")
+        return "\n".join(lines + self.notes)
+
+    def to_json(self) -> dict[str, Any]:
+        return {name: value for name, value in asdict(self).items() if name != "notes"}
+
+
+def with_stored(store: Store, intake: Intake) -> Iterator[list[tuple[Offer, Record | None]]]:
+    for page in pages(intake.offers.values()):
+        stored = store.find([offer.item.id for offer in page])
+        yield [(offer, stored.get(offer.item.id)) for offer in page]
+
+
+def import_into(store: Store, intake: Intake) -> Imported:
+    """Checks everything, and then writes a page at a time, so that annotators can work in between."""
+    try:
+        for page in with_stored(store, intake):
+            for offer, stored in page:
+                positions(offer.item, stored.item if stored else offer.item)
+    except IdTaken as error:
+        raise UserError(f"{error} {OTHER_IDS}. Nothing was added.") from None
+    files = dict.fromkeys(file for offer in intake.offers.values() for file, _ in offer.votes)
+    sheets = {sheet.id: sheet for sheet in (*intake.sheets, *store.sheets())}
+    merger = Merger(
+        recognise(list(files), list(sheets.values())), {person(name): name for name in sorted(store.done())}
+    )
+    store.begin_import(list((sheets | {sheet.id: sheet for sheet in merger.sheets.values()}).values()), intake.plan)
+    items = judgments = corrected = analysed = 0
+    for page in with_stored(store, intake):
+        added = store.merge([merger.news(offer, stored) for offer, stored in page])
+        items, judgments = items + added.items, judgments + added.judgments
+        for is_copy in (True, False):
+            known = [(stored.item, offer.item) for offer, stored in page if stored and offer.is_copy == is_copy]
+            corrected += store.correct([(item, new.group.columns) for item, new in known], only_unseen=is_copy)
+        if items + judgments > 2 * analysed + PAGE:
+            store.analyse()
+            analysed = items + judgments
+    coverage = intake.coverage
+    for name in [name for name in coverage.unread if intake.own_ids and plain_name(name) in ID_COLUMNS]:
+        del coverage.unread[name]
+    notes = ({"Rows that make no item": intake.losses()} if intake.unreadable else {}) | coverage.notes()
+    return Imported(
+        store.name,
+        intake.rows,
+        items,
+        judgments,
+        merger.replaced,
+        corrected,
+        intake.unranked,
+        sum(len(offer.item.group.responses) not in RANKABLE for offer in intake.offers.values()),
+        dict(intake.unreadable),
+        list(coverage.unread),
+        coverage.left_out,
+        [f"{title}: {text}." for title, text in notes.items()],
+    )

@@ -1,0 +1,54 @@
+"""Items and judgments as the database holds them."""
+
+import json
+from typing import Any
+
+from sqlalchemy import Row
+
+from pipeline.data.group import Comparison, Group, Response
+from pipeline.preferences.store.records import Item, Judgment
+
+
+def item_row(item: Item) -> dict[str, Any]:
+    group = item.group
+    responses = [{"message": response.message, "finished": response.finished} for response in group.responses]
+    content = {"prompt": group.prompt, "responses": responses, "tools": group.tools, "columns": group.columns}
+    if group.chat_template_kwargs:
+        content["chat_template_kwargs"] = group.chat_template_kwargs
+    return {
+        "number": item.number,
+        "id": item.id,
+        "collection": item.collection,
+        "content": json.dumps(content | {"conversational": group.conversational}),
+        "origins": json.dumps(item.origins),
+    }
+
+
+def to_item(row: Row[Any], correction: Row[Any] | None = None) -> Item:
+    content = json.loads(row.content) | ({"columns": json.loads(correction.content)} if correction else {})
+    group = Group(**content | {"responses": [Response(**response) for response in content["responses"]]})
+    return Item(
+        row.id,
+        group,
+        tuple(json.loads(row.origins)),
+        row.collection,
+        row.number,
+        correction.number if correction else 0,
+    )
+
+
+def judgment_row(item: int, judgment: Judgment) -> dict[str, Any]:
+    answer = {name: getattr(judgment, name) for name in ("comparisons", "all_bad", "flags", "written", "comment")}
+    if judgment.sheet:
+        answer["sheet"] = judgment.sheet
+    plain = {name: getattr(judgment, name) for name in ("number", "key", "kind", "annotator", "at", "seconds")}
+    shown = json.dumps(judgment.shown) if judgment.shown else None
+    return plain | {"item": item, "skipped": judgment.skipped, "shown": shown, "answer": json.dumps(answer)}
+
+
+def to_judgment(row: Row[Any]) -> Judgment:
+    answer = json.loads(row.answer)
+    answer["comparisons"] = [Comparison(*comparison) for comparison in answer["comparisons"]]
+    answer["flags"] = [tuple(flag) for flag in answer["flags"]]
+    plain = {name: getattr(row, name) for name in ("number", "key", "kind", "annotator", "at", "seconds", "skipped")}
+    return Judgment(**answer, **plain, shown=json.loads(row.shown or "[]"))

@@ -1,0 +1,76 @@
+"""Whose votes count, and the groups that an item gives a stage."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from pipeline.data.group import Comparison, Group, Response, Unusable, assistant, from_scores
+from pipeline.data.sources import Source
+from pipeline.data.uses import Use, as_demonstration
+from pipeline.preferences.store.records import Item, Judgment, Record, Voter
+from pipeline.preferences.store.rows import flagged, judged
+
+
+def counted(record: Record, source: Source, without: set[Voter]) -> list[Judgment]:
+    """The votes to train on: the lead's on a gold item, else people's, else models'."""
+    kinds = ("human",) if source.labels == "human" else ("human", "model")
+    answers = [judgment for judgment in record.current if judgment.kind in kinds and judgment.voter not in without]
+    if any(answer.kind == "human" and (answer.comparisons or answer.written.strip()) for answer in answers):
+        answers = [answer for answer in answers if answer.kind == "human"]
+    if source.flag:
+        return by_flag(record.item, answers, source.flag)
+    votes = [answer for answer in answers if not answer.skipped]
+    # Someone who flags a response as harmful may well skip the rest of the item.
+    objections = [flag for answer in answers if answer.skipped for flag in answer.flags]
+    if objections and votes:
+        votes[0] = replace(votes[0], flags=[*votes[0].flags, *objections])
+    return record.votes("gold") or votes
+
+
+def by_flag(item: Item, answers: Sequence[Judgment], flag: str) -> list[Judgment]:
+    """One vote, in which the responses that nobody flagged beat those that anybody did."""
+    flags = [raised for answer in answers for raised in answer.flags]
+    clean = [(index, flag) not in flags for index in range(len(item.group.responses))]
+    vote = Judgment("", from_scores(clean), all_bad=any(answer.all_bad for answer in answers), flags=flags)
+    return [vote] if any(clean) and not all(clean) else []
+
+
+def groups(item: Item, votes: Sequence[Judgment], use: Use) -> list[Group]:
+    if use == "prompts":
+        return [replace(item.group, responses=())]
+    if not votes:
+        # A lone response that nobody has judged would be read as a demonstration.
+        unranked = item.group if len(item.group.responses) > 1 else replace(item.group, responses=())
+        return [unranked] if use == "groups" else []
+    # Anyone's flag or all-bad goes on every row of the item, so that no row makes that response a demonstration.
+    flags = sorted({flag for vote in votes for flag in vote.flags})
+    all_bad = any(vote.all_bad for vote in votes)
+    if use == "demonstrations":
+        return demonstrations(replace(flagged(item.group, flags), all_bad=all_bad), votes)
+    vote_groups = [
+        with_written(judged(item, replace(vote, flags=flags, all_bad=all_bad)), vote.written) for vote in votes
+    ]
+    return [group for group in vote_groups if group.comparisons or use == "groups"]
+
+
+def with_written(group: Group, written: str) -> Group:
+    """A written answer beats the responses that it replaces."""
+    if not written.strip():
+        return group
+    count = len(group.responses)
+    wins = [Comparison(index, count, 0.0) for index in range(count)]
+    responses = [*group.responses, Response(assistant(written))]
+    return replace(group, responses=responses, comparisons=[*group.comparisons, *wins], all_bad=False)
+
+
+def demonstrations(group: Group, votes: Sequence[Judgment]) -> list[Group]:
+    """What people wrote, or else the one response that all the votes together put first."""
+    if written := dict.fromkeys(vote.written for vote in votes if vote.written.strip()):
+        return [replace(group, responses=[Response(assistant(text))], all_bad=False) for text in written]
+    try:
+        return [
+            as_demonstration(
+                replace(group, comparisons=[comparison for vote in votes for comparison in vote.comparisons])
+            )
+        ]
+    except Unusable:
+        return []

@@ -1,0 +1,61 @@
+"""A store of format 1, in SQLite and in PostgreSQL."""
+
+import sqlite3
+from contextlib import closing
+from pathlib import Path
+
+import pytest
+from sqlalchemy import delete, insert
+
+import pipeline
+from pipeline.preferences.store import schema
+from pipeline.preferences.store.store import Store
+from tests.preferences.examples import write_rows
+
+ROWS = [
+    {"prompt": "q", "chosen": "a", "rejected": "b", "annotator": "Ann Lee"},
+    {"prompt": "q", "chosen": "b", "rejected": "a", "annotator": "ann lee"},
+    {"prompt": "r", "chosen": "a", "rejected": "b", "answer": "old"},
+]
+TABLES = schema.state, schema.items, schema.judgments, schema.queue, schema.annotators
+
+
+@pytest.fixture
+def old(address, tmp_path, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(schema, "VERSION", "1")
+        Store(tmp_path / "dump.db", "create").close()
+        with closing(sqlite3.connect(tmp_path / "dump.db")) as dump:
+            dump.executescript("DELETE FROM state;" + Path(__file__).with_name("version_1_imported.sql").read_text())
+        with Store(tmp_path / "dump.db") as dump, Store(address, "create") as store:
+            with dump.database.connect() as source, store.database.write() as target:
+                target.execute(delete(schema.state))
+                for table in TABLES:
+                    target.execute(insert(table), [row._asdict() for row in source.execute(table.select())])
+    return address
+
+
+def version(address):
+    with Store(address) as store, store.database.connect() as connection:
+        return store.database.version(connection)
+
+
+def test_reading_leaves_it_as_it_is_and_writing_keeps_every_vote(old):
+    before = pipeline.export_preferences(store=old)
+    assert [(row["prompt"], row["ranks"]) for row in before] == [("q", [2, 1]), ("r", [1, 2])]
+    assert [earlier["annotator"] for earlier in before[0]["align"]["superseded"]] == ["Ann Lee"]
+    assert (pipeline.check_data(old).stats.kept, version(old)) == (2, "1")
+    with Store(old, "write") as store:
+        assert (store.progress().collected, store.done()) == (2, {"Ann Lee": 1})
+        assert store.lease("Bo").group.text == "q"
+    assert (pipeline.export_preferences(store=old), version(old)) == (before, "2")
+
+
+def test_what_it_imported_before_is_not_added_again(old, tmp_path):
+    result = pipeline.import_preferences(write_rows(tmp_path / "rows.jsonl", ROWS), store=old)
+    assert (result.new_judgments, result.corrected) == (0, 0)
+    changed = [ROWS[0], ROWS[2] | {"answer": "new"}]
+    result = pipeline.import_preferences(write_rows(tmp_path / "rows.jsonl", changed), store=old)
+    assert (result.new_judgments, result.corrected) == (1, 1)
+    first, second = pipeline.export_preferences(store=old)
+    assert (first["ranks"], second["answer"]) == ([1, 2], "new")
