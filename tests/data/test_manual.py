@@ -24,7 +24,7 @@ def example(name, tmp_path):
 
 
 def test_every_shape_has_an_example():
-    assert len(EXAMPLES) == PAGE.count("\n### ") == 19
+    assert len(EXAMPLES) == PAGE.count("\n### ") == 22
 
 
 @pytest.mark.parametrize("name", EXAMPLES)

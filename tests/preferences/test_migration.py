@@ -27,11 +27,12 @@ def old(address, tmp_path, monkeypatch):
         Store(tmp_path / "dump.db", "create").close()
         with closing(sqlite3.connect(tmp_path / "dump.db")) as dump:
             dump.executescript("DELETE FROM state;" + Path(__file__).with_name("version_1_imported.sql").read_text())
-        with Store(tmp_path / "dump.db") as dump, Store(address, "create") as store:
-            with dump.database.connect() as source, store.database.write() as target:
-                target.execute(delete(schema.state))
-                for table in TABLES:
-                    target.execute(insert(table), [row._asdict() for row in source.execute(table.select())])
+        with Store(tmp_path / "dump.db") as dump, dump.database.connect() as source:
+            rows = {table: [row._asdict() for row in source.execute(table.select())] for table in TABLES}
+        with Store(address, "create") as store, store.database.write() as target:
+            target.execute(delete(schema.state))
+            for table in TABLES:
+                target.execute(insert(table), rows[table])
     return address
 
 

@@ -147,6 +147,18 @@ def vote_digest(item: Item, vote: Judgment) -> str:
     return digest(item.id, plain.annotator, plain.kind, plain.comparisons, plain.all_bad, plain.flags)
 
 
+def imported_by_format_1(item: Item, judgments: Sequence[Judgment]) -> dict[str, Judgment]:
+    """By key. They name no sheet. Their key is a hash of the vote, and of how many equal ones came before it."""
+    found, equal = {}, Counter[str]()
+    for judgment in judgments:
+        if not judgment.sheet and not judgment.shown:
+            content = vote_digest(item, judgment)
+            if judgment.key == digest(content, equal[content] + 1)[:32]:
+                found[judgment.key] = judgment
+                equal[content] += 1
+    return found
+
+
 @dataclass
 class Merger:
     """Works out what an offer adds to a store."""
@@ -176,21 +188,19 @@ class Merger:
         """A voter's rows are news if their last one differs from what that voter's rows last said."""
         by_voter: defaultdict[Voter, list[Judgment]] = defaultdict(list)
         rows: Counter[File] = Counter()  # in each file. Without a name, each is another person's
-        equal: Counter[str] = Counter()
-        keys = {judgment.key for judgment in earlier}
-        plain_keys = set()
+        format_1 = imported_by_format_1(item, earlier)
+        nameless = Counter(vote_digest(item, vote) for vote in format_1.values() if not vote.annotator)
         for file, vote in votes:
+            sheet = self.sheets[file].id
             if not vote.annotator:
                 rows[file] += 1
-            sheet = f"{self.sheets[file].id}-{rows[file]}" if not vote.annotator else self.sheets[file].id
-            if earlier:  # a store of format 1 knows an imported vote only by this key
-                equal[content := vote_digest(item, vote)] += 1
-                plain_keys.add(key := digest(content, equal[content])[:32])
-                if key in keys and not vote.annotator:
+                sheet += f"-{rows[file]}"
+                if nameless and nameless[content := vote_digest(item, vote)]:
+                    nameless[content] -= 1
                     continue
             vote = replace(self.spelt(vote), sheet=sheet)
             by_voter[vote.voter].append(vote)
-        imported = {vote.voter: vote for vote in earlier if vote.sheet or vote.key in plain_keys}
+        imported = {vote.voter: vote for vote in earlier if vote.sheet or vote.key in format_1}
         counts = Counter(vote.voter for vote in earlier)
         return [
             replace(vote, key=digest(item.id, voter, vote.verdict, counts[voter] + place)[:32])
