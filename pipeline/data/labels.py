@@ -45,7 +45,7 @@ def word(value: Any) -> str:
     """A short value in one spelling: `Thumbs down` is `thumbsdown`, and `+1.0` is `1`."""
     if isinstance(value, list | dict) or len(spelt := str(value).strip().lower()) > LONGEST_WORD:
         return ""
-    return re.sub(r"^\+|\.0+$", "", DECORATION.sub("", spelt))
+    return DECORATION.sub("", spelt) if (amount := number(value)) is None else format(amount, "g")
 
 
 def number(value: Any) -> float | None:
@@ -120,6 +120,8 @@ class Labels:
 
         A doubt only stops a stage that would learn from the response: for PPO, `label` is often the right answer.
         """
+        if not group.responses and all(message["role"] != "assistant" for message in group.prompt):
+            return group
         ranked = len(group.responses) > 1
         bad, doubt = self.judge(fields, ranked)
         if ranked and bad and group.comparisons:
