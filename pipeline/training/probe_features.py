@@ -1,5 +1,6 @@
 """A linear probe's features, kept in the cache for each conversation."""
 
+import io
 from collections.abc import Sequence
 from functools import partial
 from itertools import islice
@@ -8,12 +9,11 @@ from uuid import uuid4
 
 import numpy as np
 
-from pipeline.cache import cache_folder
+from pipeline.cache import cache_folder, mark_used, remove, write_file
 from pipeline.console import progress
 from pipeline.engine.loading import ModelLoader
 from pipeline.engine.source import ModelSource
 from pipeline.hashing import digest, number
-from pipeline.outputs.workspace import flush
 from pipeline.tokenization.corpus import Corpus
 from pipeline.tokenization.examples import Example
 from pipeline.tokenization.rows import whole_rows
@@ -50,16 +50,17 @@ def remembered_states(
 def read_states(folder: Path, keys: list[int]) -> dict[int, np.ndarray]:
     known: dict[int, np.ndarray] = {}
     wanted = set(keys)
+    mark_used(folder)
     for path in sorted(folder.glob("*.npz")):
-        with np.load(path) as saved:
-            if wanted.intersection(saved_keys := saved["keys"].tolist()):
-                known |= zip(saved_keys, saved["states"], strict=True)
+        try:
+            with path.open("rb") as file, np.load(file) as saved:
+                if wanted.intersection(saved_keys := saved["keys"].tolist()):
+                    known |= zip(saved_keys, saved["states"], strict=True)
+        except Exception:  # a damaged archive fails its checksum, or in one of many other ways
+            remove(path)
     return known
 
 
 def write_states(folder: Path, states: dict[int, np.ndarray]) -> None:
-    folder.mkdir(parents=True, exist_ok=True)
-    with (draft := folder / uuid4().hex).open("wb") as file:
-        np.savez(file, keys=list(states), states=list(states.values()))
-    flush(draft)
-    draft.replace(draft.with_suffix(".npz"))
+    np.savez(archive := io.BytesIO(), keys=list(states), states=list(states.values()))
+    write_file(folder / f"{uuid4().hex}.npz", archive.getvalue())
