@@ -11,6 +11,7 @@ from typing import Any, Literal, NoReturn, get_args, get_origin
 from pipeline.addresses import without_secrets
 from pipeline.api import COMMANDS, Command
 from pipeline.console import is_main_process, tell_recipe, visible
+from pipeline.distributed.exiting import exit_soon
 from pipeline.distributed.parents import exit_with_recipe
 from pipeline.errors import UserError, suggest
 from pipeline.settings.parsing import parse
@@ -63,7 +64,8 @@ def parser_for(command: Command) -> Parser:
 
 
 def overview(prefix: str = "") -> str:
-    rows = [f"  {words:<17}{command.__doc__}" for words, command in COMMANDS.items() if words.startswith(prefix)]
+    width = max(map(len, COMMANDS)) + 2
+    rows = [f"  {words:<{width}}{command.__doc__}" for words, command in COMMANDS.items() if words.startswith(prefix)]
     return "\n".join(["usage: align COMMAND [settings]", "", ABOUT, "", *rows, "", "`align COMMAND --help` says more."])
 
 
@@ -120,15 +122,18 @@ def show(result: Any, as_json: bool) -> None:
 
 def main(arguments: Sequence[str] | None = None) -> int:
     exit_with_recipe()
-    arguments = sys.argv[1:] if arguments is None else arguments
+    words = list(sys.argv[1:] if arguments is None else arguments)
     try:
-        return execute(list(arguments))
+        return execute(words)
     except UserError as error:
-        print(f"align: {visible(without_secrets(str(error), arguments))}", file=sys.stderr)
+        print(f"align: {visible(without_secrets(str(error), words))}", file=sys.stderr)
         tell_recipe(status=error.status)
-        return error.status
+        status = error.status
     except KeyboardInterrupt:
-        return 130
+        status = 130
     except BrokenPipeError:  # the reader, such as `head`, has seen enough
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-    return 0
+        return 0
+    if arguments is None and status > 128:  # this process is the command, and a signal has stopped it
+        exit_soon(status)
+    return status

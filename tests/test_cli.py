@@ -1,7 +1,6 @@
 """The command line: help without torch, and one clear message for each mistake, before any training."""
 
 import json
-import shutil
 import subprocess
 import sys
 
@@ -10,7 +9,6 @@ import pytest
 from pipeline.api import COMMANDS
 from pipeline.cli import main
 from pipeline.data.sources import Source
-from pipeline.outputs import workspace
 
 
 def test_every_help_answers_without_torch():
@@ -52,6 +50,7 @@ MISTAKES = {
     "ppo --model {sft} --data {prompts} --reward {reward} --ptx-weight 1": "Give --ptx-data",
     "reward --model {sft} --data {rankings} --eval-data {rankings} --model {base}": "Every prompt is held out",
     "ppo --model {sft} --data {prompts} --reward {sft}": "is not a reward model",
+    "ppo --model {sft} --data {prompts} --reward {reward},label=good": "Drop ,label=good",
     "ppo --model {sft} --data {prompts} --reward nowhere.py:f": "nowhere.py does not exist",
     "ppo --model {sft} --data {prompts} --reward {broken}:f": "ZeroDivisionError",
     "ppo --model {sft} --data {prompts} --reward json:lodas": "Did you mean 'loads'?",
@@ -106,17 +105,12 @@ def test_someone_elses_files_are_never_replaced(places, tmp_path, capsys):
     assert (tmp_path / "README.md").read_text() == "mine"
 
 
-def test_overwriting_leaves_the_users_own_folders_alone(places, tmp_path):
-    command = f"sft --model {places['base']} --data {places['demonstrations']} --samples 0 --out {tmp_path}/out".split()
-    assert main([*command, "--max-steps", "1"]) == 0
-    notes = [tmp_path / "out" / name / "notes.txt" for name in ("draft", "checkpoints", "replacement")]
-    for path in notes:
-        path.parent.mkdir()
-        path.write_text("mine")
-    assert main([*command, "--max-steps", "2", "--overwrite"]) == 1
-    shutil.rmtree(notes.pop().parent)
-    assert main([*command, "--max-steps", "2", "--overwrite"]) == 0
-    assert [path.read_text() for path in notes] == ["mine"] * 2
+def test_the_help_is_aligned(capsys):
+    assert main(["--help"]) == 0
+    rows = [line for line in capsys.readouterr().out.splitlines() if line.startswith("  ")]
+    names, descriptions = zip(*(row.strip().split("  ", 1) for row in rows), strict=True)
+    assert list(names) == list(COMMANDS)
+    assert len({row.index(text.strip()) for row, text in zip(rows, descriptions, strict=True)}) == 1
 
 
 def test_a_reward_that_exits_is_an_error(places, tmp_path, capsys):
@@ -142,18 +136,6 @@ def test_only_without_may_be_repeated():
     for option in ("limit", "prompt"):
         with pytest.raises(ValueError, match="given twice"):
             Source.model_validate(f"rows.csv,{option}=1,{option}=2")
-
-
-def test_two_runs_can_write_one_file_of_the_cache_together(tmp_path, monkeypatch):
-    flush, path = workspace.flush, tmp_path / "entry.json"
-
-    def overtaken(draft):
-        monkeypatch.setattr(workspace, "flush", flush)
-        workspace.write_json(path, "second")
-
-    monkeypatch.setattr(workspace, "flush", overtaken)
-    workspace.write_json(path, "first")
-    assert [json.loads(file.read_text()) for file in tmp_path.iterdir()] == ["first"]
 
 
 def test_score_prints_one_line_for_each_group(places, capsys):

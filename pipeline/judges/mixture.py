@@ -7,8 +7,8 @@ from itertools import count
 from typing import Any
 
 from pipeline.engine.source import ModelSource
-from pipeline.hashing import digest
 from pipeline.judges.rewards import Reward
+from pipeline.outputs.identity import paired_digest
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ class Mixture:
     @property
     def identity(self) -> str:
         identities = [reward.identity for reward in self.rewards.values()]
-        return self.sole.identity if self.sole else digest(identities, self.weights)
+        return self.sole.identity if self.sole else paired_digest(identities, self.weights)
 
     @property
     def sources(self) -> list[ModelSource]:

@@ -16,6 +16,7 @@ from pipeline.engine.weights import from_pretrained
 from pipeline.errors import UserError, suggest
 from pipeline.hashing import digest
 from pipeline.judges import functions as reward_functions
+from pipeline.judges.function_identity import function_identity
 from pipeline.settings.parts import reward_name
 from pipeline.tokenization.renderer import Chat
 
@@ -37,24 +38,18 @@ def find_reward(given: str | Callable[..., Any], trust_remote_code: bool, contin
     if not isinstance(given, str) or reward_functions.names_function(given):
         function = reward_functions.find(given) if isinstance(given, str) else given
         name = reward_name(given)
-        return Reward(name, reward_functions.identity(function), partial(function_scorer, name, function))
-    name, _, label = given.partition(",label=")
+        return Reward(name, function_identity(function), partial(reward_functions.scorer, name, function))
+    name, has_label, label = given.partition(",label=")
     source = locate(name, trust_remote_code)
     if not source.is_classifier:
         raise UserError(f"{name} is not a reward model or a sequence classifier. Train one with `align reward`.")
     if source.output or source.has_adapter or source.score_file:
+        if has_label:
+            raise UserError(f"{name} gives one score, and has no classes to choose from. Drop ,label={label}.")
         return Reward(name, source.identity, partial(model_scorer, source, source.chat()), source)
     index = choose_label(source, label)
     load = partial(classifier_scorer, source, source.tokenizer(), index, continues_text)
     return Reward(given, digest(source.identity, index), load, source)
-
-
-def function_scorer(name: str, function: Callable[..., Any], loader: ModelLoader) -> Scorer:
-    def score(groups: Sequence[Group]) -> list[list[float | None]]:
-        # The whole batch goes to one call, as a function that compares completions needs, on any number of processes.
-        return loader.world.once(lambda: reward_functions.call(name, function, groups))
-
-    return score
 
 
 def each_response(

@@ -14,20 +14,29 @@ from filelock import FileLock, Timeout
 
 from pipeline.console import say
 from pipeline.errors import UserError
+from pipeline.outputs.changes import describe, progress_of, with_changes
+from pipeline.outputs.identity import RESUMABLE, changed_entries
 from pipeline.outputs.output import MANIFEST, METRICS, RUN, Output, read_output, read_record
+from pipeline.outputs.ownership import current_ownership
+from pipeline.outputs.work_files import (
+    CHECKPOINTS,
+    DRAFT,
+    FORMER_DRAFT,
+    LOCK,
+    discard_run,
+    is_whole_draft,
+    remove_work,
+    replacement_folder,
+    saved_step,
+    set_aside,
+)
 
-CHECKPOINTS = "checkpoints"
-DRAFT = "draft"  # the result is written here, and moves up once it is whole
-REPLACEMENT = "replacement"  # a run works here while the folder still holds another run's result
-LOCK = ".lock"
 # A folder that holds any of these, and no record of ours, has someone's files that a run would destroy.
 OURS = (
     MANIFEST,
     RUN,
     METRICS,
     CHECKPOINTS,
-    DRAFT,
-    REPLACEMENT,
     "README.md",
     "*config.json",
     "*.safetensors",
@@ -57,10 +66,13 @@ def flush_names(folder: Path) -> None:
 
 def write_json(path: Path, content: object) -> None:
     """Either the whole file appears, or none of it."""
-    draft = path.with_name(f".{path.name}.{uuid4().hex}.part")  # runs that share a cache may write it together
-    draft.write_text(json.dumps(content, indent=2) + "\n")
-    flush(draft)
-    draft.replace(path)
+    draft = path.with_name(f".{path.name}.{uuid4().hex}.part")
+    try:
+        draft.write_text(json.dumps(content, indent=2) + "\n")
+        flush(draft)
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
 
 
 def versions() -> dict[str, str]:
@@ -79,7 +91,7 @@ def differences(old: dict[str, Any], new: dict[str, Any]) -> str:
 
     if old["stage"] != new["stage"]:
         return change("stage")
-    return "; ".join(change(name) for name in old | new if old.get(name) != new.get(name))
+    return "; ".join(map(change, changed_entries(old, new)))
 
 
 def require_no_foreign_files(out: Path) -> None:
@@ -92,36 +104,38 @@ def require_no_foreign_files(out: Path) -> None:
 
 def stored_records(out: Path) -> list[dict[str, Any]]:
     """Those of the finished and unfinished runs in an output folder."""
-    paths = out / MANIFEST, out / RUN, out / REPLACEMENT / RUN
+    paths = out / MANIFEST, out / RUN, replacement_folder(out) / RUN
     return [record for path in paths if (record := read_record(path))]
-
-
-def has_checkpoints(folder: Path) -> bool:
-    return any((folder / CHECKPOINTS).glob("step-*"))
 
 
 def unfinished_records(out: Path) -> list[dict[str, Any]]:
     """Those of the runs in an output folder that have work to resume from."""
-    folders = filter(has_checkpoints, (out, out / REPLACEMENT))
+    folders = filter(saved_step, (out, replacement_folder(out)))
     return [record for folder in folders if (record := read_record(folder / RUN))]
 
 
 class Workspace:
     """`record` says which run this is. identity.py makes it."""
 
-    def __init__(self, out: Path, record: dict[str, Any], overwrite: bool, renewable: str = "") -> None:
-        self.out, self.overwrite = out, overwrite
+    def __init__(
+        self, out: Path, record: dict[str, Any], overwrite: bool, renewable: str = "", resume: bool = False
+    ) -> None:
+        self.out, self.overwrite, self.resume = out, overwrite, resume
         self.renewable = renewable  # a result that differs only in this entry is out of date, and is replaced unasked
-        self.record, self.identity = record, record["identity"]
+        self.ownership = current_ownership()
+        self.record: dict[str, Any] = record | {"recipe": self.ownership.recipe}
+        self.identity = record["identity"]
         self.folder = out
         self.lock = FileLock(out / LOCK, timeout=0)
         self.created = self.started = False
 
     def claim(self) -> Output | Path:
         """The finished output if this very run has been done, else the folder to work in."""
-        if (done := self.finished()) and not (self.out / RUN).exists():
+        if (done := self.finished()) and not self.is_publishing():
             return done
         require_no_foreign_files(self.out)
+        if (self.out / RUN).exists() and not read_record(self.out / RUN):
+            raise UserError(f"{self.out} holds {RUN}, which align did not write. Move it, or choose another --out.")
         self.created = not self.out.exists()
         try:
             self.out.mkdir(parents=True, exist_ok=True)
@@ -130,56 +144,110 @@ class Workspace:
             raise UserError(f"Another run is writing to {self.out}. Wait for it, or choose another --out.") from None
         except OSError as error:
             raise UserError(f"Cannot write to {self.out}: {error.strerror}. Choose another --out.") from None
-        for folder in (self.out, self.out / REPLACEMENT):
-            if read_record(folder / DRAFT / MANIFEST):
-                self.publish(folder)  # a run was killed while its whole result was moving into place
-        if (self.out / RUN).exists() and read_output(self.out):
-            self.tidy()  # or just after
-        if done := self.finished():
+        was_completed = self.complete_publishing()
+        if done := self.finished(just_now=was_completed):
             return done
         if earlier := read_output(self.out):
-            changed = differences(earlier.manifest["identity"], self.identity) or "some of its files are missing"
-            ignored, self.folder = {self.renewable: None}, self.out / REPLACEMENT
-            self.overwrite |= earlier.manifest["identity"] | ignored == self.identity | ignored
-            begun = read_record(self.folder / RUN)
-            if not begun and any(self.folder.glob("[!.]*")):
-                raise UserError(f"{self.out} holds {REPLACEMENT}, which align did not write. Choose another --out.")
-            if not begun or begun["identity"] != self.identity:  # else the user has agreed to this already
-                self.require_overwrite(f"{self.out} holds the result of another run ({changed}).")
+            self.folder = replacement_folder(self.out)
+            self.require_replaceable(earlier)
         self.begin()
         return self.folder
 
-    def finished(self) -> Output | None:
+    def is_publishing(self) -> bool:
+        with suppress(UserError):  # a file of that name may be the user's
+            return bool(read_record(self.out / RUN))
+        return False
+
+    def complete_publishing(self) -> bool:
+        """Whether a run had been killed while its whole result was moving into place, or just after."""
+        for folder in (self.out, replacement_folder(self.out)):
+            for draft in (folder / DRAFT, folder / FORMER_DRAFT):
+                if is_whole_draft(draft):
+                    self.publish(draft)
+                    return True
+        if self.is_publishing() and read_output(self.out):
+            self.tidy()
+            return True
+        return False
+
+    def finished(self, just_now: bool = False) -> Output | None:
+        """This run's result, unless it is to be done again, or is being done again."""
         output = read_output(self.out)
-        if not output or output.manifest["identity"] != self.identity:
+        if not output or changed_entries(output.manifest["identity"], self.identity):
+            return None
+        if self.overwrite and not self.ownership.skips_finished and not just_now:
+            return None
+        replacement = replacement_folder(self.out)
+        if saved_step(replacement) and self.continues(read_record(replacement / RUN)):
             return None
         return output if all((self.out / name).exists() for name in output.manifest["files"]) else None
 
-    def require_overwrite(self, cause: str) -> None:
-        if not self.overwrite:
+    def continues(self, unfinished: dict[str, Any] | None) -> bool:
+        may_change = RESUMABLE if self.resume else ()
+        return unfinished is not None and not changed_entries(unfinished["identity"], self.identity, may_change)
+
+    def require_replaceable(self, earlier: Output) -> None:
+        begun = read_record(self.folder / RUN)
+        if begun and self.continues(begun):  # the user has agreed to this already
+            return
+        if begun and saved_step(self.folder) and not self.overwrite:
+            raise self.cannot_continue(begun)
+        identity, ownership = earlier.manifest["identity"], self.ownership
+        if changed := differences(identity, self.identity):
+            cause = f"{self.out} holds the result of another run ({changed})."
+        elif self.overwrite:
+            cause = f"{self.out} holds the result of this run."
+        else:
+            cause = f"{self.out} holds the result of this run, but some of its files are missing."
+        is_own = ownership.replaces_own and earlier.manifest.get("recipe") == ownership.recipe
+        if is_own and ownership.needed_by and changed:
+            raise UserError(
+                f"{cause} The unfinished stage '{ownership.needed_by}' could not resume without it. Undo the change, "
+                f"or give up that stage's work with --set {ownership.needed_by}.overwrite=true."
+            )
+        if not self.overwrite and not is_own and changed_entries(identity, self.identity, {self.renewable}):
             remedy = "Choose another --out, or replace it with --overwrite (in a recipe, --set STAGE.overwrite=true)."
             raise UserError(f"{cause} {remedy}")
         say(f"{cause} It will be replaced.")
 
+    def cannot_continue(self, unfinished: dict[str, Any]) -> UserError:
+        changed = differences(unfinished["identity"], self.identity)
+        if changed_entries(unfinished["identity"], self.identity, RESUMABLE):
+            remedy = "Choose another --out, or start again with --overwrite (in a recipe, --set STAGE.overwrite=true)."
+            if self.resume:
+                remedy = f"--resume allows only another reward or other data. {remedy}"
+        else:
+            remedy = (
+                f"--resume goes on after step {saved_step(self.folder)} all the same, and --overwrite starts again "
+                "(in a recipe, --set STAGE.resume=true or --set STAGE.overwrite=true)."
+            )
+        return UserError(f"{self.out} holds an unfinished run that this one cannot continue ({changed}). {remedy}")
+
     def begin(self) -> None:
-        unfinished = read_record(self.folder / RUN)
-        if unfinished and unfinished["identity"] != self.identity:
-            if has_checkpoints(self.folder):
+        unfinished, step = read_record(self.folder / RUN), saved_step(self.folder)
+        if unfinished and step and self.continues(unfinished):
+            self.take_over(unfinished, step)
+        elif unfinished:
+            if step and not self.overwrite:
+                raise self.cannot_continue(unfinished)
+            if step:
                 changed = differences(unfinished["identity"], self.identity)
-                self.require_overwrite(
-                    f"{self.folder} holds an unfinished run that this one cannot continue ({changed})."
-                )
-            self.clear()
+                say(f"{self.out} holds an unfinished run that this one cannot continue ({changed}). It is discarded.")
+            remove_work(self.folder)
+            (self.folder / METRICS).unlink(missing_ok=True)
         shutil.rmtree(self.folder / DRAFT, ignore_errors=True)
         self.folder.mkdir(exist_ok=True)
-        write_json(self.folder / RUN, self.record)
+        write_json(self.folder / RUN, self.record | {"is_replacement": self.folder != self.out})
         self.started = True
 
-    def clear(self) -> None:
-        for name in (CHECKPOINTS, DRAFT):
-            shutil.rmtree(self.folder / name, ignore_errors=True)
-        for name in (METRICS, RUN):
-            (self.folder / name).unlink(missing_ok=True)
+    def take_over(self, unfinished: dict[str, Any], step: int) -> None:
+        if unfinished.get("recipe") != self.ownership.recipe:
+            self.record["recipe"] = ""  # no recipe made this result on its own
+        if changes := with_changes(unfinished.get("changes", []), unfinished["identity"], self.identity, step):
+            self.record["changes"] = changes
+            say(" ".join(map(describe, changes)))
+        if any(change["what"].endswith("data") for change in changes) and not progress_of(self.folder):
+            say("This run began in a release that kept no list of its prompts. Evaluate on none of its earlier data.")
 
     def finish(self, details: dict[str, Any]) -> Output:
         """Publish the files in the draft folder, with the metrics, under a manifest of these details."""
@@ -191,21 +259,24 @@ class Workspace:
             flush(path)
         now = datetime.now(UTC).isoformat(timespec="seconds")
         earlier = read_output(self.out)
+        ours = {*earlier.manifest["files"], MANIFEST} if earlier else {METRICS, RUN}
+        for name in {*files, MANIFEST, RUN} - ours:
+            if os.path.lexists(self.out / name):
+                set_aside(self.out / name)
         replaced = sorted(set(earlier.manifest["files"]) - set(files)) if earlier else []
-        manifest = (
-            self.record | details | {"files": files, "replaced": replaced, "finished": now, "versions": versions()}
-        )
+        manifest = self.record | details | {"files": files, "replaced": replaced}
+        manifest |= {"finished": now, "versions": versions()}
+        manifest["summary"] = [*map(describe, self.record.get("changes", ())), *details["summary"]]
         write_json(draft / MANIFEST, manifest)
         self.started = False
-        self.publish(self.folder)
+        self.publish(draft)
         return Output(self.out, json.loads(json.dumps(manifest)))
 
-    def publish(self, folder: Path) -> None:
+    def publish(self, draft: Path) -> None:
         """Every step can be repeated, so a kill at any moment leaves work that the next claim completes."""
-        draft = folder / DRAFT
         manifest = json.loads((draft / MANIFEST).read_bytes())
         record = {name: manifest[name] for name in self.record if name in manifest}
-        write_json(self.out / RUN, record | {"replacing": folder != self.out})
+        write_json(self.out / RUN, record | {"replacing": draft.parent != self.out})
         (self.out / MANIFEST).unlink(missing_ok=True)
         for name in manifest["replaced"]:
             (self.out / Path(name).name).unlink(missing_ok=True)
@@ -214,23 +285,28 @@ class Workspace:
                 (draft / name).replace(self.out / name)
         (draft / MANIFEST).replace(self.out / MANIFEST)
         flush_names(self.out)
+        with suppress(OSError):
+            draft.rmdir()
         self.tidy()
 
     def tidy(self) -> None:
-        """Beside an earlier result a run works in a folder of its own, and the other names may be the user's."""
-        replacing = (read_record(self.out / RUN) or {}).get("replacing")
-        for name in (REPLACEMENT,) if replacing else (CHECKPOINTS, DRAFT, REPLACEMENT):
-            shutil.rmtree(self.out / name, ignore_errors=True)
+        """Beside an earlier result a run works in a folder of its own, and `checkpoints` is then the user's."""
+        if not (read_record(self.out / RUN) or {}).get("replacing"):
+            remove_work(self.out)
+        discard_run(replacement := replacement_folder(self.out))
+        with suppress(OSError):
+            replacement.rmdir()
         (self.out / RUN).unlink()
 
     def release(self) -> None:
         """A run that ends with nothing to resume from leaves nothing behind."""
         if not self.lock.is_locked:
             return
-        if self.started and not has_checkpoints(self.folder):
-            self.clear()
-            with suppress(OSError):
-                (self.out / REPLACEMENT).rmdir()
+        if self.started and not saved_step(self.folder):
+            discard_run(self.folder)
+            if self.folder != self.out:
+                with suppress(OSError):
+                    self.folder.rmdir()
         with suppress(OSError):
             (self.out / LOCK).unlink()
         self.lock.release()

@@ -1,42 +1,40 @@
-"""A recipe replaces a stage's result unasked only if it made that result, and never discards an unfinished run."""
+"""A recipe replaces a stage's result unasked only if it made it, and never costs an unfinished run its work."""
 
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from pipeline.hashing import digest
-from pipeline.outputs.output import read_output
+from pipeline.outputs.ownership import Ownership
 from pipeline.outputs.workspace import unfinished_records
-
-MARK = ".recipe"
-
-
-def signature(recipe: Path, out: Path) -> str | None:
-    """Of the finished result in `out` as this recipe's. It stays the same if both are moved together."""
-    if not (output := read_output(out)):
-        return None
-    return digest(
-        os.path.relpath(recipe.resolve(), out.resolve()), output.manifest["finished"], output.manifest["identity"]
-    )
+from pipeline.recipe.reading import Stage, names_in
+from pipeline.settings.training import TrainingSettings
 
 
-def is_marked(recipe: Path, out: Path) -> bool:
-    with suppress(OSError):
-        return (out / MARK).read_text() == signature(recipe, out)
-    return False
+def unfinished_dependant(stage: Stage, later: Sequence[Stage]) -> str:
+    """The first unfinished stage whose checkpoints are of use only with this stage's present result."""
+    affected = {stage.result}
+    for other in later:
+        settings: Any = other.settings
+        starts_from = affected.intersection(names_in(settings, "model"))
+        if not hasattr(settings, "out") or not (starts_from or affected.intersection(names_in(settings, "reward"))):
+            continue
+        if isinstance(settings, TrainingSettings) and unfinished_records(settings.out):
+            is_permitted = settings.overwrite or (settings.resume and not starts_from)
+            if not is_permitted:
+                return other.name
+        affected.add(other.result)
+    return ""
 
 
-@contextmanager
-def owning(recipe: Path, settings: Any) -> Iterator[Any]:
-    """Yields the settings to run a stage with, and marks any new result afterwards."""
+def ownership(recipe: Path, stage: Stage, later: Sequence[Stage]) -> Ownership:
+    settings: Any = stage.settings
     if not hasattr(settings, "out"):
-        yield settings
-        return
-    out, before = settings.out, signature(recipe, settings.out)
-    if "overwrite" not in settings.model_fields_set and is_marked(recipe, out) and not unfinished_records(out):
-        settings = settings.model_copy(update={"overwrite": True})
-    yield settings
-    if (after := signature(recipe, out)) and after != before:
-        (out / MARK).write_text(after)
+        return Ownership()
+    return Ownership(
+        recipe=digest(os.path.relpath(recipe.resolve(), settings.out.resolve())),  # the two may be moved together
+        replaces_own="overwrite" not in settings.model_fields_set,
+        skips_finished=not stage.redone,
+        needed_by=unfinished_dependant(stage, later),
+    )

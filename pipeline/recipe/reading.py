@@ -28,6 +28,7 @@ class Stage:
     settings: Settings
     result: str | None  # the folder or store that its name stands for in later stages
     round: int  # 0 outside a block of rounds
+    redone: bool = False  # the command line asks for `overwrite` for this stage by name, so it runs even if finished
 
 
 @dataclass(frozen=True)
@@ -46,7 +47,8 @@ def about(name: str) -> Iterator[None]:
         raise
 
 
-def change(sections: dict[str, list[dict[str, Any]]], assignment: str) -> None:
+def change(sections: dict[str, list[dict[str, Any]]], assignment: str) -> tuple[str, str]:
+    """Returns the section and the setting that it changed."""
     if not (match := re.fullmatch(r"([\w-]+)\.([\w-]+)=(.*)", assignment, re.DOTALL)):
         raise UserError(f"'{assignment}' is not a change such as sft.epochs=2 or shared.seed=1.")
     section, key, text = match.groups()
@@ -58,6 +60,7 @@ def change(sections: dict[str, list[dict[str, Any]]], assignment: str) -> None:
         value = text  # a glob, for example
     for values in sections[section]:
         values[key.replace("-", "_")] = value
+    return section, key
 
 
 def resolve(value: Any, aliases: Aliases, earlier: dict[str, Stage], stage_names: Container[str]) -> Any:
@@ -92,8 +95,7 @@ def read_recipe(settings: RunSettings) -> Recipe:
     for entry in planned:
         for name in {entry.name, entry.written}:
             sections.setdefault(name, []).append(entry.values)
-    for assignment in settings.set:
-        change(sections, assignment)
+    changed = {change(sections, assignment) for assignment in settings.set}
     for name, values in listed.items():
         if values["stage"] not in KINDS:
             raise UserError(f"Stage '{name}' needs `stage:` to say its kind. {suggest(str(values['stage']), KINDS)}")
@@ -123,7 +125,8 @@ def read_recipe(settings: RunSettings) -> Recipe:
             if entry.round > 1 and kind == "sample" and stages[f"{entry.written}-1"].result == stage_settings.store:
                 raise UserError("its votes would change the first round's data. Put {round} in the store's name.")
         result = None if kind == "eval" else str(stage_settings.out if "out" in fields else stage_settings.store)
-        stages[name] = Stage(name, command, stage_settings, result, entry.round)
+        redone = bool(changed & {(name, "overwrite"), (entry.written, "overwrite")})
+        stages[name] = Stage(name, command, stage_settings, result, entry.round, redone)
     return Recipe(list(stages.values()), launch)
 
 

@@ -7,7 +7,6 @@ import signal
 import subprocess
 import sys
 import tempfile
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -18,9 +17,10 @@ from pipeline.console import OUTCOME, Result, say
 from pipeline.distributed.parents import RECIPE_PROCESS
 from pipeline.errors import Interrupted, UserError, Waiting, suggest
 from pipeline.outputs.output import read_output
+from pipeline.outputs.ownership import owned
 from pipeline.preferences.store.waiting import require_rankings
 from pipeline.recipe.checking import check
-from pipeline.recipe.ownership import owning
+from pipeline.recipe.ownership import ownership
 from pipeline.recipe.reading import Stage, about, read_recipe
 from pipeline.settings.inference import RunSettings
 from pipeline.settings.parsing import read_yaml
@@ -102,14 +102,14 @@ def left_to_people(stage: Stage, earlier: list[Stage]) -> list[str]:
     return [source.path for source in stage.settings.data if last.get(source.path) == "sample" and source.until is None]
 
 
-def run_stage(recipe: Path, stage: Stage, earlier: list[Stage], command: list[str] | None) -> Any:
-    with about(stage.name), owning(recipe, stage.settings) as settings:
+def run_stage(recipe: Path, stage: Stage, earlier: list[Stage], later: list[Stage], command: list[str] | None) -> Any:
+    with about(stage.name), owned(ownership(recipe, stage, later)):
         for store in left_to_people(stage, earlier):
             require_rankings(store, any_will_do=not stage.round)
         if command and stage.command.words in LAUNCHED:
-            result = launch(replace(stage, settings=settings), command)
+            result = launch(stage, command)
         else:
-            result = stage.command.run(settings)
+            result = stage.command.run(stage.settings)
     gc.collect()  # hooks keep a model in a reference cycle, and the next stage needs its memory
     return result
 
@@ -132,7 +132,7 @@ def run(settings: RunSettings) -> Result:
     for place, stage in enumerate(recipe.stages, 1):
         say(f"\n[{place}/{len(names)}] {stage.name}")
         try:
-            result = run_stage(settings.recipe, stage, recipe.stages[: place - 1], command)
+            result = run_stage(settings.recipe, stage, recipe.stages[: place - 1], recipe.stages[place:], command)
         except Waiting:
             for text in closing:
                 say(f"\n{text}\n")

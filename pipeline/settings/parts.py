@@ -11,7 +11,7 @@ from pipeline.settings.parsing import Folder, Name, Settings, Sources, as_list, 
 # These change how a result is reached and never the result, so a change in them redoes nothing.
 OPERATIONAL = frozenset(
     {"out", "overwrite", "device", "token_budget", "layout", "shard", "trust_remote_code", "max_skipped"}
-    | {"activation_checkpointing", "checkpoint_every", "keep_checkpoints", "trackers"}
+    | {"activation_checkpointing", "checkpoint_every", "keep_checkpoints", "trackers", "resume"}
 )
 # What a linear probe has no use for.
 OPTIMISER = frozenset(
@@ -88,7 +88,7 @@ class Writing(Settings):
     out: Folder
     """The folder for the result."""
     overwrite: bool = False
-    """Replace a different run's result in that folder, once this one has finished."""
+    """Run even if that folder holds a result, and replace it once this run has finished."""
 
 
 class ModelAndData(Settings):
@@ -150,6 +150,8 @@ class Optimising(Settings):
     """Gradients are clipped to this norm."""
     activation_checkpointing: bool | None = None
     """Recompute activations to save memory. By default this follows the device's memory."""
+    resume: bool = False
+    """Continue an unfinished run although its reward or data changed. An unchanged one continues without this."""
     checkpoint_every: int = Field(25, gt=0)
     """Steps between checkpoints."""
     keep_checkpoints: int = Field(2, gt=1)

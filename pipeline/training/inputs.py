@@ -1,11 +1,13 @@
 """A stage's data and folder, checked before any weights are loaded."""
 
 import os
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from pipeline import cache
 from pipeline.console import say
 from pipeline.data.reading import Entries, read
 from pipeline.data.sources import Source
@@ -15,7 +17,9 @@ from pipeline.engine import cpu_tuning, memory
 from pipeline.engine.source import ModelSource
 from pipeline.errors import UserError
 from pipeline.hashing import digest
+from pipeline.outputs.identity import changed_entries
 from pipeline.outputs.output import RUN, Output
+from pipeline.outputs.work_files import saved_step
 from pipeline.outputs.workspace import Workspace, differences
 from pipeline.preferences.store.datasets import open_datasets, pinned
 from pipeline.sampling.sampler import Decoding
@@ -79,8 +83,14 @@ def claimed(workspace: Workspace, inputs: Sequence[ModelSource], world: World) -
                 raise UserError(f"{workspace.out} is also an input of this command. Choose another --out.")
         return workspace.claim()
 
+    def failed(number: int, filename: object = None) -> UserError:
+        is_ours = filename is None or Path(str(filename)).is_relative_to(workspace.out)
+        place = f"Cannot write to {workspace.out}" if is_ours else filename
+        resumes = ", which resumes" if saved_step(workspace.folder) else ""
+        return UserError(f"{place}: {os.strerror(number)}. Mend that and repeat the command{resumes}.")
+
     first, *others = world.gather(workspace.identity)
-    if other := next((identity for identity in others if identity != first), None):
+    if other := next((identity for identity in others if changed_entries(first, identity)), None):
         raise UserError(f"The processes were given different runs ({differences(first, other)}). Give all the same.")
     try:
         found = world.once(claim)  # a node that looked for the folder before it is made would remember it as missing
@@ -88,16 +98,19 @@ def claimed(workspace: Workspace, inputs: Sequence[ModelSource], world: World) -
             say(f"{found.path} is finished already, with these settings and inputs.")
         elif world.any(not (found / RUN).exists()):
             raise UserError(f"Not every process sees {found}. Put --out on a file system that all nodes share.")
-        with cpu_tuning.keeping_pages(world.device):
+        with cpu_tuning.keeping_pages(world.device), cache.in_use():
             yield found
     except OSError as error:
         if error.errno is None:
             raise
-        place = error.filename or workspace.out
-        raise UserError(f"{place}: {error.strerror}. Mend that and repeat the command, which resumes.") from error
-    except (RuntimeError, MemoryError) as error:
-        if not memory.is_exhausted(error):
-            raise
-        raise UserError(f"Out of memory for the weights and their optimiser. {memory.SMALLER_WEIGHTS}") from error
+        raise failed(error.errno, error.filename2 or error.filename) from error  # a copy's second name is its target
+    except UserError:
+        raise
+    except Exception as error:
+        if isinstance(error, RuntimeError | MemoryError) and memory.is_exhausted(error):
+            raise UserError(f"Out of memory for the weights and their optimiser. {memory.SMALLER_WEIGHTS}") from error
+        if system_error := re.search(r"\(os error (\d+)\)", str(error)):  # as safetensors and tokenizers report one
+            raise failed(int(system_error[1])) from error
+        raise
     finally:
         workspace.release()

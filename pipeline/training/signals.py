@@ -3,24 +3,52 @@
 import os
 import signal
 import threading
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
+from pipeline.distributed.exiting import exit_at_once
 from pipeline.distributed.world import World
 from pipeline.errors import Interrupted
+from pipeline.judges import users_code
+
+GRACE = 5.0  # seconds that a reward function gets to return after a signal, before it is abandoned
+LAST_CHANCE = 10.0  # further seconds for one that catches that exception too, before the process exits unsaved
+
+
+def watch_reward(kind: int, overdue: threading.Event, ended: threading.Event) -> None:
+    """Runs from the first signal on. Only a handler can raise in the main thread, so this repeats the signal."""
+    signalled, main_thread = time.monotonic(), threading.main_thread().ident or 0
+    while not ended.wait(GRACE / 10):
+        if (started := users_code.running_since) is None:
+            continue
+        waited = time.monotonic() - max(started, signalled)
+        if waited > GRACE + LAST_CHANCE:
+            with suppress(OSError):
+                os.write(2, b"The reward does not end. The same command continues from the last checkpoint.\n")
+            exit_at_once(128 + kind)
+        if waited > GRACE:
+            overdue.set()
+            signal.pthread_kill(main_thread, kind)
 
 
 @contextmanager
 def deferred_signals(world: World) -> Iterator[Callable[[], int]]:
     """Yields a function, for all processes to call together, that gives the signal which any has received, or 0."""
     received: list[int] = []
-    owner = os.getpid()
+    owner, overdue, ended = os.getpid(), threading.Event(), threading.Event()
+    watchers: list[threading.Thread] = []
 
     def note(kind: int, _: Any) -> None:
         if os.getpid() != owner:  # a worker forked by a reward function, which its pool must be able to end
             signal.signal(kind, signal.SIG_DFL)
             return os.kill(os.getpid(), kind)
+        if overdue.is_set():
+            overdue.clear()
+            if users_code.running_since is not None:
+                raise users_code.Abandoned
+            return
         by_hand = kind == signal.SIGINT and world.size == 1  # a launcher may send one signal twice
         if received and by_hand:
             raise KeyboardInterrupt
@@ -29,12 +57,18 @@ def deferred_signals(world: World) -> Iterator[Callable[[], int]]:
                 hint = b" Press Ctrl-C again to quit without saving." if by_hand else b""
                 os.write(2, b"Saving first." + hint + b"\n")
         received.append(kind)
+        if not watchers:
+            watchers.append(threading.Thread(target=watch_reward, args=(kind, overdue, ended), daemon=True))
+            watchers[0].start()
 
     kinds = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
     previous = {kind: signal.signal(kind, note) for kind in kinds}
     try:
         yield lambda: max(world.gather(max(received, default=0)))
     finally:
+        ended.set()
+        for watcher in watchers:
+            watcher.join()
         for kind, handler in previous.items():
             signal.signal(kind, handler)
 

@@ -45,7 +45,7 @@ def run_stage(method: Any, settings: TrainingSettings) -> Output:
         hashes["reward"] = reward.identity
     settings, inputs, record = identify(settings, needs, hashes, world)
     data, eval_data, limit = inputs.train, inputs.held_out, source.length_limit(settings.max_length)
-    workspace = Workspace(settings.out, record, settings.overwrite)
+    workspace = Workspace(settings.out, record, settings.overwrite, resume=settings.resume)
     with claimed(workspace, parents, world) as folder:
         if isinstance(folder, Output):
             return folder

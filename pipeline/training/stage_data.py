@@ -9,7 +9,8 @@ from pipeline.data.sources import Source
 from pipeline.data.uses import USE_FOR, Use
 from pipeline.distributed.world import World
 from pipeline.errors import UserError
-from pipeline.outputs.identity import as_recorded
+from pipeline.outputs.identity import RESUMABLE, as_recorded, changed_entries
+from pipeline.outputs.ownership import current_ownership
 from pipeline.outputs.workspace import stored_records, unfinished_records
 from pipeline.settings.training import TrainingSettings
 from pipeline.training.algorithm import Needs
@@ -38,9 +39,15 @@ class StageData:
         texts = {name: data(sources, USE_FOR["text"]) for name, sources in needs.texts.items()}
         return cls(data(settings.data, use), data(settings.eval_data, use), texts)
 
+    def by_setting(self) -> dict[str, Data]:
+        return {"data": self.train, "eval_data": self.held_out} | self.texts
+
     def hashes(self) -> dict[str, list[str]]:
-        named = {"data": self.train, "eval_data": self.held_out} | self.texts
-        return {name: data.hashes for name, data in named.items()}
+        return {name: data.hashes for name, data in self.by_setting().items()}
+
+    def reading_stores(self) -> set[str]:
+        """The settings that name a store."""
+        return {name for name, data in self.by_setting().items() if any("until" in each for each in data.described())}
 
     def votes_until(self) -> dict[str, int]:
         """By store. Where one is read twice, the later number is the one that the user did not give."""
@@ -54,17 +61,30 @@ class StageData:
 def identify(
     settings: TrainingSettings, needs: Needs, hashes: dict[str, Any], world: World
 ) -> tuple[TrainingSettings, StageData, dict[str, Any]]:
-    """The settings, data and record to run with. An unfinished run goes on with the votes that it began with."""
+    """The settings, data and record to run with. An unfinished run goes on with the votes that it began with.
+
+    So does a finished one that an unfinished stage of its recipe builds on.
+    """
     stored, unfinished = world.once(lambda: (stored_records(settings.out), unfinished_records(settings.out)))
+    keeping_votes = stored if current_ownership().needed_by else unfinished
+    starts_again = settings.overwrite and not settings.resume
 
     def reading(votes_until: dict[str, int]) -> tuple[TrainingSettings, StageData, dict[str, Any]]:
         data = StageData.read(settings, needs, world, votes_until)
         recorded, record = as_recorded(settings.stage, settings, hashes | data.hashes(), stored)
         return recorded, data, record | {"votes_until": data.votes_until()}
 
-    for earlier in unfinished:
-        if earlier.get("votes_until"):
+    for earlier in keeping_votes:
+        if votes_until := earlier.get("votes_until") or votes_in_manifest(earlier):
             with suppress(UserError):  # the store has been replaced by a smaller one
-                if (found := reading(earlier["votes_until"]))[2]["identity"] == earlier["identity"]:
-                    return found
+                recorded, data, record = reading(votes_until)
+                may_change = () if starts_again else RESUMABLE - data.reading_stores()
+                if not changed_entries(earlier["identity"], record["identity"], may_change):
+                    return recorded, data, record
     return reading({})
+
+
+def votes_in_manifest(manifest: dict[str, Any]) -> dict[str, int]:
+    """Releases up to 0.2.0 noted a finished run's votes only with each source."""
+    sources = [*manifest.get("data", []), *manifest.get("eval_data", [])]
+    return {source["path"]: source["until"] for source in sources if "until" in source}

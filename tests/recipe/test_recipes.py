@@ -155,3 +155,43 @@ def test_a_late_vote_or_a_changed_setting_costs_no_checkpoint(base, monkeypatch,
     resumed = pipeline.run("recipe.yaml").to_json()["reward"]
     assert "Resuming after step 1" in capsys.readouterr().err and resumed["examples"] <= 48
     assert pipeline.run("recipe.yaml").to_json()["reward"]["examples"] > 48
+
+
+def test_overwrite_redoes_a_finished_stage_only_when_asked_for_by_name(base):
+    write_recipe("recipe.yaml", base)
+    assert redone() == {"reward"}
+    assert redone("shared.overwrite=true") == set()
+    assert redone("reward.overwrite=true") == {"reward"}
+    with pytest.raises(UserError, match="result of another run"):
+        redone("reward.seed=1", "reward.overwrite=false")
+
+
+CHAIN = """\
+shared: {{batch_size: 4, max_new_tokens: 4, eval_limit: 0, device: cpu}}
+stages:
+  - {{name: sft, model: {base}, data: votes.db, max_steps: 1}}
+  - {{name: ppo, model: sft, data: votes.db, reward: "rule.py:f", max_steps: 2, advantages: rloo, responses: 2}}
+"""
+FAILS_LATER = """\
+calls = []
+def f(completions):
+    calls.append(1)
+    return [len(text) / ({limit} - len(calls)) for text in completions]
+"""
+
+
+def test_an_unfinished_stage_keeps_the_stages_before_it_and_resumes_with_a_mended_reward(base, capsys):
+    pipeline.import_preferences(data="rankings.jsonl", store="votes.db")
+    Path("recipe.yaml").write_text(CHAIN.format(base=base))
+    Path("rule.py").write_text(FAILS_LATER.format(limit=2))
+    with pytest.raises(UserError, match="ZeroDivisionError"):
+        redone()
+    pipeline.import_preferences(data="new.jsonl", store="votes.db")
+    Path("rule.py").write_text(FAILS_LATER.format(limit=9))
+    with pytest.raises(UserError, match=r"Stage 'sft'.*'ppo' could not resume"):
+        redone("sft.seed=1", "ppo.resume=true")
+    with pytest.raises(UserError, match=r"Stage 'ppo'.*\(reward has changed\)\. --resume"):
+        redone()
+    assert redone("ppo.resume=true") == {"ppo"}
+    assert "Resuming after step 1" in capsys.readouterr().err
+    assert [change["what"] for change in read_output(Path("runs/recipe/ppo")).manifest["changes"]] == ["reward"]

@@ -1,0 +1,63 @@
+"""Running the user's code: its failures become one message, and its prints stay out of our results."""
+
+import ctypes
+import os
+import sys
+import time
+import traceback
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, redirect_stdout, suppress
+
+from pipeline.errors import UserError, first_line
+from pipeline.judges.function_files import is_users_file
+
+running_since: float | None = None  # by time.monotonic(), while the user's code runs
+
+
+class Abandoned(BaseException):
+    """Raised in code that is still running well after Ctrl-C or SIGTERM. `except Exception` does not catch it."""
+
+
+def flush_output() -> None:
+    for stream in filter(None, (sys.stdout, sys.__stdout__)):
+        with suppress(ValueError):  # it is closed
+            stream.flush()
+    if os.name == "posix":
+        ctypes.CDLL(None).fflush(None)  # C code has buffers of its own
+
+
+@contextmanager
+def output_to_stderr() -> Iterator[None]:
+    """Subprocesses and C code write to descriptor 1, and know nothing of `sys.stdout`."""
+    flush_output()
+    with ExitStack() as stack:
+        with suppress(OSError):  # a descriptor is closed
+            stack.callback(os.close, original := os.dup(1))
+            os.dup2(2, 1)
+            stack.callback(os.dup2, original, 1)
+        stack.callback(flush_output)
+        with redirect_stdout(sys.stderr):
+            yield
+
+
+@contextmanager
+def users_code(what: str) -> Iterator[None]:
+    """Report a failure by its last place in the user's code."""
+    global running_since
+    # Python trusts a .pyc if its source has the same size and second, so one would hide a quick edit.
+    without_bytecode, sys.dont_write_bytecode = sys.dont_write_bytecode, True
+    try:
+        with output_to_stderr():
+            try:
+                running_since = time.monotonic()
+                yield
+            finally:
+                running_since = None
+    except KeyboardInterrupt:
+        raise
+    except BaseException as error:  # sys.exit() would otherwise end the run with status 0 and no model
+        frames = [frame for frame in traceback.extract_tb(error.__traceback__) if is_users_file(frame.filename)]
+        place = f" ({frames[-1].filename}, line {frames[-1].lineno})" if frames else ""
+        raise UserError(f"{what}: {type(error).__name__}: {first_line(error)}{place}.") from error
+    finally:
+        running_since, sys.dont_write_bytecode = None, without_bytecode
