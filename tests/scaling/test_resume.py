@@ -287,3 +287,13 @@ def test_a_models_own_code_runs_only_when_allowed(runs, tmp_path):
     (ended,) = forked(run.but(trust_remote_code=True), tmp_path / "out")
     assert ended.status == 0, ended.output
     assert (tmp_path / "ran").exists()
+
+
+@pytest.mark.slow
+def test_two_runs_that_share_a_cache_with_no_room_both_finish(runs, alone, tmp_path):
+    shared = {"ALIGN_CACHE": tmp_path / "cache", "ALIGN_CACHE_GB": 0}
+    with started(runs["dpo"], tmp_path / "first", environment=shared) as (_, wait):
+        ended = [*forked(runs["dpo"], tmp_path / "second", environment=shared), *wait()]
+    assert [each.status for each in ended] == [0, 0], [each.output for each in ended]
+    for name in ("first", "second"):
+        assert_identical(tmp_path / name, alone("dpo"))
