@@ -52,7 +52,7 @@ def size_limit() -> float:
 
 def unwritable(error: OSError) -> str:
     cause = os.strerror(error.errno) if error.errno else first_line(error)
-    return f"The cache {cache_folder()} cannot be written: {cause}. Mend that, or set ALIGN_CACHE to another folder."
+    return f"The cache {cache_folder()} cannot be written: {cause}. Set ALIGN_CACHE to a writable folder with room."
 
 
 @cache
