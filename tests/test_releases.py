@@ -89,3 +89,13 @@ def test_an_interrupted_stage_resumes_on_the_votes_that_it_began_with(release, c
 @pytest.mark.parametrize("release", ["0.2.0"])
 def test_a_store_holds_the_same_groups():
     assert pipeline.convert_data(data="sampled.db", to="groups") == json.loads(Path("sampled.json").read_text())
+
+
+@pytest.mark.parametrize("release", ["0.2.0"])
+def test_the_prompts_that_a_model_trained_on_are_still_left_out():
+    rows = pipeline.convert_data(data="votes.db", to="messages")
+    longer = [{"messages": [*row["messages"], {"role": "user", "content": "yes"}]} for row in rows]
+    data = tiny.write_rows(Path("longer.jsonl"), longer)
+    settings = {"data": data, "out": "report", "max_new_tokens": 2, "judge": lambda completions: [0] * len(completions)}
+    report = pipeline.evaluate(model="finished/sft", baseline="base", **settings).results
+    assert report["trained_on"] == len(Path("finished/sft/trained_prompts.txt").read_text().split()) > 0

@@ -34,7 +34,7 @@ from pipeline.evaluation.statistics import known_mean
 from pipeline.evaluation.verdict import verdict
 from pipeline.hashing import digest
 from pipeline.judges.rewards import find_reward
-from pipeline.outputs.identity import as_recorded
+from pipeline.outputs.identity import as_recorded, paired_digest
 from pipeline.outputs.output import Output, trained_prompts
 from pipeline.outputs.workspace import Workspace, stored_records
 from pipeline.settings.inference import EvalSettings
@@ -144,7 +144,7 @@ def compare(settings: EvalSettings, world: World) -> Output:
         "template": digest([model.chat.template for model in models]),
         "data": data.hashes,
         "text": text.hashes,
-        "judge": None if judge.kind == "people" else digest(judge.identity),
+        "judge": None if judge.kind == "people" else paired_digest(judge.identity),
         "votes": digest(judge.identity) if judge.kind == "people" else None,
         "measure": [measure.identity for measure in measures],
         "task_folder": tasks.task_files(settings),

@@ -12,6 +12,7 @@ from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
 
+from pipeline.data.columns import plain_name
 from pipeline.data.group import Group, Message
 from pipeline.data.values import show
 from pipeline.engine.loading import ModelLoader
@@ -81,6 +82,9 @@ def call(name: str, function: Callable[..., Any], groups: Sequence[Group]) -> Sc
         accepted = inspect.signature(function).parameters
         if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in accepted.values()):
             arguments = {key: value for key, value in arguments.items() if key in accepted}
+        spellings = {plain_name(column): column for column in columns}  # so that `answer` finds a column "Answer"
+        for parameter in (accepted.keys() & spellings.keys()) - arguments.keys():
+            arguments[parameter] = [group.columns.get(spellings[parameter]) for group, _ in pairs]
         result = function(**copy.deepcopy(arguments))
         if inspect.iscoroutine(result):
             result = awaited(result)

@@ -11,6 +11,7 @@ from typing import Any
 
 import yaml
 
+from pipeline.addresses import Address
 from pipeline.api import COMMANDS, Command
 from pipeline.errors import UserError, suggest
 from pipeline.recipe.rounds import SECTIONS, Aliases, entries, mapping, numbered
@@ -75,7 +76,7 @@ def resolve(value: Any, aliases: Aliases, earlier: dict[str, Stage], stage_names
         results = [resolve_part(f"{stage_name}{comma}{options}", aliases={}) for stage_name in aliases[name]]
         return results if name.endswith("*") else results[0]
     if name in earlier and earlier[name].result:
-        return f"{earlier[name].result}{comma}{options}"
+        return f"{Address(earlier[name].result or '').whole}{comma}{options}"
     if name in stage_names and not os.path.exists(name):
         raise UserError(
             f"'{name}' is not an earlier stage that makes a model or a store. Put it first, or name another."
@@ -124,7 +125,7 @@ def read_recipe(settings: RunSettings) -> Recipe:
                 raise UserError(f"an earlier stage writes to {stage_settings.out} too. Give each stage its own folder.")
             if entry.round > 1 and kind == "sample" and stages[f"{entry.written}-1"].result == stage_settings.store:
                 raise UserError("its votes would change the first round's data. Put {round} in the store's name.")
-        result = None if kind == "eval" else str(stage_settings.out if "out" in fields else stage_settings.store)
+        result = None if kind == "eval" else str(stage_settings.out) if "out" in fields else stage_settings.store
         redone = bool(changed & {(name, "overwrite"), (entry.written, "overwrite")})
         stages[name] = Stage(name, command, stage_settings, result, entry.round, redone)
     return Recipe(list(stages.values()), launch)

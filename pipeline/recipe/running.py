@@ -13,6 +13,7 @@ from typing import Any
 import torch
 import yaml
 
+from pipeline.addresses import Address
 from pipeline.console import OUTCOME, Result, say
 from pipeline.distributed.parents import RECIPE_PROCESS
 from pipeline.errors import Interrupted, UserError, Waiting, suggest
@@ -60,9 +61,18 @@ def launcher(options: dict[str, Any]) -> list[str]:
     return [sys.executable, "-m", "accelerate.commands.launch", *flags, "-m", "pipeline"]
 
 
+def with_secrets(value: Any) -> Any:
+    """Settings as plain values, with each address whole."""
+    if isinstance(value, dict):
+        return {name: with_secrets(item) for name, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [with_secrets(item) for item in value]
+    return value.whole if isinstance(value, Address) else os.fspath(value) if isinstance(value, Path) else value
+
+
 def launch(stage: Stage, command: list[str]) -> Any:
     """Settings go through a private file, since a command line would show a store's password to everyone."""
-    values = json.loads(json.dumps(stage.settings.model_dump(exclude_unset=True), default=os.fspath))
+    values = with_secrets(stage.settings.model_dump(exclude_unset=True))
     with tempfile.TemporaryDirectory() as folder:
         (config := Path(folder, "stage.yaml")).write_text(yaml.safe_dump(values))
         note_file = Path(folder, "outcome.json")

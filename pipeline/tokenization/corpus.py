@@ -1,11 +1,10 @@
 """Tokenised data on disk: written once, keyed by content, and memory-mapped when read."""
 
 import json
-import shutil
-import tempfile
 from array import array
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -15,15 +14,14 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 import pipeline.data
-from pipeline.cache import cache_folder
+from pipeline.cache import folder_entry
 from pipeline.data import limits
 from pipeline.data.conversations import Conversations, path_of
 from pipeline.data.group import Comparison, Group, Message, RuledOut, Unusable, pool
 from pipeline.data.reading import Dataset, read
 from pipeline.data.stats import TOO_LONG, DataStats
 from pipeline.data.uses import USE_FOR, Purpose, without_doubt
-from pipeline.errors import UserError
-from pipeline.hashing import digest, digest_files, number
+from pipeline.hashing import digest_files, number
 from pipeline.tokenization.examples import BUILDERS, Example, latest_turns
 from pipeline.tokenization.renderer import Chat
 
@@ -44,7 +42,6 @@ SCHEMA = pa.schema(
 UNMERGED = ("sft", "text")  # for the other purposes, rows with one prompt become one example
 CROWDED = f"past the {limits.RESPONSES} responses that one prompt can have"
 SKIPPED = "skipped.jsonl"
-FILES = ("examples.arrow", "stats.json", SKIPPED)
 # No token is this long on average, so longer text is too long without being tokenised.
 CHARACTERS_PER_TOKEN = 100
 
@@ -122,31 +119,18 @@ def to_row(example: Example) -> dict[str, Any]:
     return {**vars(example), "group": group}
 
 
-def complete(folder: Path) -> bool:
-    return all((folder / name).is_file() for name in FILES)
-
-
 def load_corpus(
     datasets: Sequence[Dataset], hashes: Sequence[str], chat: Chat, purpose: Purpose, limit: int, shorten: bool
 ) -> Corpus:
     """Tokenise the sources, or reuse the result of doing so. Rows over `limit` tokens are shortened or skipped."""
     packages = Path(pipeline.data.__file__).parent, Path(__file__).parent
     code = digest_files(sorted(file for package in packages for file in package.glob("*.py")))
-    key = digest([dataset.names() for dataset in datasets], hashes, chat.fingerprint, purpose, limit, shorten, code)
-    folder = cache_folder() / "tokens" / key[:32]
-    if not complete(folder):
-        try:
-            folder.parent.mkdir(parents=True, exist_ok=True)
-            with tempfile.TemporaryDirectory(dir=folder.parent, prefix="draft-") as scratch:
-                (draft := Path(scratch, "tokens")).mkdir()
-                write(draft, datasets, chat, purpose, limit, shorten)
-                if folder.exists() and not complete(folder):  # a cache cleaner deleted some of its files
-                    shutil.rmtree(folder, ignore_errors=True)
-                draft.rename(folder)
-        except OSError as error:
-            if not complete(folder):  # else another process wrote the same thing first
-                remedy = "Set ALIGN_CACHE to a folder with room."
-                raise UserError(f"Tokens cannot be written to {folder.parent}: {error.strerror}. {remedy}") from error
+    key = [dataset.names() for dataset in datasets], hashes, chat.fingerprint, purpose, limit, shorten, code
+    build = partial(write, datasets=datasets, chat=chat, purpose=purpose, limit=limit, shorten=shorten)
+    return folder_entry("tokens", key, build, partial(open_corpus, purpose=purpose))
+
+
+def open_corpus(folder: Path, purpose: Purpose) -> Corpus:
     table = read_table(folder)
     order, starts, _ = gather(table, purpose)
     by_first_row = np.argsort(order[starts])

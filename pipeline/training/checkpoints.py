@@ -123,7 +123,7 @@ def unwritten(folder: Path, error: BaseException) -> UserError:
 
 def saved(folder: Path) -> list[Path]:
     """Oldest first."""
-    return sorted(path for path in folder.glob("step-*") if path.is_dir())
+    return sorted(path for path in folder.glob("step-" + "[0-9]" * 9) if path.is_dir())
 
 
 def remove(path: Path) -> None:

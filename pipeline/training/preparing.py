@@ -45,7 +45,10 @@ def check_model(settings: TrainingSettings, source: ModelSource) -> None:
 def split(
     settings: TrainingSettings, needs: Needs, chat: Chat, limit: int, data: Data, eval_data: Data, seen: Conversations
 ) -> tuple[Corpus, Corpus]:
-    """Training and held-out examples. A prompt that an earlier stage has `seen` is never counted as held out."""
+    """Training and held-out examples. A prompt that an earlier stage has `seen` is never counted as held out.
+
+    A run that resumes `from_format_1` was split by first questions alone, and has trained on all but those.
+    """
     if isinstance(settings, Responding):
         reserved = new_tokens(settings, limit)  # this also refuses a limit that leaves no room for a prompt
         limit -= reserved if needs.responses else 0
@@ -56,7 +59,8 @@ def split(
         train = corpus.select(~corpus.conversations.within(held_out.conversations))
     else:
         seen_keys = corpus.keys[corpus.conversations.within(seen)]
-        is_held_out = (corpus.keys < int(settings.held_out * KEYS)) & ~np.isin(corpus.keys, seen_keys)
+        keys = corpus.conversations.openings if from_format_1 else corpus.keys
+        is_held_out = (keys < int(settings.held_out * KEYS)) & ~np.isin(corpus.keys, seen_keys)
         train, held_out = corpus.select(~is_held_out), corpus.select(is_held_out)
     if not len(train):
         remedy = "Give --eval-data other prompts than --data" if eval_data.sources else "Add data, or pass --held-out 0"

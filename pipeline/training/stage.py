@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -19,7 +20,9 @@ from pipeline.hashing import digest
 from pipeline.judges.mixture import Mixture
 from pipeline.judges.rewards import find_reward
 from pipeline.outputs.card import model_card
+from pipeline.outputs.changes import progress_of
 from pipeline.outputs.output import Output, trained_prompts, write_prompts
+from pipeline.outputs.work_files import saved_step
 from pipeline.outputs.workspace import DRAFT, Workspace
 from pipeline.settings.parts import Responding, new_tokens
 from pipeline.settings.training import TrainingSettings
@@ -49,15 +52,22 @@ def run_stage(method: Any, settings: TrainingSettings) -> Output:
     with claimed(workspace, parents, world) as folder:
         if isinstance(folder, Output):
             return folder
-        seen = trained_prompts(parent.output for parent in parents)
-        train, held_out = split(settings, needs, chat, limit, data, eval_data, seen)
+        seen = trained_prompts([*(parent.output for parent in parents), progress_of(folder)])
+        from_format_1 = bool(saved_step(folder)) and not progress_of(folder)
+        train, held_out = split(settings, needs, chat, limit, data, eval_data, seen, from_format_1)
         say(f"{train.stats.summary()} Training on {len(train):,} examples; {len(held_out):,} are held out.")
         measured = list(held_out.select(np.argsort(held_out.keys, kind="stable")[: settings.eval_limit]))
         texts = {name: text_corpus(name, text, chat, limit, settings, held_out) for name, text in inputs.texts.items()}
         job = Job(settings, source, chat, limit, train, measured, reward, texts, ModelLoader(settings, world))
         algorithm: Algorithm = method(settings, job)
         fit_memory(algorithm, job, needs)
-        steps = loop.train(algorithm, train, settings, folder) if algorithm.takes_steps else 0
+
+        def write_trained(into: Path, steps: int) -> None:
+            visited = schedule.shuffled(len(train), settings.seed, 0)[: steps * settings.batch_size or None]
+            learnt = [train.conversations.select(visited), *(text.conversations for text in texts.values())]
+            write_prompts(into, sum(learnt, seen))
+
+        steps = loop.train(algorithm, train, settings, folder, write_trained) if algorithm.takes_steps else 0
         findings = algorithm.conclude()
         details = describe(job, data, eval_data, steps, findings)
         try:
@@ -66,10 +76,7 @@ def run_stage(method: Any, settings: TrainingSettings) -> Output:
             raise UserError(f"The model could not be saved: {first_line(error)}. Free some space and repeat.") from None
 
         def finish() -> Output:
-            draft = folder / DRAFT
-            visited = schedule.shuffled(len(train), settings.seed, 0)[: steps * settings.batch_size or None]
-            learnt = [train.conversations.select(visited), *(text.conversations for text in texts.values())]
-            write_prompts(draft, sum(learnt, seen))
+            write_trained(draft := folder / DRAFT, steps)
             shutil.copyfile(train.skipped, draft / "skipped.jsonl")
             if findings.samples:
                 (draft / "samples.jsonl").write_text("".join(json.dumps(row) + "\n" for row in findings.samples))

@@ -56,7 +56,7 @@ def converted(old: dict[str, Any]) -> tuple[dict[str, Tensor], dict[str, Any]]:
 
 def upgrade_checkpoints(folder: Path) -> None:
     """Only the newest whole one is kept, and the old files go once it is safely written."""
-    files = sorted(folder.glob("step-*.pt"), reverse=True)
+    files = sorted(folder.glob("step-" + "[0-9]" * 9 + ".pt"), reverse=True)
     if files and not checkpoints.saved(folder):
         if not (path := next(filter(is_whole, files), None)):
             raise UserError(f"Every checkpoint in {folder} is damaged. Remove that folder to start again.")

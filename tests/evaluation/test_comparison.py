@@ -228,3 +228,12 @@ def test_the_command(sft, dpo, files, tmp_path, capsys):
 def test_mistakes_are_named(evaluate, change, message):
     with pytest.raises(UserError, match=message):
         evaluate(**change)
+
+
+def test_conversations_that_open_alike_are_split_and_evaluated_one_by_one(evaluate, stage, base, tmp_path):
+    rows = [{"messages": [user("hello"), assistant("yes"), user(q), assistant("no")]} for q in tiny.questions(40)]
+    data = tiny.write_rows(tmp_path / "chats.jsonl", rows)
+    trained = stage("sft", base, data=data, held_out=0.3, samples=0)
+    held_out = trained.results["held_out"]
+    report = evaluate(model=trained, baseline=base, data=data, judge=lambda completions: [0] * len(completions))
+    assert 5 < held_out < 20 and (report["prompts"], report["trained_on"]) == (held_out, 40 - held_out)

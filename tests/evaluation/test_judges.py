@@ -215,3 +215,14 @@ def test_the_pairs_of_all_models_are_offered_at_once_and_blind(evaluate, base, d
         for judge in ({"store": tmp_path / "votes.db"}, {"judge": tiny.says_yes})
     )
     assert [row["shares"] for row in voted] == [row["shares"] for row in ruled]
+
+
+def test_a_key_in_the_endpoint_is_sent_and_never_shown(evaluate, server, capfd):
+    settings = server.settings | {"endpoint": server.settings["endpoint"] + "?api-key=hunter2"}
+    server.answer = lambda _: (401, {"error": "hunter2 is no key"})
+    with pytest.raises(UserError, match=r"api-key=\*\*\* failed.*\*\*\* is no key"):
+        evaluate(**settings)
+    server.answer = prefers_yes
+    written = evaluate(**settings)["output"].path.iterdir()
+    assert {request["path"] for request in server.requests} == {"/v1/chat/completions?api-key=hunter2"}
+    assert "hunter2" not in "".join([*capfd.readouterr(), *(path.read_text() for path in written)])

@@ -67,18 +67,23 @@ def test_a_mended_reward_goes_on_from_the_step_that_failed(ppo, tmp_path):
 
 
 @pytest.fixture
-def on_other_data(ppo, tmp_path):
+def on_other_data(ppo, runs, tmp_path):
     """Two steps on seven prompts, and two on three others."""
+    base = runs["sft"].settings["model"]  # it has trained on nothing
     with pytest.raises(UserError, match="ZeroDivisionError"):
-        ppo("1 / 0")(tmp_path / "out")
+        ppo("1 / 0", model=base)(tmp_path / "out")
+    (mine := tmp_path / "out/checkpoints/step-best").mkdir()
     other = tiny.write_rows(tmp_path / "other.jsonl", tiny.rankings(3, start=300))
-    return ppo("1 / 0", data=other, resume=True)(tmp_path / "out")
+    resumed = ppo("1 / 0", model=base, data=other, resume=True)(tmp_path / "out")
+    assert mine.exists()
+    return resumed
 
 
 def test_a_run_goes_on_with_other_data(on_other_data):
     assert [(change["what"], change["after_step"]) for change in on_other_data.manifest["changes"]] == [("data", 2)]
     assert [row["step"] for row in on_other_data.metrics] == [1, 2, 3, 4]
     assert on_other_data.results["examples"] == 3
+    assert len(on_other_data.trained_prompts()) == 6 + 3
 
 
 @pytest.mark.parametrize("kind", ["def", "async def"])
