@@ -43,7 +43,14 @@ def check_model(settings: TrainingSettings, source: ModelSource) -> None:
 
 
 def split(
-    settings: TrainingSettings, needs: Needs, chat: Chat, limit: int, data: Data, eval_data: Data, seen: Conversations
+    settings: TrainingSettings,
+    needs: Needs,
+    chat: Chat,
+    limit: int,
+    data: Data,
+    eval_data: Data,
+    seen: Conversations,
+    from_format_1: bool = False,
 ) -> tuple[Corpus, Corpus]:
     """Training and held-out examples. A prompt that an earlier stage has `seen` is never counted as held out.
 

@@ -2,12 +2,12 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from sqlalchemy import ColumnElement, Connection, Exists, bindparam, case, delete, exists, func, insert, select, update
 
 from pipeline.hashing import number
-from pipeline.preferences.store.records import RANKABLE, AnnotationPlan, Item, Judgment
+from pipeline.preferences.store.records import RANKABLE, AnnotationPlan, Item, Judgment, Record
 from pipeline.preferences.store.schema import annotators, judgments, queue
 from pipeline.preferences.store.table_rows import to_judgment
 
@@ -27,11 +27,19 @@ def enqueue(connection: Connection, items: Sequence[Item]) -> None:
     places = {
         item.number: item.number + (FRONT if item.collection else 0)
         for item in items
-        if len(item.group.responses) in RANKABLE
+        if len(item.group.responses) in RANKABLE and not item.retired
     }
     if places:
         connection.execute(insert(queue), [{"item": item, "place": at, "votes": 0} for item, at in places.items()])
         reopen(connection, min(places.values()))
+
+
+def requeue(connection: Connection, records: Sequence[Record]) -> None:
+    """Queue items that were retired, with the votes that they have."""
+    enqueue(connection, [replace(record.item, retired=False) for record in records if not record.votes("gold")])
+    for record in records:
+        if votes := len(record.votes("human")):
+            connection.execute(update(queue).where(queue.c.item == record.item.number).values(votes=votes))
 
 
 def reopen(connection: Connection, place: int = FRONT) -> None:

@@ -92,7 +92,8 @@ class Votes:
                 yield store.records("", self.source.until), store.judges() if self.source.without else []
         else:
             judges = {(vote.kind, vote.annotator) for record in self.exported for vote in record.judgments}
-            yield (record for record in self.exported if not record.item.collection), sorted(judges)
+            for_training = (each for each in self.exported if not each.item.collection and not each.item.retired)
+            yield for_training, sorted(judges)
 
     def groups(self) -> Iterator[tuple[int, Group]]:
         source, line = self.source, 0

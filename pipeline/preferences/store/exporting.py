@@ -58,6 +58,7 @@ class Extras(BaseModel):
     model_config = ConfigDict(extra="forbid")
 
     collection: str = ""
+    retired: bool = False
     origins: list[dict[str, Any] | None] = []
     judgment: Details | None = None
     superseded: list[Superseded] = []
@@ -77,7 +78,7 @@ def export_rows(store: "Store") -> Iterator[dict[str, Any]]:
 def exported(record: Record) -> Iterator[dict[str, Any]]:
     """An item's rows. Superseded answers are nested in the row that replaced them, so no stage trains on them."""
     item = record.item
-    about = present({"collection": item.collection, "origins": list(item.origins)})
+    about = present({"collection": item.collection, "retired": item.retired, "origins": list(item.origins)})
     if not record.judgments:
         yield {"id": item.id, **to_row(item.group), "align": about}
     by_voter: defaultdict[Voter, list[Judgment]] = defaultdict(list)
@@ -112,7 +113,8 @@ def restored(group: Group, id: str | None) -> tuple[Record, dict[str, Any]]:
         extras = Extras.model_validate(values.record(group.columns["align"]))
     except ValidationError as error:
         raise Malformed(f"in 'align', {explain(error.errors()[0])}") from None
-    item, vote = Item.of(group, id, extras.origins, extras.collection), to_vote(group, "human")
+    item = replace(Item.of(group, id, extras.origins, extras.collection), retired=extras.retired)
+    vote = to_vote(group, "human")
     judgments = [Judgment(**dict(earlier)) for earlier in extras.superseded]
     if extras.judgment:
         judgments.append(replace(vote, **dict(extras.judgment)))

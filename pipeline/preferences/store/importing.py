@@ -102,7 +102,7 @@ class Intake:
                 item = record.item
                 self.rows += 1
                 renamed = Item.of(item.group, self.id_prefix + item.id, item.origins, item.collection)
-                offer, index = self.offer(renamed, store.name, is_copy=True)
+                offer, index = self.offer(replace(renamed, retired=item.retired), store.name, is_copy=True)
                 offer.copied += [judgment.renumbered(index) for judgment in record.judgments]
 
     def take_row(self, entry: Entry, group: Group, source: Source) -> None:

@@ -120,7 +120,8 @@ class Item:
     origins: Sequence[dict[str, Any] | None] = ()  # for each response, the model and settings that made it
     collection: str = ""  # an item in a collection is ranked for evaluation, and never trained on
     number: int = 0  # given by the store
-    corrected: int = 0  # the store's number for the latest correction of its columns
+    retired: bool = False  # it is kept, but no longer ranked or trained on
+    corrected: int = 0  # the store's number for the latest change to its columns, or to whether it is retired
 
     @classmethod
     def of(

@@ -48,13 +48,14 @@ judgments = Table(
     Index("judgments_by_voter", "kind", "annotator", "item"),
 )
 
-# Each holds all of an item's other columns, such as a reference answer, as they were from then on.
+# Each holds all of an item's other columns, such as a reference answer, and whether it is retired from then on.
 corrections = Table(
     "corrections",
     metadata,
     Column("number", Number, primary_key=True, autoincrement=False),
     Column("item", Number, ForeignKey("items.number"), nullable=False),
     Column("content", Text, nullable=False),
+    Column("retired", Boolean, nullable=False),
     Index("corrections_by_item", "item"),
 )
 

@@ -11,12 +11,11 @@ from typing import Any, NamedTuple, Self, TypeVar
 
 from sqlalchemy import ColumnElement, Connection, delete, func, insert, select, update
 
-from pipeline.data.columns import plain_name
 from pipeline.hashing import digest
-from pipeline.preferences.store import assignment
+from pipeline.preferences.store import assignment, corrections
 from pipeline.preferences.store.database import Database, Mode
 from pipeline.preferences.store.records import AnnotationPlan, Item, Judgment, Kind, Record, Sheet, positions, voter_of
-from pipeline.preferences.store.schema import annotators, corrections, items, judgments, queue, sheets, state
+from pipeline.preferences.store.schema import annotators, items, judgments, queue, sheets, state
 from pipeline.preferences.store.table_rows import item_row, judgment_row, to_item, to_judgment
 
 T = TypeVar("T")
@@ -89,21 +88,23 @@ class Store:
 
         With `only_unseen`, values that an item has had before are taken to be out of date.
         """
-        updates = ((item, with_values(item.group.columns, columns)) for item, columns in offered)
-        changes = {item.number: new for item, new in updates if as_text(new) != as_text(item.group.columns)}
         count = 0
-        for numbers in pages(changes):
+        for page in pages(corrections.with_new_columns(offered)):
             with self.database.write() as connection:
-                past = past_columns(connection, numbers) if only_unseen else {}
-                new = [number for number in numbers if as_text(changes[number]) not in past.get(number, [])]
-                latest = connection.execute(select(state.c.latest)).scalar_one()
-                for number in new:
-                    latest += 1
-                    content = json.dumps(changes[number])
-                    connection.execute(insert(corrections).values(number=latest, item=number, content=content))
-                connection.execute(update(state).values(latest=latest))
-            count += len(new)
+                changed = corrections.unseen(connection, page) if only_unseen else page
+                corrections.append(connection, changed)
+            count += len(changed)
         return count
+
+    def set_retired(self, records: Iterable[Record], retired: bool) -> None:
+        for page in pages(records):
+            with self.database.write() as connection:
+                corrections.append(connection, [replace(record.item, retired=retired) for record in page])
+                if retired:
+                    connection.execute(delete(queue).where(queue.c.item.in_([record.item.number for record in page])))
+                else:
+                    assignment.requeue(connection, page)
+                write_plan(connection, read_plan(connection))  # this counts the progress again
 
     def latest(self) -> int:
         """The number of the last item or judgment. Reading with it as `until` always gives the same records."""
@@ -119,12 +120,12 @@ class Store:
         return found
 
     def records(self, collection: str | None = None, until: int | None = None) -> Iterator[Record]:
-        """Items with their judgments, oldest first. None is every collection, and "" the items for training."""
+        """Items with their judgments, oldest first. None is every item, and "" those for training."""
         last = self.latest() if until is None else until
         chosen = [] if collection is None else [items.c.collection == collection]
         after = 0
         while page := self.page(last, items.c.number > after, *chosen):
-            yield from page
+            yield from (record for record in page if collection is None or not record.item.retired)
             after = page[-1].item.number
 
     def find(self, ids: Sequence[str]) -> dict[str, Record]:
@@ -140,9 +141,7 @@ class Store:
             rows = connection.execute(items_query).all()
             numbers = [row.number for row in rows]
             votes = connection.execute(select(judgments).where(judgments.c.item.in_(numbers))).all()
-            changes = select(corrections).where(corrections.c.item.in_(numbers)).order_by(corrections.c.number)
-            corrected = connection.execute(changes).all() if self.database.is_current else []
-        latest = {row.item: row for row in corrected if row.number <= until}
+            latest = corrections.latest(connection, numbers, until) if self.database.is_current else {}
         given = defaultdict(list)
         for vote in sorted(votes, key=lambda vote: vote.number):
             if vote.number <= until:
@@ -222,25 +221,6 @@ def pages(values: Iterable[T]) -> Iterator[list[T]]:
     rest = iter(values)
     while page := list(islice(rest, PAGE)):
         yield page
-
-
-def with_values(columns: dict[str, Any], new: dict[str, Any]) -> dict[str, Any]:
-    """A column keeps its name's first spelling."""
-    spelling = {plain_name(name): name for name in columns}
-    return columns | {spelling.get(plain_name(name), name): value for name, value in new.items()}
-
-
-def as_text(columns: dict[str, Any]) -> dict[str, str]:
-    """Equal for columns that have only been through a CSV file."""
-    return {name: str(value) for name, value in columns.items() if value not in (None, "")}
-
-
-def past_columns(connection: Connection, numbers: Sequence[int]) -> dict[int, list[dict[str, str]]]:
-    first = connection.execute(select(items).where(items.c.number.in_(numbers)))
-    past = {row.number: [as_text(to_item(row).group.columns)] for row in first}
-    for row in connection.execute(select(corrections).where(corrections.c.item.in_(numbers))):
-        past[row.item].append(as_text(json.loads(row.content)))
-    return past
 
 
 def read_plan(connection: Connection) -> dict[str, Any]:

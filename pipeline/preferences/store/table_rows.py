@@ -15,6 +15,8 @@ def item_row(item: Item) -> dict[str, Any]:
     content = {"prompt": group.prompt, "responses": responses, "tools": group.tools, "columns": group.columns}
     if group.chat_template_kwargs:
         content["chat_template_kwargs"] = group.chat_template_kwargs
+    if item.retired:
+        content["retired"] = True
     return {
         "number": item.number,
         "id": item.id,
@@ -25,16 +27,12 @@ def item_row(item: Item) -> dict[str, Any]:
 
 
 def to_item(row: Row[Any], correction: Row[Any] | None = None) -> Item:
-    content = json.loads(row.content) | ({"columns": json.loads(correction.content)} if correction else {})
+    content = json.loads(row.content)
+    retired, corrected = content.pop("retired", False), 0
+    if correction:
+        content["columns"], retired, corrected = json.loads(correction.content), correction.retired, correction.number
     group = Group(**content | {"responses": [Response(**response) for response in content["responses"]]})
-    return Item(
-        row.id,
-        group,
-        tuple(json.loads(row.origins)),
-        row.collection,
-        row.number,
-        correction.number if correction else 0,
-    )
+    return Item(row.id, group, tuple(json.loads(row.origins)), row.collection, row.number, retired, corrected)
 
 
 def judgment_row(item: int, judgment: Judgment) -> dict[str, Any]:

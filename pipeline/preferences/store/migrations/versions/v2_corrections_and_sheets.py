@@ -5,7 +5,7 @@ import unicodedata
 from collections import Counter, defaultdict
 
 from alembic import op
-from sqlalchemy import BigInteger, Column, Connection, ForeignKey, Integer, Text, text
+from sqlalchemy import BigInteger, Boolean, Column, Connection, ForeignKey, Integer, Text, text
 
 revision = "2"
 down_revision = "1"
@@ -19,6 +19,7 @@ def upgrade() -> None:
         Column("number", Number, primary_key=True, autoincrement=False),
         Column("item", Number, ForeignKey("items.number"), nullable=False),
         Column("content", Text, nullable=False),
+        Column("retired", Boolean, nullable=False),
     )
     op.create_index("corrections_by_item", "corrections", ["item"])
     op.create_table(
