@@ -100,7 +100,7 @@ class Layout:
     names: dict[str, str]  # our name for each column, and the file's
     others: tuple[str, ...]  # our names of those that the shape does not read, which may yet be labels
     columns: tuple[Column, ...]
-    replaced_response: str | None  # a column of responses that the user has mapped another in place of
+    edits: str | None = None  # `response` or `chosen`, if the user has mapped to it what may be a column of edits
 
 
 def layout_of(source: Source, header: tuple[str, ...], exported: bool) -> Layout:
@@ -110,9 +110,10 @@ def layout_of(source: Source, header: tuple[str, ...], exported: bool) -> Layout
         shape = shapes.EXPORT
     others = tuple(name for name in names if shape and not shape.reads(name))
     read_as = {in_file: name for name, in_file in names.items() if name not in others or kind_of(name)}
-    usual = (name for name in header if plain_name(name) in SYNONYMS["response"] and name != names.get("response"))
-    replaced = next(usual, None) if source.columns.get("response") else None
-    return Layout(shape, names, others, tuple(Column(name, read_as.get(name)) for name in header), replaced)
+    has_original = any(plain_name(name) in SYNONYMS["response"] for name in header if name != names.get("response"))
+    edits = "chosen" if source.columns.get("chosen") else None
+    edits = "response" if source.columns.get("response") and has_original else edits
+    return Layout(shape, names, others, tuple(Column(name, read_as.get(name)) for name in header), edits)
 
 
 def read_part(source: Source, part: Part) -> Entries:
@@ -156,7 +157,7 @@ def read_part(source: Source, part: Part) -> Entries:
         raise early_faults[0][1]
     for line, root in grow_trees(part.name, flat):
         if values.blank(root["parent_id"]):
-            yield from reader.entries(line, Layout(shapes.FLAT_TREE, {"prompt": "root"}, (), (), None), {"root": root})
+            yield from reader.entries(line, Layout(shapes.FLAT_TREE, {"prompt": "root"}, (), ()), {"root": root})
         else:
             yield Entry(part.name, line, shapes.FLAT_TREE.name, Unusable("the parent message is missing"))
 
@@ -191,12 +192,14 @@ class RowReader:
         try:
             if others:
                 self.labels.check_row(others)
-            if layout.replaced_response and values.blank(row.get("response")):
+            if layout.edits == "response" and values.blank(row.get("response")):
                 raise RuledOut(shapes.NOT_EDITED)
             for group in shape.read(row):
                 if isinstance(group, Unusable):
                     yield Entry(self.file, line, shape.name, group)
                     continue
+                if layout.edits == "chosen" and len({response.text.strip() for response in group.responses}) == 1:
+                    group = replace(group, edited=False)
                 if fields := turn_fields(group):
                     yield from (Column(f"{name} (in a turn)", name if kind_of(name) else None) for name in fields)
                     group = self.labels.apply_to_turns(group)

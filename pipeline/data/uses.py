@@ -85,7 +85,7 @@ def as_preference(group: Group) -> Group:
     ]
     kept, comparisons = pool(names, group.comparisons)
     if not comparisons:
-        raise Unusable("empty response") if None in names else RuledOut("equal responses")
+        raise Unusable("empty response" if None in names else "equal responses")
     return replace(group, responses=[group.responses[index] for index in kept], comparisons=comparisons)
 
 

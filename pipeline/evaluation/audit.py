@@ -103,7 +103,7 @@ def held_out(data: Data, seen: Conversations, ballots: Ballots, settings: EvalSe
     if not chosen:
         raise UserError(f"No prompt is left: the models were trained on all {len(trained):,}. Give new ones.")
     limited = ", the most that --max-prompts allows" if len(chosen) == settings.max_prompts else ""
-    left_out = f" {len(trained):,} that a model was trained on are left out." if trained else ""
+    left_out = f" {len(trained):,} that a model was trained on are left out." if len(trained) else ""
     say(f"{stats.summary()}\nAuditing on {len(chosen):,} prompts{limited}.{left_out}")
     return [(key, group) for key, groups in chosen.items() for group in groups], len(trained)
 

@@ -123,5 +123,11 @@ def test_edits_in_one_row_of_ten(file):
         assert check_data(source, stage="sft").objection is None
 
 
+def test_a_draft_that_was_sent_unchanged_is_no_loss(file):
+    path = file(*({"prompt": f"q{n}", "Draft": "a", "Sent": "b" if n == 3 else "a"} for n in range(10)))
+    report = check_data(f"{path},chosen=Sent,rejected=Draft")
+    assert (report.stats.kept, report.stats.skipped, report.objection) == (1, {"not edited": 9}, None)
+
+
 def test_responses_that_are_merely_missing_still_count_as_lost(file):
     assert "1 of 2 rows would be skipped" in check_data(file(GOOD, BAD | {"completion": ""})).objection

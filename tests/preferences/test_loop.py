@@ -66,10 +66,10 @@ def yes_wins(reward, folder):
 def test_a_reward_learns_the_votes_that_are_not_left_out(fill, stage, sft, tmp_path):
     fill(store := str(tmp_path / "votes.db"))
     found = {}
-    for options in ("", ",without=annotator-2,labels=human"):
+    for options in (",without=annotator-1", ",without=annotator-2", ",without=annotator-1+annotator-2"):
         trained = stage("reward", sft, data=store + options, max_steps=20, held_out=0)
         found[options] = trained.manifest["rows"]["kept"], yes_wins(trained, tmp_path)
-    assert list(found.values()) == [(3 * COUNT, 0), (COUNT, 1)]
+    assert list(found.values()) == [(COUNT, 0), (COUNT, 1), (COUNT, 0)]
 
 
 @pytest.mark.parametrize(("name", "use"), [("dpo", "preferences"), ("sft", "demonstrations")])

@@ -94,7 +94,8 @@ def exported(record: Record) -> Iterator[dict[str, Any]]:
 
 
 def fields(judgment: Judgment, names: Sequence[str]) -> dict[str, Any]:
-    return present({name: getattr(judgment, name) for name in names})
+    plain = {"comparisons": list(map(list, judgment.comparisons)), "flags": list(map(list, judgment.flags))}
+    return present({name: plain.get(name, getattr(judgment, name)) for name in names})
 
 
 def present(row: dict[str, Any]) -> dict[str, Any]:

@@ -12,7 +12,12 @@ from pipeline.preferences.store.records import Item, Judgment
 def item_row(item: Item) -> dict[str, Any]:
     group = item.group
     responses = [{"message": response.message, "finished": response.finished} for response in group.responses]
-    content = {"prompt": group.prompt, "responses": responses, "tools": group.tools, "columns": group.columns}
+    content: dict[str, Any] = {
+        "prompt": group.prompt,
+        "responses": responses,
+        "tools": group.tools,
+        "columns": group.columns,
+    }
     if group.chat_template_kwargs:
         content["chat_template_kwargs"] = group.chat_template_kwargs
     if item.retired:
