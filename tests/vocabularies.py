@@ -1,6 +1,7 @@
 """Small tokenizers of the kinds that real models have, under the chat templates that TRL ships."""
 
 import json
+import re
 from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
@@ -8,6 +9,8 @@ from typing import NamedTuple
 
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, trainers
 from transformers import PreTrainedTokenizerFast
+
+from pipeline.tokenization.renderer import Chat
 
 TEMPLATES = Path(find_spec("trl").origin).parent / "chat_templates"
 TEXT = ["user assistant system model Hello there, the answer is yes.\n\nWhat is the question?\n\n\n  so: hello"] * 4
@@ -72,3 +75,52 @@ def chat_tokenizer(name="chatml", kind="bytes") -> PreTrainedTokenizerFast:
     tokenizer = base_tokenizer(kind, family.special, family.ordinary, family.eos, rstrip=name == "phi")
     tokenizer.chat_template = (TEMPLATES / f"{family.template}.jinja").read_text()
     return tokenizer
+
+
+TAG = re.compile(r"""<\|"\|>|</?[|｜]?[\w▁]+[|｜]?>|\[/?[A-Z_]{4,}\]""")
+ORDINARY = ("think>", "tool_call>", "tool_response>", "arg_key>", "arg_value>", "function>", "parameter>")
+# What the publishers' generation configs name beside EOS, by a token that only their templates hold.
+STOPS = {
+    "<|observation|>": ("<|user|>", "<|observation|>"),
+    "<|return|>": ("<|return|>", "<|call|>"),
+    "<turn|>": ("<turn|>", "<|tool_response>"),
+    "<|END_OF_TURN_TOKEN|>": ("<|END_OF_TURN_TOKEN|>",),
+    "<|content_model_end_sampling|>": ("<|content_model_end_sampling|>",),
+}
+
+
+def publishers_tokenizer(template: str, kind="bytes") -> tuple[PreTrainedTokenizerFast, list[int]]:
+    """A tokenizer with a token for each tag of a template, given by its name in TRL or as text; and its stop tokens."""
+    text = template if "{" in template else (TEMPLATES / f"{template}.jinja").read_text()
+    tags = sorted({*TAG.findall(text)} - {"<s>", "</s>"})
+    ordinary = [tag for tag in tags if tag.lstrip("</") in ORDINARY]
+    tokenizer = base_tokenizer(kind, [tag for tag in tags if tag not in ordinary], ordinary)
+    tokenizer.chat_template = text
+    return tokenizer, tokenizer.convert_tokens_to_ids([stop for tag in tags for stop in STOPS.get(tag, ())])
+
+
+@cache
+def publishers_chat(template: str, kind="bytes") -> Chat:
+    tokenizer, stops = publishers_tokenizer(template, kind)
+    return Chat(tokenizer, stop_tokens=stops)
+
+
+def call(name, **arguments):
+    return {"type": "function", "function": {"name": name, "arguments": arguments}}
+
+
+def message(answer="", reasoning=None, *calls):
+    parts = {"reasoning_content": reasoning, "tool_calls": list(calls)}
+    return {"role": "assistant", "content": answer} | {name: part for name, part in parts.items() if part}
+
+
+def tool(name):
+    kinds = {"city": "string", "days": "integer"}
+    parameters = {
+        "type": "object",
+        "properties": {key: {"type": kind, "description": key} for key, kind in kinds.items()},
+    }
+    return {"type": "function", "function": {"name": name, "description": "A tool.", "parameters": parameters}}
+
+
+TOOLS = [tool("weather"), tool("clock")]

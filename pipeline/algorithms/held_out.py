@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from statistics import fmean
+from typing import Any
 
 import torch
 
@@ -16,6 +17,7 @@ from pipeline.sampling.kl import sampled_logprobs, token_logprobs
 from pipeline.sampling.sampler import Request, Sample
 from pipeline.settings.training import Previewing
 from pipeline.tokenization.examples import Example
+from pipeline.tokenization.messages import answer_text, reasoning
 from pipeline.tokenization.renderer import Chat
 from pipeline.tokenization.rows import Tokens, response_rows
 from pipeline.training.algorithm import Findings
@@ -51,11 +53,15 @@ def describe(chat: Chat, prompts: Sequence[Tokens], samples: Sequence[Sample], k
     if kl:
         results["kl"] = fmean(kl)
         line += f", KL {results['kl']:.2f} nats from the reference"
-    rows = [
-        {"prompt": chat.decode(prompt), "response": response.text, "finished": response.finished}
+    rows: list[dict[str, Any]] = [
+        {"prompt": chat.decode(prompt), "response": answer_text(response.message), "finished": response.finished}
+        | ({"reasoning": thought} if (thought := reasoning(response.message)) else {})
         for prompt, response in zip(prompts, responses, strict=True)
     ]
-    return Findings(results, [f"{line}. The first:", f"  {excerpt(responses[0].text)}"], rows)
+    first = rows[0]["response"]
+    if not first and "reasoning" in rows[0]:
+        first = f"(only reasoning) {rows[0]['reasoning']}"
+    return Findings(results, [f"{line}. The first:", f"  {excerpt(first)}"], rows)
 
 
 def preview(job: Job, settings: Previewing, policy: Model, reference: Model | None = None) -> Findings:

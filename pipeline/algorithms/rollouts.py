@@ -17,6 +17,7 @@ from pipeline.sampling.kl import sampled_logprobs, token_logprobs
 from pipeline.sampling.sampler import Decoding, Request, Sample, Sampler
 from pipeline.settings.training import PpoSettings
 from pipeline.tokenization.examples import Example
+from pipeline.tokenization.messages import answer_text
 from pipeline.tokenization.renderer import Chat
 from pipeline.tokenization.rows import TokenRow, Tokens, response_rows
 
@@ -68,7 +69,7 @@ class Actor:
         groups, rows = [], []
         for example, drawn in zip(examples, samples, strict=True):
             assert example.group
-            responses = [self.chat.response(example.prompt, sample.tokens) for sample in drawn]
+            responses = [self.chat.response(example.prompt, sample.tokens, example.group) for sample in drawn]
             groups.append(replace(example.group, responses=responses))
             rows.append(response_rows(example.prompt, [sample.tokens for sample in drawn]))
 
@@ -78,7 +79,7 @@ class Actor:
 
         def rollout(i: int, k: int) -> Rollout:
             response, parts = groups[i].responses[k], {name: table[i][k] for name, table in scores.items()}
-            written = rows[i][k], samples[i][k], response.text, response.finished
+            written = rows[i][k], samples[i][k], answer_text(response.message), response.finished
             return Rollout(*written, self.total(parts), logprobs[i][k], reference[i][k], parts)
 
         return [[rollout(i, k) for k in range(len(drawn))] for i, drawn in enumerate(samples)]

@@ -1,9 +1,11 @@
 """`align chat`: a conversation in the terminal. Each of two models keeps its own history."""
 
+import re
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
+from typing import TextIO
 
 from rich.live import Live
 from rich.table import Table
@@ -20,52 +22,80 @@ from pipeline.hashing import number
 from pipeline.sampling.local import LocalSampler
 from pipeline.sampling.sampler import Request
 from pipeline.settings.inference import ChatSettings
+from pipeline.tokenization.messages import answer_text, reasoning
 from pipeline.tokenization.rows import Tokens
 from pipeline.training.inputs import decoding
 
-Show = Callable[[int, str], None]  # a model's index, and all that it has written so far
+Show = Callable[[int, str, str], None]  # a model's index, and its answer and its reasoning so far
+HALF_TAG = re.compile(r"\s*[<\[][/|:_a-zA-Z]{0,20}\Z")
 
 
 @contextmanager
 def columns(names: list[str]) -> Iterator[Show]:
-    texts = [""] * len(names)
+    cells = [Text() for _ in names]
+
+    def show(index: int, answer: str, thought: str) -> None:
+        cells[index] = Text.assemble((f"{visible(thought)}\n\n" if thought else "", "dim italic"), visible(answer))
 
     def table() -> Table:
         grid = Table(expand=True)
         for name in names:
             grid.add_column(Text(name), ratio=1, overflow="fold")
-        grid.add_row(*(Text(visible(text)) for text in texts))
+        grid.add_row(*cells)
         return grid
 
     with Live(get_renderable=table):
-        yield texts.__setitem__
+        yield show
+
+
+class Stream:
+    """A growing text, printed as it grows."""
+
+    def __init__(self, file: TextIO, label: str) -> None:
+        self.file, self.label = file, label
+        self.text = self.printed = ""
+        self.ended = False
+
+    def write(self, text: str) -> None:
+        print(visible(self.label + text.removeprefix(self.printed)), end="", file=self.file, flush=True)
+        self.label, self.printed = "", text
+
+    def show(self, text: str) -> None:
+        self.text = text
+        settled = HALF_TAG.sub("", text).rstrip("\ufffd")  # the next token may complete a tag or a character
+        if settled and settled.startswith(self.printed) and not self.ended:
+            self.write(settled)
+
+    def end(self) -> None:
+        if not self.ended:
+            if not self.text.startswith(self.printed):  # what looked like an answer turned out to be a tool call
+                print(file=self.file)
+            self.write(self.text)
+            print(file=self.file, flush=True)
+        self.ended = True
 
 
 @contextmanager
 def lines(names: list[str]) -> Iterator[Show]:
-    texts: list[str] = []
-    printed = 0
-
-    def write(text: str) -> None:
-        nonlocal printed
-        print(visible(text[printed:]), end="", flush=True)
-        printed = max(printed, len(text))
+    """Reasoning goes to standard error, so that a pipe gets only answers."""
+    streams: list[tuple[Stream, Stream]] = []
 
     def end() -> None:
-        nonlocal printed
-        if texts:
-            write(texts[-1])
-            print(flush=True)
-        printed = 0
+        for thoughts, answers in streams:
+            if thoughts.text:
+                thoughts.end()
+            answers.end()
 
-    def show(index: int, text: str) -> None:
-        if index == len(texts):
+    def show(index: int, answer: str, thought: str = "") -> None:
+        if index == len(streams):
             end()
-            texts.append("")
-            if len(names) > 1:
-                print(f"{visible(names[index])}: ", end="")
-        texts[index] = text
-        write(text.rstrip("\ufffd"))  # the next token may complete a character
+            label = f"{names[index]}: " if len(names) > 1 else ""
+            streams.append((Stream(sys.stderr, f"{label}Reasoning: "), Stream(sys.stdout, label)))
+        thoughts, answers = streams[index]
+        thoughts.show(thought)
+        if thought and answer:
+            thoughts.end()
+        answers.show(answer)
 
     try:
         yield show
@@ -90,7 +120,8 @@ class Conversation:
     """One model, and its side of the conversation."""
 
     def __init__(self, source: ModelSource, settings: ChatSettings) -> None:
-        self.source, self.chat = source, source.chat(settings.template)
+        self.source = source
+        self.chat = source.chat(settings.template).with_kwargs(getattr(settings, "chat_template_kwargs", {}))
         limit = source.length_limit(None)
         self.decoding = decoding(settings, self.chat, limit)
         self.room = limit - self.decoding.max_new_tokens
@@ -104,12 +135,18 @@ class Conversation:
                 return tokens
         raise Unusable(f"it is longer than the {self.room:,} tokens that {self.source.name} has room for")
 
-    def answer(self, model: Model, prompt: Tokens, seed: int, show: Callable[[str], None]) -> Response:
+    def answer(self, model: Model, prompt: Tokens, seed: int, show: Callable[[str, str], None]) -> Response:
+        tags = [tag for tag in self.chat.tokenizer.get_added_vocab() if tag.startswith(("<", "["))]
+
         def watch(tokens: Tokens) -> None:
-            show(self.chat.response(prompt, tokens).text)
+            message = self.chat.response(prompt, tokens).message
+            if not any(tag in message["content"] for tag in tags):  # else a tool call may be under way
+                show(answer_text(message), reasoning(message))
 
         ((drawn,),) = LocalSampler(model).sample([Request(prompt, [seed])], self.decoding, watch)
-        return self.chat.response(prompt, drawn.tokens)
+        response = self.chat.response(prompt, drawn.tokens)
+        show(answer_text(response.message), reasoning(response.message))
+        return response
 
 
 def run(settings: ChatSettings) -> None:

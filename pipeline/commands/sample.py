@@ -20,6 +20,8 @@ from pipeline.preferences.store.store import Store
 from pipeline.sampling.local import LocalSampler
 from pipeline.sampling.sampler import Request
 from pipeline.settings.inference import SampleSettings
+from pipeline.tokenization.messages import answer_text, reasoning
+from pipeline.tokenization.renderer import MALFORMED
 from pipeline.training.inputs import Data
 from pipeline.training.signals import uninterrupted
 
@@ -29,14 +31,26 @@ NOTES = {
     "fewer": "have fewer than {} distinct responses",
     "left_out": "prompts got no two distinct responses, or do not fit a model",
 }
+UNUSABLE = {
+    "cut_off": "samples were cut off in their reasoning, and left out. Raise --max-new-tokens.",
+    "malformed": "samples had a control token out of place, and were left out. Lower --temperature, or run sft first.",
+}
 
 Drawn = dict[int, Response]  # by place; place k belongs to model k modulo the number of models
 
 
+def spelling(response: Response) -> tuple[str, str]:
+    return reasoning(response.message), answer_text(response.message)
+
+
 def draw(
-    groups: Sequence[Group], models: Sequence[PromptedModel], loader: ModelLoader, settings: SampleSettings
+    groups: Sequence[Group],
+    models: Sequence[PromptedModel],
+    loader: ModelLoader,
+    settings: SampleSettings,
+    unusable: Counter[str],
 ) -> list[Drawn]:
-    """A response that is empty or repeats another is drawn again."""
+    """A response that has no answer, is malformed or repeats another is drawn again. `unusable` counts the causes."""
     found: list[Drawn] = [{} for _ in groups]
     for attempt in range(ROUNDS if settings.temperature else 1):
         for turn, model in enumerate(models):
@@ -51,8 +65,12 @@ def draw(
             samples = LocalSampler(loader.frozen(model.source)).sample(requests, model.decoding) if requests else []
             for (i, missing), request, results in zip(gaps.items(), requests, samples, strict=True):
                 for k, result in zip(missing, results, strict=True):
-                    response = model.chat.response(request.prompt, result.tokens)
-                    if not response.empty and all(response.text != other.text for other in found[i].values()):
+                    response = model.chat.response(request.prompt, result.tokens, groups[i])
+                    if response.empty and not response.finished and reasoning(response.message):
+                        unusable["cut_off"] += 1
+                    elif MALFORMED in response.flags:  # it would not render back to the tokens that were sampled
+                        unusable["malformed"] += 1
+                    elif not response.empty and spelling(response) not in map(spelling, found[i].values()):
                         found[i][k] = response
     return [dict(sorted(drawn.items())) for drawn in found]
 
@@ -76,6 +94,7 @@ def run(settings: SampleSettings) -> Result:
     # The model's name is left out of the hash: its template takes that place.
     asked = [origin | {"model": digest(model.chat.template)} for origin, model in zip(origins, models, strict=True)]
     loader, counts = ModelLoader(settings, world), Counter(dict.fromkeys(("added", *NOTES), 0))
+    unusable: Counter[str] = Counter()
     world.once(lambda: Store(settings.store, "create").close())
     groups = (example.group for example in corpus if example.group)
     with Store(settings.store, "write") as store, progress("sample", len(corpus)) as advance:
@@ -86,7 +105,7 @@ def run(settings: SampleSettings) -> Result:
             known = world.once(partial(store.existing, wanted))
             new = [id for id in wanted if id not in known and all(model.prompt(wanted[id]) for model in models)]
             with uninterrupted(world):
-                drawn = draw([wanted[id] for id in new], models, loader, settings)
+                drawn = draw([wanted[id] for id in new], models, loader, settings, unusable)
                 items = [
                     Item.of(
                         replace(wanted[id], responses=[*by_place.values()]),
@@ -105,12 +124,16 @@ def run(settings: SampleSettings) -> Result:
                 left_out=len(wanted) - len(known) - len(items),
             )
             advance(len(chunk))
-    return outcome(store.name, counts, settings)
+    return outcome(store.name, counts, unusable, settings)
 
 
-def outcome(store: str, counts: Counter[str], settings: SampleSettings) -> Result:
+def outcome(store: str, counts: Counter[str], unusable: Counter[str], settings: SampleSettings) -> Result:
+    causes = [f"{count:,} {UNUSABLE[name]}" for name, count in sorted(unusable.items())]
     if not counts["added"] and not counts["known"]:
-        raise UserError("No prompt got two distinct responses. Raise --temperature or --top-p, or add a model.")
+        remedy = "Raise --temperature or --top-p, or add a model."
+        raise UserError(" ".join(["No prompt got two distinct responses.", *(causes or [remedy])]))
+    for cause in causes:
+        say(cause)
     notes = [f"{counts[name]:,} {note.format(settings.responses)}" for name, note in NOTES.items() if counts[name]]
     text = "; ".join([f"{counts['added']:,} items added to {store}", *notes])
     text += f".\nRank them yourself: {program()} annotate --store {shlex.quote(store)}"

@@ -26,20 +26,21 @@ class PromptedModel:
 
     @classmethod
     def of(cls, source: ModelSource, template: str, settings: SampleSettings | EvalSettings) -> "PromptedModel":
-        chat, limit = source.chat(template), source.length_limit(settings.max_length)
+        chat = source.chat(template).with_kwargs(getattr(settings, "chat_template_kwargs", {}))
+        limit = source.length_limit(settings.max_length)
         how = decoding(settings, chat, limit)
         return cls(source, chat, how, limit - how.max_new_tokens)
 
     def prompt(self, group: Group) -> Tokens:
         """Empty if this model cannot take the prompt."""
         try:
-            tokens = self.chat.prompt(group.prompt, group.tools)
+            tokens = self.chat.prompt(group.prompt, group.tools, group.chat_template_kwargs)
         except Unusable:
             return []
         return tokens if len(tokens) <= self.room else []
 
     def response(self, group: Group, tokens: Tokens) -> Response:
-        return self.chat.response(self.prompt(group), tokens)
+        return self.chat.response(self.prompt(group), tokens, group)
 
 
 def prompt_corpus(data: Data, models: Sequence[PromptedModel], settings: SampleSettings | EvalSettings) -> Corpus:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from pipeline.data.group import Group
+from pipeline.data.group import Group, Response
 from pipeline.engine.source import ModelSource
 from pipeline.errors import UserError
 from pipeline.evaluation.page import page
@@ -14,6 +14,7 @@ from pipeline.evaluation.verdict import summary
 from pipeline.outputs.output import Output, read_output
 from pipeline.outputs.workspace import DRAFT, Workspace
 from pipeline.settings.inference import EvalSettings
+from pipeline.tokenization.messages import answer_text, reasoning
 
 CURVES = ("step", "loss", "accuracy", "reward", "kl", "length")
 POINTS = 400
@@ -55,12 +56,13 @@ def lineage(sources: Sequence[ModelSource]) -> list[dict[str, Any]]:
     return [step | {"name": name, "curves": curves(step, sources)} for name, step in zip(names, steps, strict=True)]
 
 
+def shown_response(response: Response) -> dict[str, Any]:
+    shown = {"text": answer_text(response.message), "finished": response.finished}
+    return shown | ({"reasoning": thought} if (thought := reasoning(response.message)) else {})
+
+
 def shown_pair(group: Group, order: Sequence[int] = (0, 1)) -> dict[str, Any]:
-    responses = [group.responses[index] for index in order]
-    return {
-        "prompt": group.prompt,
-        "responses": [{"text": response.text, "finished": response.finished} for response in responses],
-    }
+    return {"prompt": group.prompt, "responses": [shown_response(group.responses[index]) for index in order]}
 
 
 def publish(

@@ -21,6 +21,7 @@ from pipeline.evaluation.journal import Journal
 from pipeline.evaluation.prompts import PromptedModel
 from pipeline.hashing import digest_files
 from pipeline.settings.inference import EvalSettings
+from pipeline.tokenization.renderer import Chat
 
 BATCH = 8
 
@@ -65,6 +66,15 @@ def figures(task: str, results: dict[str, dict[str, Any]]) -> dict[str, Any]:
     return found.get(task) or {label: figure for by_label in found.values() for label, figure in by_label.items()}
 
 
+def end_of_reasoning(chat: Chat) -> int | str | None:
+    """lm-eval marks only what follows this. It drops special tokens from text, so an added token goes by its id."""
+    if chat.continues_text:
+        return None
+    last = chat.encode(chat.reasoning_marks.closing + chat.parser.prefix)[-1]
+    is_mark = last in chat.backend.get_added_tokens_decoder() and last != chat.tokenizer.unk_token_id
+    return last if is_mark else chat.reasoning_marks.closing
+
+
 def run_tasks(model: PromptedModel, settings: EvalSettings, manager: Any, loader: ModelLoader) -> dict[str, Any]:
     """The model answers through its chat template, and stops at its own stop tokens."""
     from lm_eval import simple_evaluate
@@ -82,6 +92,7 @@ def run_tasks(model: PromptedModel, settings: EvalSettings, manager: Any, loader
         # lm-eval sets autocast by itself. It also ties the weights again, which fails once PEFT has wrapped them.
         options: dict[str, Any] = {"mixed_precision_dtype": None if precision == "fp32" else backbone.placement.dtype}
         options |= {"softmax_dtype": "float32", "backend": backend, "batch_size": BATCH, "add_bos_token": bos}
+        options["think_end_token"] = end_of_reasoning(chat)
         with (
             backbone.running(loaded.adapter),
             replaced(backbone.model, "tie_weights", lambda: None),
@@ -110,7 +121,7 @@ def run_tasks(model: PromptedModel, settings: EvalSettings, manager: Any, loader
         return world.spread(names, [1] * len(names), lambda local_tasks: [evaluate(task) for task in local_tasks])
 
     how = settings.fewshot, settings.task_limit, settings.system_prompt, task_files(settings), version("lm-eval")
-    key = source.identity, loader.key(source), chat.fingerprint, how
+    key = source.identity, loader.key(source), chat.fingerprint, how, end_of_reasoning(chat)
     # Signals are not deferred: a task may take hours, and lm-eval ends its forked workers with SIGTERM, which they
     # must not ignore.
     parts = Journal(world, world.size, defer_signals=False).map(f"tasks of {source.name}", key, settings.tasks, work)

@@ -17,6 +17,7 @@ from pipeline.distributed.world import World
 from pipeline.engine.loading import ModelLoader
 from pipeline.engine.source import ModelSource
 from pipeline.errors import UserError, first_line
+from pipeline.tokenization.messages import answer_text, as_judged
 from pipeline.tokenization.rows import TokenRow, response_rows
 
 # For each question: 1 if A is better, 0 if B is, 0.5 for neither, None for no usable answer.
@@ -47,7 +48,8 @@ def judge_pairs(ask: Ask, pairs: Sequence[Group]) -> list[float | None]:
     """The share that each pair's first response wins."""
 
     def question(pair: Group, first: int) -> str:
-        parts = pair.prompt, pair.responses[first].text, pair.responses[1 - first].text
+        judged = as_judged(pair)
+        parts = judged.prompt, *(answer_text(judged.responses[side].message) for side in (first, 1 - first))
         conversation, a, b = (json.dumps(part, ensure_ascii=False) for part in parts)
         return QUESTION.format(conversation=conversation, first=a, second=b)
 

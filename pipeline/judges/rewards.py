@@ -1,7 +1,7 @@
-"""The three kinds of reward. Each is handed text, never another model's tokens."""
+"""The three kinds of reward. Each is handed text, never another model's tokens, and a model sees no reasoning."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -18,6 +18,8 @@ from pipeline.hashing import digest
 from pipeline.judges import functions as reward_functions
 from pipeline.judges.function_identity import function_identity
 from pipeline.settings.parts import reward_name
+from pipeline.tokenization.examples import judged_turns
+from pipeline.tokenization.messages import answer_text, as_judged
 from pipeline.tokenization.renderer import Chat
 
 # A score for each response of each group, or None where there is none: the text is too long, or a function said so.
@@ -64,7 +66,7 @@ def each_response(
 
 def conversation_tokens(chat: Chat, group: Group, response: Response) -> list[int]:
     try:
-        return chat.scored(chat.whole([*group.prompt, response.message], group.tools))
+        return chat.scored(judged_turns(chat, replace(group, responses=[response]))[0].whole)
     except Unusable:
         return []
 
@@ -117,8 +119,9 @@ def classifier_scorer(
         if chat:
             encoded = {"input_ids": conversation_tokens(chat, group, response)}
         else:
-            texts = [group.text, response.text]
-            if continues_text or response.text[:1].isspace():
+            judged = as_judged(replace(group, responses=[response]))
+            texts = [judged.text, answer_text(judged.responses[0].message)]
+            if continues_text or texts[1][:1].isspace():
                 texts = ["".join(texts)]
             elif not tokenizer.sep_token:
                 texts = ["\n\n".join(texts)]

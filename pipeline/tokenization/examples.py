@@ -4,9 +4,10 @@ from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 
-from pipeline.data.group import Comparison, Group, Response, Unusable, pool
+from pipeline.data.group import Comparison, Group, Response, Unusable, assistant, pool
 from pipeline.data.uses import Purpose
-from pipeline.tokenization.renderer import Chat
+from pipeline.tokenization.messages import answer_text, as_judged
+from pipeline.tokenization.renderer import Chat, Turn
 
 UNWRITABLE = "characters that the model cannot write"  # T5 has no token for a brace, and would learn <unk> for it
 
@@ -33,14 +34,16 @@ def encode_demonstration(chat: Chat, group: Group, limit: int) -> tuple[list[Exa
 
     Turns share one sequence for as long as the template renders the earlier turns exactly as they were generated.
     """
-    (last,) = chat.turns(group.prompt, group.responses, group.tools)
+    (last,) = chat.turns(group.prompt, group.responses, group.tools, group.chat_template_kwargs)
     length = max(len(last.whole), len(last.prompt) + len(last.response))
     if length > limit:
         return [], length
     opening = next(index for index, message in enumerate(group.prompt) if message["role"] == "user")
     turns = [
-        chat.turns(group.prompt[:index], [Response(message)], group.tools)[0]
-        for index, message in enumerate(group.prompt)
+        chat.turns(group.prompt[:index], [Response(message)], group.tools, group.chat_template_kwargs, may_start=False)[
+            0
+        ]
+        for index, message in enumerate(group.prompt[:-1])  # a last one of the assistant's is the start of the answer
         if index > opening and message["role"] == "assistant"
         if message.get("weight") != 0 and not Response(message).empty
     ]
@@ -61,14 +64,38 @@ def encode_demonstration(chat: Chat, group: Group, limit: int) -> tuple[list[Exa
     return examples, length
 
 
+def judged_turns(chat: Chat, group: Group) -> list[Turn]:
+    """The responses as a reward model reads them, in training and in scoring alike: without reasoning.
+
+    Tool calls that its template cannot show are given as text.
+    """
+    group = as_judged(group)
+
+    def turns(responses: Sequence[Response]) -> list[Turn]:
+        return chat.turns(group.prompt, responses, group.tools, group.chat_template_kwargs, may_start=False)
+
+    def turn(response: Response) -> Turn:
+        try:
+            return turns([response])[0]
+        except Unusable:
+            return turns([replace(response, message=assistant(answer_text(response.message)))])[0]
+
+    if any(response.message.get("tool_calls") for response in group.responses):
+        return [turn(response) for response in group.responses]
+    return turns(group.responses)
+
+
 def encode_preference(chat: Chat, group: Group, whole: bool) -> tuple[list[Example], int]:
-    turns = chat.turns(group.prompt, group.responses, group.tools)
+    if whole:
+        turns = judged_turns(chat, group)
+    else:
+        turns = chat.turns(group.prompt, group.responses, group.tools, group.chat_template_kwargs)
     responses = [chat.scored(turn.whole) if whole else turn.response for turn in turns]
     names = [tuple(response) if whole or chat.unknown not in response else None for response in responses]
     kept, comparisons = pool(names, group.comparisons)
     if not comparisons:
         raise Unusable(UNWRITABLE if None in names else "equal responses")
-    characters = [len(group.responses[index].text) for index in kept]
+    characters = [len(answer_text(group.responses[index].message)) for index in kept]
     sound = [group.responses[i].finished and not group.responses[i].flags and not group.all_bad for i in kept]
     example = Example(
         [] if whole else turns[0].prompt, [responses[i] for i in kept], comparisons, (), characters, sound=sound
@@ -77,7 +104,7 @@ def encode_preference(chat: Chat, group: Group, whole: bool) -> tuple[list[Examp
 
 
 def encode_prompt(chat: Chat, group: Group, limit: int) -> tuple[list[Example], int]:
-    prompt = chat.prompt(group.prompt, group.tools)
+    prompt = chat.prompt(group.prompt, group.tools, group.chat_template_kwargs)
     return [Example(prompt, group=group)], len(prompt)
 
 

@@ -1,31 +1,29 @@
-"""The one renderer: messages become the tokens that are trained on, scored and generated from."""
+"""The one renderer: messages become the tokens that are trained on, scored and generated from, and back."""
 
 import copy
 import re
-from collections.abc import Callable, Iterable, Sequence
-from functools import cached_property, partial
-from os.path import commonprefix
+from collections.abc import Iterable, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from tokenizers import AddedToken
-from transformers.utils import chat_template_utils
 
-from pipeline.data.group import Message, Response, Unusable, assistant, user
+from pipeline.data.group import Group, Message, Response, Unusable, assistant, user
 from pipeline.data.stats import TEMPLATE
-from pipeline.errors import UserError, first_line
+from pipeline.errors import UserError
 from pipeline.hashing import digest
 from pipeline.tokenization import templates
+from pipeline.tokenization.chat_template import CALL, MARK, RESULT, VALUE, ChatTemplate, Kwargs, Tools
+from pipeline.tokenization.chat_template import PROBE as PROBE
+from pipeline.tokenization.parsing import Parser
+from pipeline.tokenization.reasoning import find_marks
+from pipeline.tokenization.template_kwargs import split_defaults, with_defaults
+from pipeline.tokenization.vocabulary import BREAK, Vocabulary
+from pipeline.tokenization.writing import Writer
 
-Tools = list[dict[str, Any]] | None
-
-# Unicode non-characters. Where a message spells a control token, BREAK is inserted so that it stays plain text.
-BREAK = "\ufdd0\ufdd1\ufdd0"
-ALIAS = "\ufdd2\ufdd3{}\ufdd2"
-RESERVED = re.compile("\ufdd0\ufdd1\ufdd0|\ufdd2\ufdd3|[\ud800-\udfff]")
-ANCHORS = ("\ufdd4", "\x00", "\n")  # characters that hardly ever merge with what follows
-MARK, ASKED = "Zq7mark", "Zq7asked"
-PROBE = [user("a"), assistant(MARK), user(ASKED)]
+MALFORMED = "malformed"  # the flag of a sample with control tokens where the template has no place for them
+PROMPT_END = 64  # tokens: enough to hold the header of the turn that a sample continues
 
 
 class Turn(NamedTuple):
@@ -45,7 +43,9 @@ def choose_template(tokenizer: Any, choice: str) -> str:
     if choice not in templates.SUPPLIED:
         if not Path(choice).is_file():
             raise UserError(f"The template '{choice}' is not auto, chatml, plain, none or the path of a Jinja file.")
-        return Path(choice).read_text(encoding="utf-8-sig", errors="replace")
+        text, saved = Path(choice).read_text(encoding="utf-8-sig", errors="replace"), tokenizer.chat_template
+        # A model that was trained with this file keeps the defaults that it was given then.
+        return saved if isinstance(saved, str) and split_defaults(saved)[1] == text else text
     if choice != "chatml" and tokenizer.eos_token is None:
         raise UserError(f"{tokenizer.name_or_path} has no end-of-sequence token, so it cannot learn to stop.")
     starts_with_bos = tokenizer("a")["input_ids"][0] == tokenizer.bos_token_id
@@ -67,14 +67,6 @@ def give_two_parts(tokenizer: Any) -> None:
     tokenizer.chat_template = start + templates.TWO_PARTS
 
 
-def fold_system(messages: Sequence[Message]) -> list[Message]:
-    """For a template with no system role, open the first question with the system's text, as Gemma 3 does."""
-    system, *rest = messages
-    first = next(index for index, message in enumerate(rest) if message["role"] == "user")
-    rest[first] = rest[first] | {"content": f"{system['content']}\n\n{rest[first]['content']}"}
-    return rest
-
-
 class Chat:
     def __init__(self, tokenizer: Any, template: str = "auto", stop_tokens: Iterable[int] = ()) -> None:
         if not hasattr(tokenizer, "backend_tokenizer"):
@@ -86,61 +78,73 @@ class Chat:
         self.backend = tokenizer.backend_tokenizer
         self.backend.no_truncation()
         self.backend.no_padding()
-        self.direct: Callable[..., str] | None = None
-        try:
-            self.sample = self.apply([*PROBE, assistant(MARK)], None, generation=False)
-            opening = self.apply(PROBE, None, generation=True)
-        except Unusable as reason:
-            raise UserError(f"A plain conversation does not render: {reason}. Try --template plain.") from None
-        if ASKED not in opening or MARK not in self.sample.rpartition(ASKED)[2]:
-            raise UserError("The chat template leaves out the text of messages. Try --template plain.")
-        self.cue = opening.rpartition(ASKED)[2]
-        self.direct = self.shortcut(opening)
-        declared = {tokenizer.eos_token_id, *stop_tokens} - {None}
+        self.jinja = ChatTemplate(tokenizer)
+        self.declared_stops = {tokenizer.eos_token_id, *stop_tokens} - {None}
         self.control: dict[int, AddedToken] = {
             index: token
             for index, token in self.backend.get_added_tokens_decoder().items()
-            if token.special or index in declared or self.marks_turns(token.content, opening)
+            if token.special or index in self.declared_stops or self.marks_turns(token.content)
         }
-        spellings = sorted((token.content for token in self.control.values()), key=len, reverse=True)
-        self.spelling = re.compile("|".join(map(re.escape, spellings)) or "(?!)")
-        closing = [index for index in self.encode(self.sample.rpartition(MARK)[2]) if index in self.control]
-        # A declared stop token ends the turn if it closes every reply. Phi's EOS closes only the conversation.
-        between = self.encode(opening.rpartition(MARK)[2])
-        candidates = [*(index for index in closing if index in declared and index in between), *closing]
-        self.end_of_turn: int = candidates[0] if candidates else tokenizer.eos_token_id
-        if self.end_of_turn is None:
-            raise UserError(f"{tokenizer.name_or_path} has no end-of-sequence token, so it cannot learn to stop.")
-        self.stop_tokens = sorted({self.end_of_turn, *declared})
-        self.endings = {self.end_of_turn} | (declared & self.control.keys())
+        self.vocabulary = vocabulary = Vocabulary(tokenizer, self.control)
+        self.encode, self.decode, self.protect = vocabulary.encode, vocabulary.decode, vocabulary.protect
+        self.reasoning_marks = find_marks(self.jinja)
+        self.writer = Writer(self.jinja, vocabulary, self.reasoning_marks, verbatim=self.continues_text)
+        closing = vocabulary.controls_in(self.jinja.sample.rpartition(MARK)[2])
+        self.end_of_turn = self.find_end_of_turn(closing)
+        self.end_of_call = self.find_end_of_call(closing)
+        self.stop_tokens = sorted({self.end_of_turn, self.end_of_call, *self.declared_stops})
+        self.endings = {self.end_of_turn, self.end_of_call} | (self.declared_stops & self.control.keys())
         self.closing_stops = max(1, sum(index in self.endings for index in closing))
-        self.markers = sorted(
-            {index for index in self.encode(self.sample) if index in self.control} | {self.end_of_turn}
-        )
+        self.markers = sorted({*vocabulary.controls_in(self.jinja.sample), self.end_of_turn})
         self.unknown = tokenizer.unk_token_id if self.has_two_parts else None  # decoders fall back on bytes
         self.choose_padding()
 
-    def marks_turns(self, spelling: str, opening: str) -> bool:
+    def with_kwargs(self, kwargs: dict[str, Any]) -> "Chat":
+        """With these as the template's defaults. They are in its text, so whatever is saved with it inherits them."""
+        if not kwargs:
+            return self
+        if self.protect(kwargs) != kwargs:  # a server would read the spelling as the token
+            raise UserError("A value of --chat-template-kwargs spells a control token. Take that out of it.")
+        tokenizer = copy.copy(self.tokenizer)
+        tokenizer.chat_template = with_defaults(self.jinja, kwargs)
+        return Chat(tokenizer, "auto", self.declared_stops)
+
+    def marks_turns(self, spelling: str) -> bool:
         """Whether a token is a role marker, which some vocabularies do not flag as special.
 
         Reasoning tags do not count, because messages may contain them.
         """
         if "think" in spelling.lower() or not re.fullmatch(r"[<\[].+[>\]]", spelling):
             return False
-        return spelling in opening or (spelling[1] in "|\uff5c" and spelling in self.template)
+        return spelling in self.jinja.opening or (spelling[1] in "|\uff5c" and spelling in self.template)
 
-    def shortcut(self, opening: str) -> Callable[..., str] | None:
-        """Call the compiled template directly. On short rows, most of `apply_chat_template`'s time is overhead."""
-        compile_template = getattr(chat_template_utils, "_compile_jinja_template", None)
-        if compile_template is None or not self.tokenizer.apply_chat_template.__module__.endswith("utils_base"):
-            return None
-        render = partial(compile_template(self.template).render, tools=None, documents=None)
-        direct = partial(render, **self.tokenizer.special_tokens_map)
-        return direct if direct(messages=PROBE, add_generation_prompt=True) == opening else None
+    def find_end_of_turn(self, closing: list[int]) -> int:
+        """A declared stop token ends the turn if it closes every reply. Phi's EOS closes only the conversation.
+
+        Where nothing closes a reply, as in GLM, the model stops by opening the user's turn.
+        """
+        between = self.vocabulary.controls_in(self.jinja.opening.rpartition(MARK)[2])
+        declared = [index for index in closing or between[:1] if index in self.declared_stops and index in between]
+        end: int | None = [*declared, *closing, self.tokenizer.eos_token_id][0]
+        if end is None:
+            raise UserError(f"{self.tokenizer.name_or_path} has no end-of-sequence token, so it cannot learn to stop.")
+        return end
+
+    def find_end_of_call(self, closing: list[int]) -> int:
+        """Some templates end a tool call with a token of its own, or leave it to the one that opens the result."""
+        _, shown, after_call = self.jinja.after_question(CALL).rpartition(VALUE)
+        written = self.vocabulary.controls_in(after_call)
+        stops = {self.end_of_turn, *self.declared_stops}
+        if not shown or (closing and not written):
+            return self.end_of_turn
+        if closing or stops & {*written}:
+            return next((index for index in written if index in stops), written[-1])
+        before_result = self.jinja.after_question(CALL, RESULT).rpartition(VALUE)[2].partition(MARK)[0]
+        return [*self.vocabulary.controls_in(before_result)[len(written) :], self.end_of_turn][0]
 
     def choose_padding(self) -> None:
         """Stock classifiers score the last non-padding token, so the pad token must not be the one that ends a chat."""
-        last = self.encode(self.sample)[-1]
+        last = self.encode(self.jinja.sample)[-1]
         special = [index for index, token in sorted(self.control.items()) if token.special]
         unused = [index for index in special if index not in self.markers]
         choices = [self.tokenizer.pad_token_id, self.tokenizer.eos_token_id, *unused]
@@ -150,13 +154,14 @@ class Chat:
     @cached_property
     def fingerprint(self) -> str:
         # The sample is included because some templates print today's date.
-        return digest(self.backend.to_str(), self.template, self.sample, self.stop_tokens, self.pad)
+        return digest(self.backend.to_str(), self.template, self.jinja.sample, self.stop_tokens, self.pad)
 
-    def prompt(self, messages: Sequence[Message], tools: Tools = None) -> list[int]:
-        return self.encode(self.render(messages, tools, generation=True))
+    def prompt(self, messages: Sequence[Message], tools: Tools = None, kwargs: Kwargs = None) -> list[int]:
+        """What generation starts from. A last message that is the assistant's is the start of the answer."""
+        return self.encode(self.writer.opening(self.writer.prompt(messages, tools, kwargs)))
 
-    def whole(self, messages: Sequence[Message], tools: Tools = None) -> list[int]:
-        return self.encode(self.render(messages, tools, generation=False))
+    def whole(self, messages: Sequence[Message], tools: Tools = None, kwargs: Kwargs = None) -> list[int]:
+        return self.encode(self.writer.render(self.writer.prepare(messages, tools, kwargs)))
 
     def scored(self, whole: list[int]) -> list[int]:
         """What a reward model reads: the conversation up to the token that a stock classifier would score."""
@@ -165,170 +170,59 @@ class Chat:
             end -= 1
         return whole[:end]
 
-    def turns(self, messages: Sequence[Message], responses: Sequence[Response], tools: Tools = None) -> list[Turn]:
-        opening = self.render(messages, tools, generation=True)
+    def turns(
+        self,
+        messages: Sequence[Message],
+        responses: Sequence[Response],
+        tools: Tools = None,
+        kwargs: Kwargs = None,
+        may_start: bool = True,
+    ) -> list[Turn]:
+        """Without `may_start`, a last message that is the assistant's is a finished turn, and another follows it."""
+        prepared = self.writer.prompt(messages, tools, kwargs, may_start)
+        opening = self.writer.opening(prepared)
         prompt = self.encode(opening)
         result = []
         for response in responses:
-            text = self.render([*messages, response.message], tools, generation=False)
-            whole = self.encode(text)
-            if whole[: len(prompt)] == prompt:
-                tokens = whole[len(prompt) :]
+            text, conversation = self.writer.response(prepared, response)
+            if not text.startswith(opening):
+                raise Unusable(f"{TEMPLATE} does not write the response after the start of the answer")
+            whole = self.encode(conversation)
+            tokens = whole if text == conversation else self.encode(text)
+            if tokens[: len(prompt)] == prompt:
+                tokens = tokens[len(prompt) :]
             else:
-                tokens = self.encode_continuation(self.continuation(opening, text, response.message))
-            # Counted from the end, since a template may close the reasoning with the token that closes the turn.
-            stops = [index for index, token in enumerate(tokens) if token in self.endings]
-            stop = stops[-self.closing_stops :][0] if stops else len(tokens)
-            ending = (tokens[stop : stop + 1] or [self.end_of_turn]) if response.finished else []
-            result.append(Turn(prompt, tokens[:stop] + ending, whole))
+                tokens = self.vocabulary.encode_continuation(text[len(opening) :])
+            result.append(Turn(prompt, self.ended(tokens, response), whole))
         return result
 
-    def continuation(self, opening: str, text: str, message: Message) -> str:
-        """The response's text, for when the finished conversation's tokens do not start with the prompt's."""
-        if text.startswith(opening):
-            return text[len(opening) :]
-        if self.cue.strip() and opening.endswith(self.cue) and text.count(self.cue) >= opening.count(self.cue):
-            return text.split(self.cue, opening.count(self.cue))[-1]  # only earlier turns are rendered differently
-        # The template's generation prompt holds something that it leaves out of finished turns.
-        if not opening.rstrip().endswith("<think>"):
-            return self.body(opening, text, message)
-        reasoning, closed, answer = self.protect(message["content"]).partition("</think>")
-        reasoning = reasoning.lstrip().removeprefix("<think>") if closed else message.get("reasoning_content", "")
-        closes_at = text.rfind("</think>")
-        shared = commonprefix([opening, text])  # noqa: RUF071 (texts, not paths)
-        if not reasoning.strip() and closes_at >= len(shared) - 1:
-            return text[closes_at:]
-        if not closed:
-            reasoning, answer = self.protect(reasoning), self.body(opening, text, message)
-        elif message.get("tool_calls"):
-            answer = self.body(opening, text, message).rpartition("</think>")[2]
-        return f"{reasoning.strip()}\n</think>\n\n{answer.lstrip()}"
+    def ended(self, tokens: list[int], response: Response) -> list[int]:
+        """A response's tokens up to its stop token, and with that only if it finished."""
+        calls = response.message.get("tool_calls")
+        if not response.finished and not calls:  # the writer has closed nothing
+            return tokens
+        # Counted from the end, since a template may close the reasoning with the token that closes the turn.
+        stops = [index for index, token in enumerate(tokens) if token in self.endings]
+        stop = stops[-self.closing_stops :][0] if stops else len(tokens)
+        ending = tokens[stop : stop + 1] or [self.end_of_call if calls else self.end_of_turn]
+        return tokens[:stop] + (ending if response.finished else [])
 
-    def body(self, opening: str, text: str, message: Message) -> str:
-        """A message's text and tool calls, without the header that the template puts before a finished turn."""
-        if not message.get("tool_calls"):
-            return str(self.protect(message["content"]))
-        header = self.sample.rpartition(ASKED)[2].partition(MARK)[0]
-        before = opening.removesuffix(self.cue) + header
-        if not opening.endswith(self.cue) or not text.startswith(before):
-            raise Unusable(f"{TEMPLATE} writes tool calls without its generation prompt")
-        return text[len(before) :]
+    @cached_property
+    def parser(self) -> Parser:
+        def write(message: Message) -> tuple[str, str]:
+            ((prompt, tokens, _),) = self.turns([user("a")], [Response(message)])
+            return self.decode(prompt), self.vocabulary.decode_protected(prompt, tokens[:-1])
 
-    def decode(self, tokens: Sequence[int]) -> str:
-        return str(self.backend.decode(list(tokens), skip_special_tokens=False))
+        return Parser(self.tokenizer, self.vocabulary, self.reasoning_marks, write)
 
-    def response(self, prompt: Sequence[int], tokens: Sequence[int]) -> Response:
-        """Sampled tokens as a message. They are decoded after the prompt, which keeps a leading space."""
+    def response(self, prompt: Sequence[int], tokens: Sequence[int], group: Group | None = None) -> Response:
+        """Sampled tokens as a message. `group` gives the start of the answer, if any, and the tools' schemas."""
         stopped = bool(tokens) and tokens[-1] in self.stop_tokens
-        without_stop = tokens[:-1] if stopped else tokens
-        text = self.decode([*prompt, *without_stop])[len(self.decode(prompt)) :]
-        content = text if self.continues_text else text.strip()
-        return Response(assistant(content), finished=stopped or self.continues_text, tokens=tuple(tokens))
-
-    def render(self, messages: Sequence[Message], tools: Tools, generation: bool) -> str:
-        if messages[0]["role"] == "system" and "system" in self.dropped:
-            messages = fold_system(messages)
-        if tools or any(len(message) > 2 or message["role"] not in ("user", "assistant") for message in messages):
-            used = {
-                "later system messages": any(message["role"] == "system" for message in messages[1:]),
-                "tools": bool(tools),
-                "tool calls": any(message.get("tool_calls") for message in messages),
-                "tool results": any(message["role"] == "tool" for message in messages),
-            }
-            if feature := next((feature for feature in self.dropped if used.get(feature)), None):
-                raise Unusable(f"{TEMPLATE} cannot show {feature}")
-        protected = [{name: self.protect(value) for name, value in message.items()} for message in messages]
-        return self.apply(protected, self.protect(tools), generation)
-
-    def apply(self, messages: list[Message], tools: Tools, generation: bool) -> str:
-        try:
-            if self.direct and not tools and all(len(message) == 2 for message in messages):
-                return self.direct(messages=messages, add_generation_prompt=generation)
-            rendered = self.tokenizer.apply_chat_template(
-                messages, tools=tools, add_generation_prompt=generation, tokenize=False
-            )
-        except Exception as error:  # a template is a program, so it can raise any exception
-            raise Unusable(f"{TEMPLATE} refuses it: {first_line(error)[:100]}") from None
-        return str(rendered)
-
-    @cached_property
-    def dropped(self) -> list[str]:
-        """The features of a conversation that this template silently leaves out."""
-        schema = {"name": "f", "description": MARK, "parameters": {"type": "object", "properties": {}}}
-        tools = [{"type": "function", "function": schema}]
-
-        def call(name: str) -> Message:
-            function = {"name": name, "arguments": {}}
-            return assistant("") | {"tool_calls": [{"type": "function", "id": "123456789", "function": function}]}
-
-        system = {"role": "system", "content": MARK}
-        result = {"role": "tool", "name": "f", "tool_call_id": "123456789", "content": MARK}
-        probes: dict[str, tuple[list[Message], Tools]] = {
-            "system": ([system, user("a"), assistant("b")], None),
-            "later system messages": ([user("a"), assistant("b"), system, user("c"), assistant("d")], None),
-            "tools": ([user("a"), assistant("b")], tools),
-            "tool calls": ([user("a"), call(MARK)], None),
-            "tool results": ([user("a"), call("f"), result, assistant("b")], None),
-        }
-        missing = []
-        for feature, (messages, offered) in probes.items():
-            try:
-                if MARK not in self.apply(messages, offered, generation=False):
-                    missing.append(feature)
-            except Unusable:
-                # A refused system message is folded into the first question. For the other features, a row that
-                # uses one is skipped with the template's own error message.
-                if feature == "system":
-                    missing.append(feature)
-        return missing
-
-    def protect(self, value: Any) -> Any:
-        """Break up the spellings of control tokens in every string of a message."""
-        if isinstance(value, str):
-            if not value.isascii() and RESERVED.search(value):
-                raise Unusable("broken Unicode")
-            return self.spelling.sub(lambda match: match[0][0] + BREAK + match[0][1:], value)
-        if isinstance(value, list):
-            return [self.protect(item) for item in value]
-        if isinstance(value, dict):
-            return {self.protect(name): self.protect(item) for name, item in value.items()}
-        return value
-
-    def encode(self, text: str) -> list[int]:
-        if BREAK in text:
-            return self.encode_literally(text)
-        return list(self.backend.encode(text, add_special_tokens=False).ids)
-
-    def encode_continuation(self, text: str) -> list[int]:
-        """Tokenise text as following other tokens, without the space that some tokenizers put before a start."""
-        for anchor in ANCHORS:
-            lead, tokens = self.encode(anchor), self.encode(anchor + text)
-            if tokens[: len(lead)] == lead:
-                return tokens[len(lead) :]
-        raise Unusable("the response cannot be tokenised apart from its prompt")
-
-    def encode_literally(self, text: str) -> list[int]:
-        """The template's control tokens go in under aliases, so that their usual spellings can be plain text."""
-        twin, real = self.twin
-        aliased = self.spelling.sub(lambda match: ALIAS.format(self.backend.token_to_id(match[0])), text)
-        tokens: list[int] = []
-        for token in twin.encode(aliased.replace(BREAK, ""), add_special_tokens=False).ids:
-            if token in self.control and token != self.tokenizer.unk_token_id:
-                # A unigram model holds control tokens among its ordinary pieces.
-                tokens += [piece.id for letter in self.control[token].content for piece in twin.model.tokenize(letter)]
-            else:
-                tokens.append(real.get(token, token))
-        return tokens
-
-    @cached_property
-    def twin(self) -> tuple[Any, dict[int, int]]:
-        """A tokenizer that knows control tokens only by alias, and the real id of each alias."""
-        twin = copy.deepcopy(self.backend)
-        aliases = {
-            index: AddedToken(ALIAS.format(index), lstrip=token.lstrip, rstrip=token.rstrip, normalized=False)
-            for index, token in self.control.items()
-        }
-        twin.add_special_tokens([token.content for token in self.control.values() if not token.special])
-        twin.add_tokens(list(aliases.values()))
-        twin.encode_special_tokens = True
-        return twin, {twin.token_to_id(alias.content): index for index, alias in aliases.items()}
+        before = prompt[-PROMPT_END:]
+        text = self.vocabulary.decode_protected(before, tokens[:-1] if stopped else tokens)
+        if self.continues_text:
+            return Response(assistant(text.replace(BREAK, "")), tokens=tuple(tokens))
+        start = group.prompt[-1] if group and group.prompt[-1]["role"] == "assistant" else None
+        stop = self.decode(tokens[-1:]) if stopped else ""
+        message, well_formed = self.parser.parse(self.decode(before), text, stop, start, group.tools if group else None)
+        return Response(message, stopped, () if well_formed else (MALFORMED,), tuple(tokens))

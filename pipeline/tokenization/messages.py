@@ -1,0 +1,99 @@
+"""An assistant's message apart from any template: its reasoning, its answer, and what judges are shown of it."""
+
+import json
+from dataclasses import replace
+from typing import NamedTuple
+
+from pipeline.data.group import Group, Message, Response, Unusable
+
+THINK, END_THINK = "<think>", "</think>"
+REASONING = "reasoning_content"
+# The white space after the opening tag, before the closing tag and after it. It is kept for templates that have no
+# layout of their own for reasoning, so that such a message renders back as it was written.
+SPACING = "reasoning_spacing"
+
+
+class Thought(NamedTuple):
+    reasoning: str
+    spacing: list[str]
+    rest: str
+
+    @classmethod
+    def of(cls, inside: str, after: str) -> "Thought":
+        """From the text between the tags, and the text after them."""
+        before, reasoning = leading_space(inside), inside.strip()
+        return cls(reasoning, [before, inside[len(before) + len(reasoning) :], leading_space(after)], after.lstrip())
+
+
+def leading_space(text: str) -> str:
+    return text[: len(text) - len(text.lstrip())]
+
+
+def trailing_space(text: str) -> str:
+    return text[len(text.rstrip()) :]
+
+
+def thinks_inline(message: Message) -> bool:
+    return bool(message["role"] == "assistant" and message["content"].lstrip().startswith(THINK))
+
+
+def still_thinking(message: Message) -> bool:
+    return thinks_inline(message) and END_THINK not in message["content"] and not message.get(REASONING)
+
+
+def split_reasoning(message: Message) -> Message:
+    """Move a leading <think> block to `reasoning_content`. Tags anywhere else are part of the answer."""
+    if not thinks_inline(message):
+        return message
+    inside, _, after = message["content"].lstrip().removeprefix(THINK).partition(END_THINK)
+    thought = Thought.of(inside, after)
+    given = message.get(REASONING, "").strip()
+    if given and thought.reasoning not in ("", given):
+        return message
+    return message | {"content": thought.rest, REASONING: given or thought.reasoning, SPACING: thought.spacing}
+
+
+def without_reasoning(message: Message) -> Message:
+    return {name: value for name, value in message.items() if name not in (REASONING, SPACING)}
+
+
+def joined(start: Message, rest: Message) -> Message:
+    """The whole message, where a prompt gave its start."""
+    if start.get("tool_calls"):
+        raise Unusable("the prompt ends in a tool call that has no result")
+    if still_thinking(start) and (rest.get(REASONING) or END_THINK not in rest["content"]):
+        _, before, after = rest.get(SPACING) or ("", "\n", "\n\n")
+        closing = before + END_THINK + after if rest["content"] or rest.get("tool_calls") else ""
+        rest = without_reasoning(rest) | {"content": rest.get(REASONING, "") + closing + rest["content"]}
+    if rest.get(REASONING):
+        raise Unusable("reasoning after the start of the answer")
+    return start | rest | {"content": start["content"] + rest["content"]}
+
+
+def answer(message: Message) -> Message:
+    """The message without its reasoning, in whichever way it holds that."""
+    return without_reasoning(split_reasoning(message))
+
+
+def reasoning(message: Message) -> str:
+    return str(split_reasoning(message).get(REASONING, ""))
+
+
+def answer_text(message: Message) -> str:
+    """The answer for a reader of plain text, with a line for each tool call."""
+    calls = [json.dumps(call["function"], ensure_ascii=False) for call in message.get("tool_calls") or ()]
+    lines = [answer(message)["content"], *(f"<tool_call>{call}</tool_call>" for call in calls)]
+    return "\n".join(filter(None, lines))
+
+
+def as_judged(group: Group) -> Group:
+    """What rewards and judges read: whole answers with their tool calls, and no reasoning in any turn."""
+    prompt, start = group.prompt, None
+    if prompt[-1]["role"] == "assistant" and not prompt[-1].get("tool_calls"):
+        *prompt, start = prompt
+
+    def judged(response: Response) -> Response:
+        message = joined(start, without_reasoning(response.message)) if start else response.message
+        return replace(response, message=answer(message))
+
+    return replace(group, prompt=list(map(answer, prompt)), responses=list(map(judged, group.responses)))
