@@ -75,7 +75,8 @@ class Parser:
         return message | ({"tool_calls": calls} if calls else {})
 
     def thought(self, text: str, opened: bool) -> Thought | None:
-        if not opened:
+        # Some templates skip the reasoning with the closing mark alone.
+        if not opened and not (self.marks.native and self.closing.match(text.lstrip())):
             if not (opening := self.opening.match(text)):
                 return None
             text = text[opening.end() :]

@@ -6,11 +6,12 @@ from itertools import product
 from os.path import commonprefix
 
 from pipeline.data.group import assistant
-from pipeline.tokenization.chat_template import CALL, MARK, TAG, WHY, ChatTemplate
+from pipeline.tokenization.chat_template import CALL, MARK, TAG, VALUE, WHY, ChatTemplate
 from pipeline.tokenization.messages import END_THINK, REASONING, THINK, leading_space, trailing_space
 
 FIELDS = (REASONING, "thinking", "reasoning", "thought", "tool_plan")  # under which templates look for it
 CLOSING_TAG = re.compile(r"\s*([<\[]/[^<>\[\]\s]+[>\]])\s*")
+HALF_TAG = re.compile(r"[<\[][^<>\[\]\s]*\Z")
 SPLITS_AT = re.compile(rf"""split\(\s*['"]({TAG})['"]""")
 
 
@@ -51,7 +52,7 @@ class ReasoningMarks:
 
 def find_marks(template: ChatTemplate) -> ReasoningMarks:
     """A template that knows nothing of reasoning gets <think> tags, the form in which data sets hold it."""
-    return written_marks(template) or stripped_marks(template) or ReasoningMarks()
+    return written_marks(template) or stripped_marks(template) or named_marks(template) or ReasoningMarks()
 
 
 def written_marks(template: ChatTemplate) -> ReasoningMarks | None:
@@ -66,13 +67,24 @@ def written_marks(template: ChatTemplate) -> ReasoningMarks | None:
         # Otherwise the marks are what reasoning adds to the turn.
         plain = template.after_question(message)
         header = commonprefix([template.cue, template.after_question(assistant(MARK))])  # noqa: RUF071 (not paths)
+        header = HALF_TAG.sub("", header)
         before, after = lead.removeprefix(header), rest.removesuffix(plain.removeprefix(header))
         if before in ("", lead) or not after.strip() or after == rest:  # it writes the marks in every turn
-            before = "".join(re.findall(rf"{TAG}[\w\s]*$", lead))
-            after = "".join(re.findall(rf"^\s*{TAG}\s*", rest))
+            before, after = nearest_marks(lead, rest)
         if before and after:
             return ReasoningMarks(before, after, field, native)
     return None
+
+
+def nearest_marks(lead: str, rest: str) -> tuple[str, str]:
+    """The fewest tags on either side of the reasoning that occur nowhere else before the answer or the call."""
+    rest = re.split(f"{MARK}|{VALUE}", rest)[0]
+    endings = [lead[tag.start() :] for tag in re.finditer(TAG, lead)][::-1]
+    beginnings = [rest[: tag.end()] for tag in re.finditer(rf"{TAG}\s*", rest)]
+    before, after = (
+        next((mark for mark in marks if (lead + rest).count(mark.strip()) == 1), "") for marks in (endings, beginnings)
+    )
+    return before, after
 
 
 def stripped_marks(template: ChatTemplate) -> ReasoningMarks | None:
@@ -88,4 +100,15 @@ def stripped_marks(template: ChatTemplate) -> ReasoningMarks | None:
                 return ReasoningMarks(f"{opening}\n", f"\n{closing}\n\n")
             labelled = re.search(rf"{re.escape(opening)}\w+\s+", template.cue)  # as in <|channel>thought
             return ReasoningMarks(labelled[0] if labelled else opening, f"\n{closing}")
+    return None
+
+
+def named_marks(template: ChatTemplate) -> ReasoningMarks | None:
+    """From a template that only mentions a pair of tags, such as [THINK] and [/THINK], by what they are called."""
+    for closing in CLOSING_TAG.findall(template.text):
+        opening = closing.replace("/", "", 1)
+        if opening == THINK:
+            break
+        if re.search("think|thought", closing, re.IGNORECASE) and opening in template.text:
+            return ReasoningMarks(opening, closing)
     return None

@@ -135,7 +135,8 @@ class Chat:
         _, shown, after_call = self.jinja.after_question(CALL).rpartition(VALUE)
         written = self.vocabulary.controls_in(after_call)
         stops = {self.end_of_turn, *self.declared_stops}
-        if not shown or (closing and not written):
+        closed_by_text = not closing and self.jinja.sample.rpartition(MARK)[2].strip()
+        if not shown or closed_by_text or (closing and not written):
             return self.end_of_turn
         if closing or stops & {*written}:
             return next((index for index in written if index in stops), written[-1])

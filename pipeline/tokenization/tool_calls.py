@@ -10,7 +10,7 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from itertools import pairwise
+from itertools import groupby, pairwise
 from typing import Any, NamedTuple
 
 from transformers.utils.chat_parsing import parse_response
@@ -26,10 +26,11 @@ ENDINGS = {"answer": "", "key": r"\d[a-e]"}
 FIND_MARK = re.compile("|".join(f"(?P<{slot}>{mark}{ENDINGS.get(slot, '[0-9]')})" for slot, mark in MARKS.items()))
 WORD = re.compile(r"[\w$@.:/-]+(?: [\w.-]+)*")
 LONGEST_WORD = 256
+RAW_TRIES = 8  # bounds the search in a sample that loops
 # Each probe lists its calls, and each call the kinds of its arguments.
 STRING, OTHER = "string", "other"
-ONE_CALL = [[[]], [[STRING]], [[OTHER]], [[STRING, OTHER, OTHER, STRING, STRING]]]
-SEVERAL_CALLS = [[[STRING], [OTHER], [], [STRING]]]
+ONE_CALL: list[list[list[str]]] = [[[]], [[STRING]], [[OTHER]], [[STRING, OTHER, OTHER, STRING, STRING]]]
+SEVERAL_CALLS: list[list[list[str]]] = [[[STRING], [OTHER], [], [STRING]]]
 
 
 class Gap(NamedTuple):
@@ -128,12 +129,17 @@ class CallFormat:
                 at = match.start() + 1
 
         gaps = {gap: pattern for gap, pattern in self.gaps[slot].items() if self.typed or gap.slot != OTHER}
-        for start, negative_end, gap in heapq.merge(*(places(*item) for item in gaps.items())):
+        ends = groupby(heapq.merge(*(places(*item) for item in gaps.items())), lambda place: place[0])
+        # Only text that is written as it is can hold punctuation. Any other value ends where it is first complete.
+        tries = RAW_TRIES if slot == "answer" or (slot == STRING and not self.escapes) else 1
+        for end, following in ends:
             try:
-                value = self.value(slot, text[position:start])
+                value = self.value(slot, text[position:end])
             except (ValueError, SyntaxError, Malformed):
                 continue
-            yield Step(-negative_end, gap, slot, value)
+            yield from (Step(-negative_end, gap, slot, value) for _, negative_end, gap in following)
+            if not (tries := tries - 1):
+                return
 
     def value(self, slot: str, text: str) -> Any:
         """Raises if the text cannot fill the slot."""

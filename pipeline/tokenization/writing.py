@@ -210,11 +210,11 @@ class Writer:
         """The turn, for a template that leaves reasoning out of finished turns or knows nothing of it."""
         bare, marks = without_reasoning(message), self.marks
         turn = self.turn(prompt, bare, self.render(prompt, bare))
-        if marks.closed_by(prompt.text):
+        opened = marks.opened_by(prompt.text)
+        if marks.closed_by(prompt.text) or (marks.native and not opened):  # it writes reasoning, but not here
             if message.get(REASONING):
                 raise Unusable(SWITCHED_OFF)
             return turn
-        opened = marks.opened_by(prompt.text)
         first, before, after = message.get(SPACING) or marks.spacing(opened)
         opening = "" if opened else leading_space(turn) + marks.opening
         thought = opening + first + message.get(REASONING, "") + before + marks.closing + after

@@ -28,6 +28,20 @@ UNHEARD_OF = (
     " --{{ key }} {{ value | tojson }}{% endfor %}<|did|>{% endfor %}</s>{% endfor %}"
     "{% if add_generation_prompt %}<|assistant|>{% endif %}"
 )
+# It opens the reasoning with a tag that starts as the answer's does.
+OPENS_ALIKE = (
+    "{% for m in messages %}<|{{ m.role }}|>{% if m.thinking %}<|BEGIN_IDEA|>{{ m.thinking }}<|END_IDEA|>{% endif %}"
+    "<|BEGIN_TEXT|>{{ m.content }}</s>{% endfor %}{{ '<|assistant|><|BEGIN_IDEA|>' if add_generation_prompt }}"
+)
+# Every turn has both sections, and the same three tags mark them all.
+SECTIONS = (
+    "{% for m in messages %}<|in|>idea<|is|>{{ m.thinking }}<|out|>idea<|is|><|in|>text<|is|>{{ m.content }}</s>"
+    "{% endfor %}{{ '<|in|>idea<|is|>' if add_generation_prompt }}"
+)
+ONLY_MENTIONS = (
+    "Use [THINK] and [/THINK].{% for m in messages %}[TURN]{{ m.content }}</s>{% endfor %}"
+    "{{ '[TURN]' if add_generation_prompt }}"
+)
 
 
 def written(chat, response, prompt=Q, kwargs=None, finished=True):
@@ -51,6 +65,9 @@ def sampled(chat, text, prompt=Q, tools=None, kwargs=None):
             "<|channel|>analysis<|message|>WHY<|end|><|start|>assistant<|channel|>final<|message|>ANS<|return|>",
         ),
         ("mistral_large_4", "[THINK]WHY[/THINK]ANS</s>"),
+        (OPENS_ALIKE, "WHY<|END_IDEA|><|BEGIN_TEXT|>ANS</s>"),
+        (SECTIONS, "WHY<|out|>idea<|is|><|in|>text<|is|>ANS</s>"),
+        (ONLY_MENTIONS, "[THINK]WHY[/THINK]ANS</s>"),
         (UNHEARD_OF, "<|muse|>~ WHY<|done|><|say|>ANS<|said|></s>"),
     ],
     ids=lambda value: value[:16],
@@ -162,6 +179,16 @@ def test_a_publishers_response_template_reads_what_the_chat_template_never_write
 def test_whatever_a_sample_holds_it_has_an_outcome(template, text, expected, finished, flags):
     response = sampled(publishers_chat(template), text)
     assert (response.message, response.finished, response.flags) == (expected, finished, flags)
+
+
+def test_a_sample_that_loops_on_a_call_is_read_in_few_steps(monkeypatch):
+    chat, values = publishers_chat("qwen2_5"), []
+    one = written(chat, message("", None, OSLO)).removesuffix("<|im_end|>")
+    calls, read = chat.parser.calls, chat.parser.calls.value
+    monkeypatch.setattr(calls, "value", lambda *arguments: values.append(arguments) or read(*arguments))
+    assert sampled(chat, one * 100 + "<|im_end|>").message["tool_calls"] == [OSLO] * 100
+    assert sampled(chat, one * 100 + "<tool_call>").text == one * 100 + "<tool_call>"
+    assert len(values) < 1000
 
 
 def test_nothing_closes_a_response_that_was_cut_off():
