@@ -91,10 +91,10 @@ class CallFormat:
                 call = text[end:mark_end].removeprefix(MARKS[following])[:1]
             gap, current_call = Gap(text[start:end], following, call != current_call), call
             # White space beside a string is the string's own, except for as much as the template writes there.
-            before = f"(?:{re.escape(leading_space(gap.text))})?" if slot == STRING else ""
+            before = {STRING: f"(?:{re.escape(leading_space(gap.text))})?", "answer": ""}.get(slot, r"\s*")
             after = f"(?:{re.escape(trailing_space(gap.text))})?" if following == STRING else r"\s*"
-            if slot == "start":
-                before, after = (r"\s*", after) if gap.text.strip() or following != "answer" else ("", "")
+            if (slot, following) == ("start", "answer") and not gap.text.strip():
+                before = after = ""  # an answer that continues a given start keeps its leading space
             if gap.text.strip() or slot == "start" or following == "end":
                 ending = r"\Z" if following == "end" else ""
                 self.gaps[slot][gap] = re.compile(before + loosely(gap.text) + after + ending)
@@ -120,6 +120,8 @@ class CallFormat:
 
     def steps(self, text: str, slot: str, position: int) -> Iterator[Step]:
         """Each way to read a slot that starts at `position`, shortest first."""
+        if slot == OTHER and self.quote and text.startswith(self.quote, position):
+            return
         last = position + {"start": 0, "answer": len(text), STRING: len(text), OTHER: len(text)}.get(slot, LONGEST_WORD)
 
         def places(gap: Gap, pattern: re.Pattern[str]) -> Iterator[tuple[int, int, Gap]]:

@@ -63,9 +63,8 @@ class Writer:
         self.splits_history = marks.native or self.protect(END_THINK) != END_THINK
 
     def prepare(self, messages: Sequence[Message], tools: Tools, kwargs: Kwargs) -> Prompt:
-        if not self.verbatim and any(
-            m["role"] == "user" and self.template.is_templated(m["content"]) for m in messages
-        ):
+        questions = (message["content"] for message in messages if message["role"] == "user")
+        if not self.verbatim and any(map(self.template.is_templated, questions)):
             raise Unusable("text that is already in a chat template (give its messages instead)")
         if self.splits_history:
             messages = [split_reasoning(message) for message in messages]
@@ -82,9 +81,8 @@ class Writer:
         messages, template = [*prompt.messages, *added], self.template
         if messages[0]["role"] == "system" and not template.shows_system[generation]:
             messages = fold_system(messages, -1 if template.shows_system[True] else 0)
-        if prompt.tools or any(
-            len(message) > 2 or message["role"] not in ("user", "assistant") for message in messages
-        ):
+        plain = all(len(message) == 2 and message["role"] in ("user", "assistant") for message in messages)
+        if prompt.tools or not plain:
             used = {
                 "later system messages": any(message["role"] == "system" for message in messages[1:]),
                 "tools": bool(prompt.tools),
