@@ -26,6 +26,7 @@ ENDINGS = {"answer": "", "key": r"\d[a-e]"}
 FIND_MARK = re.compile("|".join(f"(?P<{slot}>{mark}{ENDINGS.get(slot, '[0-9]')})" for slot, mark in MARKS.items()))
 WORD = re.compile(r"[\w$@.:/-]+(?: [\w.-]+)*")
 LONGEST_WORD = 256
+ALL_SPACE = r"(?<!\s)\s*"  # only from its start, so that a long run is not searched again from each character
 RAW_TRIES = 8  # bounds the search in a sample that loops
 # Each probe lists its calls, and each call the kinds of its arguments.
 STRING, OTHER = "string", "other"
@@ -91,10 +92,10 @@ class CallFormat:
                 call = text[end:mark_end].removeprefix(MARKS[following])[:1]
             gap, current_call = Gap(text[start:end], following, call != current_call), call
             # White space beside a string is the string's own, except for as much as the template writes there.
-            before = {STRING: f"(?:{re.escape(leading_space(gap.text))})?", "answer": ""}.get(slot, r"\s*")
+            before = {STRING: f"(?:{re.escape(leading_space(gap.text))})?", "answer": ""}.get(slot, ALL_SPACE)
             after = f"(?:{re.escape(trailing_space(gap.text))})?" if following == STRING else r"\s*"
-            if (slot, following) == ("start", "answer") and not gap.text.strip():
-                before = after = ""  # an answer that continues a given start keeps its leading space
+            if "answer" in (slot, following) and not gap.text.strip():
+                before = after = ""  # an answer keeps its white space, as one that continues a given start must
             if gap.text.strip() or slot == "start" or following == "end":
                 ending = r"\Z" if following == "end" else ""
                 self.gaps[slot][gap] = re.compile(before + loosely(gap.text) + after + ending)
