@@ -28,7 +28,7 @@ In Python, a recipe or a `--config` file, `--max-steps` is `max_steps`."""
 
 
 def row(name: str, field: FieldInfo, positional: bool = False) -> str:
-    default = "Required" if field.is_required() else "" if field.default in (None, []) else f"`{field.default}`"
+    default = "Required" if field.is_required() else "" if field.default in (None, [], {}) else f"`{field.default}`"
     choices = get_args(field.annotation) if get_origin(field.annotation) is Literal else ()
     listed = f" One of {', '.join(choices)}." if choices else ""
     return f"| `{name.upper() if positional else flag(name)}` | {default} | {field.description}{listed} |"

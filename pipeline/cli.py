@@ -41,7 +41,7 @@ def parser_for(command: Command) -> Parser:
     for name, field in command.settings.model_fields.items():
         inside = kinds(field.annotation)
         listed = get_origin(field.annotation) is list
-        default = "" if field.is_required() or field.default in (None, [], False) else f" [{field.default}]"
+        default = "" if field.is_required() or field.default in (None, [], {}, False) else f" [{field.default}]"
         options: dict[str, Any] = {"help": f"{field.description}{default}".replace("%", "%%")}
         choices = [str(choice) for kind in inside if get_origin(kind) is Literal for choice in get_args(kind)]
         number = next((PLACEHOLDERS[kind] for kind in inside if kind in (int, float)), None)

@@ -121,7 +121,7 @@ class Conversation:
 
     def __init__(self, source: ModelSource, settings: ChatSettings) -> None:
         self.source = source
-        self.chat = source.chat(settings.template).with_kwargs(getattr(settings, "chat_template_kwargs", {}))
+        self.chat = source.chat(settings.template).with_kwargs(settings.chat_template_kwargs)
         limit = source.length_limit(None)
         self.decoding = decoding(settings, self.chat, limit)
         self.room = limit - self.decoding.max_new_tokens

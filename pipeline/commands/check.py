@@ -40,7 +40,8 @@ def run(settings: CheckSettings) -> Report:
             stage = "reward"
         if stage != "reward":
             model_source.require_generator()
-    chat, limit = model_source.chat(settings.template), model_source.length_limit(settings.max_length)
+    chat = model_source.chat(settings.template).with_kwargs(settings.chat_template_kwargs)
+    limit = model_source.length_limit(settings.max_length)
     if stage == "ppo":
         limit -= new_tokens(settings, limit)
     hashes = [dataset.content_hash() for dataset in datasets]

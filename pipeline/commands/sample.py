@@ -15,7 +15,8 @@ from pipeline.engine.loading import ModelLoader
 from pipeline.errors import UserError
 from pipeline.evaluation.prompts import PromptedModel, prompt_corpus
 from pipeline.hashing import digest, number
-from pipeline.preferences.store.records import Item, fingerprint
+from pipeline.preferences.store.records import Item, fingerprint, other_columns
+from pipeline.preferences.store.samples import bring_up_to_date, for_training
 from pipeline.preferences.store.store import Store
 from pipeline.sampling.local import LocalSampler
 from pipeline.sampling.sampler import Request
@@ -27,6 +28,8 @@ from pipeline.training.signals import uninterrupted
 
 ROUNDS = 6  # draws for each response, before a prompt is left with fewer
 NOTES = {
+    "corrected": "have new values in their other columns",
+    "retired": "earlier ones are retired",
     "known": "were there already",
     "fewer": "have fewer than {} distinct responses",
     "left_out": "prompts got no two distinct responses, or do not fit a model",
@@ -95,11 +98,15 @@ def run(settings: SampleSettings) -> Result:
     asked = [origin | {"model": digest(model.chat.template)} for origin, model in zip(origins, models, strict=True)]
     loader, counts = ModelLoader(settings, world), Counter(dict.fromkeys(("added", *NOTES), 0))
     unusable: Counter[str] = Counter()
+    columns: dict[int, dict[str, Any]] = {}  # by prompt
+    current: set[str] = set()  # the ids of the items that this command stands for
     world.once(lambda: Store(settings.store, "create").close())
     groups = (example.group for example in corpus if example.group)
     with Store(settings.store, "write") as store, progress("sample", len(corpus)) as advance:
         # Other settings may draw the very same responses, and people must not rank those twice.
-        contents = world.once(lambda: {fingerprint(record.item.group) for record in store.records("")})
+        contents = world.once(
+            lambda: {fingerprint(record.item.group): record.item.id for record in for_training(store)}
+        )
         while chunk := list(islice(groups, settings.checkpoint_every)):
             wanted = {digest(group.identity, asked, settings.responses)[:20]: group for group in chunk}
             known = world.once(partial(store.existing, wanted))
@@ -117,6 +124,8 @@ def run(settings: SampleSettings) -> Result:
                 ]
                 fresh = [item for item in items if fingerprint(item.group) not in contents]
                 added = world.once(partial(store.add, fresh))
+            columns |= {group.identity: other_columns(group) for group in chunk}
+            current |= known | {contents.get(fingerprint(item.group), item.id) for item in items}
             counts.update(
                 added=added,
                 known=len(known) + len(items) - added,
@@ -124,6 +133,8 @@ def run(settings: SampleSettings) -> Result:
                 left_out=len(wanted) - len(known) - len(items),
             )
             advance(len(chunk))
+        if current:
+            counts.update(world.once(lambda: bring_up_to_date(store, columns, current, settings.retire_others)))
     return outcome(store.name, counts, unusable, settings)
 
 

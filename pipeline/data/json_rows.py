@@ -121,6 +121,9 @@ def strict(path: Path, text: Pieces) -> Pieces:
 
     line, held = 1, ""
     for line, piece in text:
+        if not held and piece.endswith("\n"):
+            yield line, mended(piece)
+            continue
         if len(held := held + piece) > limits.ROW_CHARACTERS + PIECE:
             raise malformed(path, line, limits.ROW_TOO_LARGE)
         whole = None if piece.endswith("\n") else WHOLE_STRINGS.match(held)  # a long line is cut between strings

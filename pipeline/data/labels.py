@@ -43,9 +43,14 @@ def kind_of(name: str) -> Kind | None:
 
 def word(value: Any) -> str:
     """A short value in one spelling: `Thumbs down` is `thumbsdown`, and `+1.0` is `1`."""
-    if isinstance(value, list | dict) or len(spelt := str(value).strip().lower()) > LONGEST_WORD:
+    if isinstance(value, list | dict) or len(spelt := str(value).strip()) > LONGEST_WORD:
         return ""
-    return DECORATION.sub("", spelt) if (amount := number(value)) is None else format(amount, "g")
+    return short_word(spelt)
+
+
+@lru_cache(maxsize=4096)
+def short_word(spelt: str) -> str:
+    return DECORATION.sub("", spelt.lower()) if (amount := number(spelt)) is None else format(amount, "g")
 
 
 def number(value: Any) -> float | None:
@@ -64,7 +69,8 @@ class Labels:
 
     def is_good(self, name: str, value: Any) -> bool:
         """Raises Malformed if the value says neither."""
-        kind, said, amount = kind_of(name), word(value), number(value)
+        kind, said = kind_of(name), word(value)
+        amount = number(value) if kind in ("grade", "include") else None
         if kind == "grade" and amount is not None:  # 1 may be a thumb up or one star
             if self.min_score is None:
                 raise Malformed(
@@ -105,7 +111,7 @@ class Labels:
         bad, doubt = False, None
         for name, value in self.given(fields):
             kind = kind_of(name)
-            if kind is None and word(value) in BAD and not ranked:
+            if kind is None and not ranked and isinstance(value, str) and word(value) in BAD:
                 remedy = f"Add ,label={name} to obey it, or ,ignore={name}"
                 doubt = doubt or f"{name} is {show(value)}, which may mark a bad response. {remedy}"
             elif kind in ("good", "bad") or (kind == "grade" and not ranked):
@@ -130,6 +136,8 @@ class Labels:
                 False,
                 f"{name} may reverse this row's ranking, or rule it out. Correct it, or add ,ignore={name}",
             )
+        if not bad and not doubt:
+            return group
         return replace(group, all_bad=group.all_bad or (bad and not ranked), doubt=group.doubt or doubt)
 
     def apply_to_turns(self, group: Group) -> Group:

@@ -100,6 +100,7 @@ class Layout:
     names: dict[str, str]  # our name for each column, and the file's
     others: tuple[str, ...]  # our names of those that the shape does not read, which may yet be labels
     columns: tuple[Column, ...]
+    rules_out: bool = False  # one of the others can take a row out of every stage
     edits: str | None = None  # `response` or `chosen`, if the user has mapped to it what may be a column of edits
 
 
@@ -110,10 +111,11 @@ def layout_of(source: Source, header: tuple[str, ...], exported: bool) -> Layout
         shape = shapes.EXPORT
     others = tuple(name for name in names if shape and not shape.reads(name))
     read_as = {in_file: name for name, in_file in names.items() if name not in others or kind_of(name)}
+    rules_out = any(kind_of(name) in ("include", "exclude", "media") for name in others)
     has_original = any(plain_name(name) in SYNONYMS["response"] for name in header if name != names.get("response"))
     edits = "chosen" if source.columns.get("chosen") else None
     edits = "response" if source.columns.get("response") and has_original else edits
-    return Layout(shape, names, others, tuple(Column(name, read_as.get(name)) for name in header), edits)
+    return Layout(shape, names, others, tuple(Column(name, read_as.get(name)) for name in header), rules_out, edits)
 
 
 def read_part(source: Source, part: Part) -> Entries:
@@ -190,7 +192,7 @@ class RowReader:
         others = {name: row[name] for name in layout.others}
         columns = {} if shape in (shapes.TREE, shapes.FLAT_TREE) else record
         try:
-            if others:
+            if layout.rules_out:
                 self.labels.check_row(others)
             if layout.edits == "response" and values.blank(row.get("response")):
                 raise RuledOut(shapes.NOT_EDITED)

@@ -30,7 +30,8 @@ DECIMAL_COMMA = re.compile(r"\s*-?\d+,(\d{1,2}|\d{4,})\s*")  # not 1,234, whose 
 NO_NUMBER = ("N/A", "NA", "NAN", "NONE", "NULL", "-")
 BROKEN = re.compile("[\ud800-\udfff\uffff]")  # half of a surrogate pair, or what stands in for one
 NOT_TEXT = "content other than text"
-MESSAGE_FIELDS = {"role", "from", "tool_calls", "function_call", "weight", *CONTENT_FIELDS, *TEXT_FIELDS}
+MESSAGE_FIELDS = {"role", "from", "tool_calls", "function_call", "weight", "reasoning_spacing"}
+MESSAGE_FIELDS |= {*CONTENT_FIELDS, *TEXT_FIELDS}
 # The types of a message's parts, each with the fields that may hold its text.
 TEXT_PARTS = dict.fromkeys(["text", "input_text", "output_text"], ("text", "value", "content"))
 REASONING_PARTS = dict.fromkeys(["reasoning", "thinking"], ("text", "value", "content", "reasoning", "thinking"))
@@ -227,6 +228,8 @@ def message(turn: Any) -> Message:
     result |= {
         standard_name: text(fields[name]) for name, standard_name in TEXT_FIELDS.items() if not blank(fields.get(name))
     }
+    if "reasoning_spacing" in fields:  # of an exported sample
+        result["reasoning_spacing"] = [text(part) for part in items(fields["reasoning_spacing"])]
     if fields.keys() <= MESSAGE_FIELDS:
         return result
     annotated = AnnotatedMessage(result)

@@ -29,6 +29,7 @@ from pipeline.outputs.output import Output, trained_prompts
 from pipeline.outputs.workspace import Workspace, stored_records
 from pipeline.preferences.store.records import person
 from pipeline.settings.inference import EvalSettings
+from pipeline.tokenization.messages import answer_text
 from pipeline.training.inputs import Data, claimed
 
 Keyed = list[tuple[int, Group]]  # each with the key of its conversation
@@ -68,7 +69,7 @@ class Ballots:
         if not group.annotator or group.model_labelled:
             return
         for first, second, share in group.comparisons:
-            a, b = group.responses[first].text, group.responses[second].text
+            a, b = (answer_text(group.responses[index].message) for index in (first, second))
             if share != 0.5:
                 pair = number(group.identity, sorted([a, b]))
                 self.cast[key, pair][person(group.annotator)] = (share > 0.5) == (a < b)
@@ -115,8 +116,8 @@ def figures(groups: Keyed, scores: Sequence[Sequence[float | None]]) -> dict[str
             winner, loser = (first, second) if share > 0.5 else (second, first)
             high, low = group_scores[winner], group_scores[loser]
             if share != 0.5 and high is not None and low is not None:
-                longer = len(group.responses[winner].text) - len(group.responses[loser].text)
-                decisions.append(Decision(key, high - low, longer, group, (winner, loser)))
+                won, lost = (len(answer_text(group.responses[index].message)) for index in (winner, loser))
+                decisions.append(Decision(key, high - low, won - lost, group, (winner, loser)))
     if not decisions:
         raise UserError(
             "No held-out comparison has both a winner and scores, so there is no accuracy. Give other data."

@@ -38,6 +38,7 @@ from pipeline.outputs.identity import as_recorded, paired_digest
 from pipeline.outputs.output import Output, trained_prompts
 from pipeline.outputs.workspace import Workspace, stored_records
 from pipeline.settings.inference import EvalSettings
+from pipeline.tokenization.messages import answer_text
 from pipeline.training.inputs import Data, claimed
 
 SHOWN = 5  # best and worst samples of each model
@@ -71,7 +72,9 @@ def contest(pairs: Sequence[Group], shares: Shares, margins: Sequence[float]) ->
         (share, margin, pair) for share, margin, pair in zip(shares, margins, pairs, strict=True) if share is not None
     ]
     wins = [share for share, _, _ in judged]
-    model_lengths, baseline_lengths = ([len(pair.responses[side].text) for _, _, pair in judged] for side in (0, 1))
+    model_lengths, baseline_lengths = (
+        [len(answer_text(pair.responses[side].message)) for _, _, pair in judged] for side in (0, 1)
+    )
     controlled = statistics.length_controlled(wins, model_lengths, baseline_lengths)
     ranked = sorted(judged, key=lambda row: row[:2])
     return {
@@ -217,7 +220,8 @@ def compare(settings: EvalSettings, world: World) -> Output:
             {
                 "prompt": group.prompt,
                 "responses": {
-                    name: answers.responses[i].text for name, answers in zip(names, all_answers, strict=True)
+                    name: answer_text(answers.responses[i].message)
+                    for name, answers in zip(names, all_answers, strict=True)
                 },
             }
             | {

@@ -19,6 +19,7 @@ from pipeline.judges.rewards import Reward, Scorer, find_reward
 from pipeline.preferences.store.records import Item
 from pipeline.preferences.store.store import Store
 from pipeline.settings.inference import EvalSettings
+from pipeline.tokenization.messages import answer_text
 
 Shares = list[float | None]
 
@@ -129,7 +130,7 @@ def order_hash(pair: Group) -> str:
 
 
 def same(pair: Group) -> bool:
-    return pair.responses[0].text == pair.responses[1].text
+    return answer_text(pair.responses[0].message) == answer_text(pair.responses[1].message)
 
 
 def how_to_vote(judge: Judge) -> str:

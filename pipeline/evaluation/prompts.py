@@ -26,7 +26,7 @@ class PromptedModel:
 
     @classmethod
     def of(cls, source: ModelSource, template: str, settings: SampleSettings | EvalSettings) -> "PromptedModel":
-        chat = source.chat(template).with_kwargs(getattr(settings, "chat_template_kwargs", {}))
+        chat = source.chat(template).with_kwargs(settings.chat_template_kwargs)
         limit = source.length_limit(settings.max_length)
         how = decoding(settings, chat, limit)
         return cls(source, chat, how, limit - how.max_new_tokens)

@@ -13,12 +13,13 @@ from pathlib import Path
 from typing import Any
 
 from pipeline.data.columns import plain_name
-from pipeline.data.group import Group, Message
+from pipeline.data.group import Group
 from pipeline.data.values import show
 from pipeline.engine.loading import ModelLoader
 from pipeline.errors import UserError, suggest
 from pipeline.judges import function_files
 from pipeline.judges.users_code import users_code
+from pipeline.tokenization.messages import answer, answer_text, reasoning
 
 Scores = list[list[float | None]]
 
@@ -61,10 +62,6 @@ def awaited(coroutine: Coroutine[Any, Any, Any]) -> Any:
     return outcome.result()
 
 
-def without_reasoning(message: Message) -> Message:
-    return {name: value for name, value in message.items() if name != "reasoning_content"}
-
-
 def call(name: str, function: Callable[..., Any], groups: Sequence[Group]) -> Scores:
     """Prompts and completions are strings where the data gave plain text, and lists of messages otherwise."""
     pairs = [(group, response) for group in groups for response in group.responses]
@@ -72,10 +69,10 @@ def call(name: str, function: Callable[..., Any], groups: Sequence[Group]) -> Sc
     arguments = {column: [group.columns.get(column) for group, _ in pairs] for column in columns} | {
         "prompts": [group.prompt if group.conversational else group.prompt[0]["content"] for group, _ in pairs],
         "completions": [
-            [without_reasoning(response.message)] if group.conversational else response.text
+            [answer(response.message)] if group.conversational else answer_text(response.message)
             for group, response in pairs
         ],
-        "reasonings": [response.message.get("reasoning_content", "") for _, response in pairs],
+        "reasonings": [reasoning(response.message) for _, response in pairs],
         "completion_ids": [list(response.tokens) for _, response in pairs],
     }
     with users_code(f"The reward {name} failed"):

@@ -47,7 +47,8 @@ def new_record(stage: str, settings: Settings, inputs: Mapping[str, Any]) -> Rec
 
     `defaults` names the settings in it that the user left to us.
     """
-    values = settings.model_dump(mode="json", exclude=set(OPERATIONAL | settings.ignored()))
+    in_template = {"chat_template_kwargs"}  # they are written into the template, whose hash is among the inputs
+    values = settings.model_dump(mode="json", exclude=in_template | OPERATIONAL | settings.ignored())
     values |= {name: value for name, value in settings.chosen_defaults().items() if name in values}
     given = {name for name in settings.model_fields_set if getattr(settings, name) is not None}
     defaults = sorted(values.keys() - given - inputs.keys())

@@ -58,6 +58,7 @@ class PlannedModel:
 
     root: ModelSource
     template: str | None = None  # None until a stage has fixed it
+    template_kwargs: dict[str, Any] = field(default_factory=dict)
     is_reward: bool = False
     lora: AdapterShape | None = None
     prompts: Conversations = field(default_factory=Conversations)  # those that it is sure to be trained on
@@ -88,7 +89,8 @@ class Checker:
             and planned.root.chat(given).template != planned.root.chat(planned.template).template
         ):
             raise UserError(f"{name} is trained with another chat template. Leave `template` out to keep it.")
-        return replace(planned, template=planned.template or given)
+        kwargs = planned.template_kwargs | getattr(settings, "chat_template_kwargs", {})
+        return replace(planned, template=planned.template or given, template_kwargs=kwargs)
 
     def reward(self, name: str, settings: Any) -> None:
         if name not in self.models:
@@ -119,7 +121,8 @@ class Checker:
             planned.root if settings.model not in self.models else replace(planned.root, own=planned.root.base),
         )
         lora = adapter_shape(settings, planned.root, planned.lora)
-        chat, limit = planned.root.chat(planned.template or "auto"), planned.root.length_limit(settings.max_length)
+        chat = planned.root.chat(planned.template or "auto").with_kwargs(planned.template_kwargs)
+        limit = planned.root.length_limit(settings.max_length)
         use = USE_FOR[settings.stage]
         data, extra = self.data(settings.data, use), self.data(settings.eval_data, use)
         needs = Ppo.needs(settings) if isinstance(settings, PpoSettings) else Needs()
@@ -142,7 +145,14 @@ class Checker:
         planned_models = [
             self.model(name, settings, generates=True) for name in names_in(settings, "baseline", "model")
         ]
-        models = [PromptedModel.of(planned.root, planned.template or "auto", settings) for planned in planned_models]
+        models = [
+            PromptedModel.of(
+                planned.root,
+                planned.template or "auto",
+                settings.model_copy(update={"chat_template_kwargs": planned.template_kwargs}),
+            )
+            for planned in planned_models
+        ]
         if data := self.data(settings.data, "prompts"):
             prompts = prompt_corpus(data, models, settings).conversations
             trained = sum((planned.prompts for planned in planned_models), Conversations())

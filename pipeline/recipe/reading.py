@@ -110,7 +110,9 @@ def read_recipe(settings: RunSettings) -> Recipe:
         name, values = entry.name, entry.values
         command = COMMANDS[kind := values.pop("stage")]
         fields = command.settings.model_fields
-        defaults = {"out": root / name} | ({"store": root / f"{name}.db"} if kind == "sample" else {})
+        defaults: dict[str, Any] = {"out": root / name} | ({"store": root / f"{name}.db"} if kind == "sample" else {})
+        if kind == "sample" and "store" not in shared | values:  # the store is this stage's alone
+            defaults["retire_others"] = True
         merged = {key: value for key, value in (defaults | shared).items() if key in fields} | values
         with about(name):
             merged = numbered(merged, entry.round)

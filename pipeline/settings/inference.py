@@ -8,7 +8,7 @@ from pydantic import BeforeValidator, Field, model_validator
 from pipeline.addresses import Address
 from pipeline.data.sources import CheckedAddress
 from pipeline.settings.parsing import Folder, Name, Settings, Sources, as_list
-from pipeline.settings.parts import Generating, Hardware, Rendering, RewardName, RewardNames, Writing
+from pipeline.settings.parts import Generating, Hardware, Rendering, RewardName, RewardNames, Templating, Writing
 
 Names = Annotated[list[Name], BeforeValidator(as_list)]
 
@@ -61,6 +61,8 @@ class SampleSettings(Hardware, Rendering, Answering, Prompting):
     """A SQLite path or a database URL. The store is made if there is none."""
     responses: int = Field(2, ge=2, le=9)
     """Distinct responses for each prompt. Several models take turns."""
+    retire_others: bool = False
+    """Retire the store's other samples, except those that people have ranked and whose prompt is still in the data."""
 
 
 class EvalSettings(Hardware, Rendering, Answering, Writing, Prompting):
@@ -128,13 +130,11 @@ class ExportSettings(Writing):
     """Run the Python code that comes with a model."""
 
 
-class ChatSettings(Hardware, Answering):
+class ChatSettings(Hardware, Templating, Answering):
     """Talk to a model, or to two side by side."""
 
     model: Names = Field(min_length=1, max_length=2)
     """One or two Hub names, folders or stage outputs."""
-    template: Name = "auto"
-    """The chat template: auto (the model's own, else one of ours), chatml, plain, none, or a Jinja file."""
     system_prompt: str | None = None
     """A system message to start with."""
     temperature: float = Field(0.7, ge=0)

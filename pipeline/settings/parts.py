@@ -1,5 +1,6 @@
 """Groups of settings that several commands share."""
 
+import json
 from collections.abc import Callable
 from typing import Annotated, Any, Literal, Self
 
@@ -54,9 +55,21 @@ class Hardware(Settings):
     """Run the Python code that comes with a model."""
 
 
-class Rendering(Settings):
+def json_object(value: Any) -> Any:
+    try:
+        return json.loads(value) if isinstance(value, str) else value
+    except ValueError:
+        raise ValueError("""give a JSON object, as in '{"enable_thinking": false}'.""") from None
+
+
+class Templating(Settings):
     template: Name = "auto"
     """The chat template: auto (the model's own, else one of ours), chatml, plain, none, or a Jinja file."""
+    chat_template_kwargs: Annotated[dict[str, Any], BeforeValidator(json_object)] = {}
+    """The chat template's variables as JSON, such as {"enable_thinking": false}. Later stages inherit them."""
+
+
+class Rendering(Templating):
     max_length: int | None = Field(None, gt=1)
     """Most tokens in a prompt and one response. Longer rows are skipped. Default: the model's limit, up to 4096."""
     keep_latest_turns: bool = False

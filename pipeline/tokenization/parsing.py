@@ -47,7 +47,7 @@ class Parser:
             if "tool_calls" in declared or (REASONING in declared and self.has_control(message)):
                 message = declared
         spelt = json.dumps(message, ensure_ascii=False)
-        if values.SURROGATE.search(spelt):  # from an escape in an argument; no file could hold it
+        if values.BROKEN.search(spelt):  # from an escape in an argument; no file could hold it
             return assistant(text.replace(BREAK, "").strip()), False
         return json.loads(spelt.replace(BREAK, "")), not self.has_control(message)
 

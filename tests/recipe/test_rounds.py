@@ -137,3 +137,11 @@ def test_a_mistake_stops_the_recipe_before_it_starts(recipe, old, new, cause):
     with pytest.raises(UserError, match=cause):
         pipeline.run("r.yaml")
     assert not Path("runs").exists()
+
+
+def test_a_prompt_taken_out_of_the_data_is_no_longer_trained_on():
+    judge = "rank.reward=judge.py:score"
+    Path("judge.py").write_text("def score(completions):\n    return list(range(len(completions)))\n")
+    assert pipeline.run("r.yaml", set=judge).values["dpo-2"]["examples"] == 6
+    Path("prompts-1.txt").write_text(tiny.questions(1, start=100)[0])
+    assert pipeline.run("r.yaml", set=judge).values["dpo-2"]["examples"] == 4

@@ -148,3 +148,20 @@ def test_the_report_shows_reasoning_calls_and_the_given_start():
 def test_benchmarks_are_marked_on_what_follows_the_reasoning(template, mark):
     chat = publishers_chat(template)
     assert end_of_reasoning(chat) == (chat.backend.token_to_id(mark) if mark else "</think>")
+
+
+def test_the_templates_variables_are_inherited_by_later_stages_and_exports(stage, base, files, tmp_path):
+    (template := tmp_path / "moods.jinja").write_text(
+        "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+        "{{ '<|im_start|>assistant\n' if add_generation_prompt }}".replace("{% for", "{{ mood | default('no') }}{% for")
+    )
+    flags = ["--template", str(template), "--chat-template-kwargs", '{"mood": "yes"}', "--max-steps", "1"]
+    data = ["--data", str(files / "demonstrations.jsonl"), "--max-new-tokens", "4"]
+    assert main(["sft", "--model", str(base), *data, *flags, "--out", str(tmp_path / "sft")]) == 0
+    exported = pipeline.export(model=stage("dpo", tmp_path / "sft", max_steps=1), out=tmp_path / "export")
+    served = AutoTokenizer.from_pretrained(exported.path)
+    assert served.apply_chat_template([user("q")], tokenize=False).startswith("yes<|im_start|>user")
+    row = {"prompt": "q", "response": "a"}
+    for rows, opening in (([row], "yes"), ([row | {"chat_template_kwargs": {"mood": "hello"}}], "hello")):
+        report = pipeline.check_data(tiny.write_rows(tmp_path / "rows.jsonl", rows), model=exported)
+        assert report.example[0][0].text.startswith(f"{opening}<|im_start|>")

@@ -5,15 +5,27 @@ import shutil
 import socket
 import subprocess
 import sys
+from functools import partial
 from itertools import combinations
 
 import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from pipeline import UserError, cli, import_preferences, label_preferences, preference_stats, sample, score
+from pipeline import (
+    UserError,
+    cli,
+    convert_data,
+    export_preferences,
+    import_preferences,
+    label_preferences,
+    preference_stats,
+    sample,
+    score,
+)
 from pipeline.commands import sample as sampling
-from pipeline.data.group import user
+from pipeline.data.group import Comparison, user
+from pipeline.preferences.store.records import Judgment
 from pipeline.preferences.store.store import Store
 from tests import tiny
 
@@ -45,7 +57,7 @@ def texts(record):
 def test_each_prompt_gets_distinct_responses_that_name_their_model_and_settings(draw, base, store, tmp_path):
     other = tiny.save_model(tmp_path / "other", seed=1)
     result = draw(model=[base, other], responses=9, temperature=0.9, top_p=0.95, seed=3)
-    assert result.values == {"store": str(store), "added": 6, "known": 0, "fewer": 0, "left_out": 0}
+    assert result.values == {"store": str(store), "added": 6} | dict.fromkeys(sampling.NOTES, 0)
     assert str(result).endswith(f"annotate --store {store}")
     assert [record.item.group.prompt for record in records(store)] == [[user(prompt)] for prompt in QUESTIONS]
     how = {"max_new_tokens": 4, "temperature": 0.9, "top_p": 0.95, "seed": 3}
@@ -167,3 +179,44 @@ def test_two_processes_sample_and_label_as_one_does(draw, base, reward, store, t
 def test_labelling_a_mistyped_store_makes_none(store, capsys):
     assert cli.main(["prefs", "label", "--reward", "tests.tiny:says_yes", "--store", str(store)]) == 1
     assert "There is no store" in capsys.readouterr().err and not store.exists()
+
+
+def test_a_corrected_column_reaches_the_judge(draw, store, tmp_path):
+    def seen():
+        asked = []
+        label_preferences(store=store, reward=partial(note, asked))
+        return asked
+
+    draw()
+    draw(seed=1)
+    assert (sorted(set(seen())), seen()) == ([0, 1, 2, 3, 4, 5], [])
+    rows = [{"prompt": prompt, "wanted": n or 9} for n, prompt in enumerate(QUESTIONS)]
+    result = draw(data=tiny.write_rows(tmp_path / "prompts.jsonl", rows))
+    assert (result.values["added"], result.values["corrected"], seen()) == (0, 2, [9] * 4)
+
+
+def note(asked, wanted, completions):
+    asked.extend(wanted)
+    return [len(text) for text in completions]
+
+
+def test_earlier_samples_are_retired_unless_people_ranked_them_for_a_prompt_still_asked(draw, store, tmp_path):
+    def in_use(source=store):
+        return [(row["prompt"], "ranks" in row) for row in convert_data(source, to="groups")]
+
+    def progress():
+        return [preference_stats(store=store).progress[name] for name in ("collected", "needed")]
+
+    draw()
+    with Store(store, "write") as opened:
+        for record in records(store)[:2]:
+            opened.submit(record.item, Judgment("ann", [Comparison(0, 1, 1)]))
+    before = in_use()
+    result = draw(
+        data=tiny.write_rows(tmp_path / "fewer.jsonl", [{"prompt": QUESTIONS[1]}]), seed=1, retire_others=True
+    )
+    assert (result.values["retired"], progress()) == (5, [1, 2])
+    exported = tiny.write_rows(tmp_path / "export.jsonl", export_preferences(store=store))
+    assert in_use() == in_use(exported) == [(QUESTIONS[1], True), (QUESTIONS[1], False)]
+    assert draw(retire_others=True).values["added"] == 0
+    assert (in_use(), progress()) == (before, [2, 6])

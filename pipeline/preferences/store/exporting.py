@@ -94,8 +94,8 @@ def exported(record: Record) -> Iterator[dict[str, Any]]:
 
 
 def fields(judgment: Judgment, names: Sequence[str]) -> dict[str, Any]:
-    plain = {"comparisons": list(map(list, judgment.comparisons)), "flags": list(map(list, judgment.flags))}
-    return present({name: plain.get(name, getattr(judgment, name)) for name in names})
+    found = present({name: getattr(judgment, name) for name in names})
+    return found | {name: list(map(list, found[name])) for name in ("comparisons", "flags") if name in found}
 
 
 def present(row: dict[str, Any]) -> dict[str, Any]:

@@ -2,7 +2,7 @@
 
 import os
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
@@ -178,7 +178,7 @@ class Merger:
         index = positions(offer.item, item)
         copied = [self.spelt(judgment.renumbered(index)) for judgment in offer.copied]
         added = latest_last(earlier, copied)
-        votes = [(file, vote.renumbered(index) if stored else vote) for file, vote in offer.votes]
+        votes = [(file, vote if index == sorted(index) else vote.renumbered(index)) for file, vote in offer.votes]
         added += self.changed_votes(item, votes, earlier + added)
         if stored:
             self.replaced += len({vote.voter for vote in added} & {vote.voter for vote in earlier})
@@ -242,18 +242,12 @@ class Imported:
         return {name: value for name, value in asdict(self).items() if name != "notes"}
 
 
-def with_stored(store: Store, intake: Intake) -> Iterator[list[tuple[Offer, Record | None]]]:
-    for page in pages(intake.offers.values()):
-        stored = store.find([offer.item.id for offer in page])
-        yield [(offer, stored.get(offer.item.id)) for offer in page]
-
-
 def import_into(store: Store, intake: Intake) -> Imported:
     """Checks everything, and then writes a page at a time, so that annotators can work in between."""
     try:
-        for page in with_stored(store, intake):
-            for offer, stored in page:
-                positions(offer.item, stored.item if stored else offer.item)
+        for ids in pages(intake.offers):
+            for item in store.find_items(ids):
+                positions(intake.offers[item.id].item, item)
     except IdTaken as error:
         raise UserError(f"{error} {OTHER_IDS}. Nothing was added.") from None
     files = dict.fromkeys(file for offer in intake.offers.values() for file, _ in offer.votes)
@@ -263,8 +257,11 @@ def import_into(store: Store, intake: Intake) -> Imported:
     )
     store.begin_import(list((sheets | {sheet.id: sheet for sheet in merger.sheets.values()}).values()), intake.plan)
     items = judgments = corrected = analysed = 0
-    for page in with_stored(store, intake):
-        added = store.merge([merger.news(offer, stored) for offer, stored in page])
+    for ids in pages(intake.offers):
+        found = store.find(ids)
+        page = [(intake.offers[id], found.get(id)) for id in ids]
+        news = [merger.news(offer, stored) for offer, stored in page]
+        added = store.merge([record for record in news if record.judgments or record.item.id not in found])
         items, judgments = items + added.items, judgments + added.judgments
         for is_copy in (True, False):
             known = [(stored.item, offer.item) for offer, stored in page if stored and offer.is_copy == is_copy]

@@ -99,14 +99,17 @@ def fingerprint(group: Group) -> str:
     return digest(group.prompt, group.tools, sorted(spellings(group)))
 
 
+@lru_cache(maxsize=4096)
+def is_spare(column: str) -> bool:
+    name = plain_name(column)
+    read = name in SPENT_COLUMNS or shapes.known(name) or name.startswith(("winner_", "score_"))
+    return name in SYNONYMS["response"] or not read
+
+
 def other_columns(group: Group) -> dict[str, Any]:
     """The columns that a reward function may ask for, as plain JSON. None of them changes how a group is read."""
-
-    def spare(name: str) -> bool:
-        read = name in SPENT_COLUMNS or shapes.known(name) or name.startswith(("winner_", "score_"))
-        return name in SYNONYMS["response"] or not read
-
-    kept = {name: value for name, value in group.columns.items() if spare(plain_name(name))}
+    if not (kept := {name: value for name, value in group.columns.items() if is_spare(name)}):
+        return {}
     written = json.dumps(kept, default=str, ensure_ascii=False).encode(errors="replace")
     return dict(json.loads(written, parse_constant=lambda _: None))
 
@@ -142,8 +145,10 @@ class Item:
 
 def positions(offered: Item, stored: Item) -> list[int]:
     """Where each response of an offered item stands in the stored item of that id."""
-    if offered.group is stored.group:
-        return list(range(len(stored.group.responses)))
+    new, old = offered.group, stored.group
+    in_order = new.responses == old.responses and new.prompt == old.prompt and new.tools == old.tools
+    if in_order and offered.collection == stored.collection:
+        return list(range(len(old.responses)))
     if fingerprint(offered.group) != fingerprint(stored.group) or offered.collection != stored.collection:
         raise IdTaken(f"The id {show(offered.id)} already names another item. Give each item an id of its own.")
     free = defaultdict(list)

@@ -132,6 +132,12 @@ class Store:
         """At most a page of items, by id."""
         return {record.item.id: record for record in self.page(self.latest(), items.c.id.in_(ids))}
 
+    def find_items(self, ids: Sequence[str]) -> list[Item]:
+        """The same as they were first stored, without their judgments."""
+        with self.database.connect() as connection:
+            rows = connection.execute(select(items).where(items.c.id.in_(ids))).all()
+        return [to_item(row) for row in rows]
+
     def record(self, number: int) -> Record:
         return self.page(self.latest(), items.c.number == number)[0]
 
