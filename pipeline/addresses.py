@@ -39,12 +39,12 @@ class Address(str):
 
 
 def is_url(text: str) -> bool:
-    return bool(URL_START.match(text) or ALMOST_URL.match(text))
+    return bool("://" in text or ALMOST_URL.match(text))
 
 
 def split_secrets(url: str) -> tuple[str, list[str]]:
     """The URL without its secrets, and those. Raises ValueError, which quotes nothing, if they cannot be told apart."""
-    if not URL_START.match(url):
+    if not URL_START.match(url):  # it may be in quotes, or follow NAME=
         raise ValueError(MALFORMED)
     split = split_web_login if url.lower().startswith("http") else split_database_login
     start, password, rest = split(url)

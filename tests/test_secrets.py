@@ -22,6 +22,8 @@ ADDRESSES = [
     "postgresql://127.0.0.1:{port}/db?sslpassword=hunter2&oauth_client_secret=hunter2",
     "postgresql:/u:hunter2@127.0.0.1/db",
     "postgresql//u:hunter2@127.0.0.1/db",
+    '"postgresql://u:hunter2@127.0.0.1:{port}/db"',
+    "DATABASE_URL=postgresql://u:hunter2@127.0.0.1:{port}/db",
     "mysql://u:hunter2@127.0.0.1/db",
     "host=127.0.0.1 password=hunter2",
     "https://u:hunter2@127.0.0.1/v1",

@@ -7,7 +7,18 @@ from typing import Any
 
 from pipeline.data import limits, values
 from pipeline.data.columns import PROMPT_PARTS
-from pipeline.data.group import Comparison, Group, Malformed, Message, Response, Unusable, assistant, from_scores, user
+from pipeline.data.group import (
+    JUDGE_VERSION,
+    Comparison,
+    Group,
+    Malformed,
+    Message,
+    Response,
+    Unusable,
+    assistant,
+    from_scores,
+    user,
+)
 from pipeline.data.values import blank, items, numeric, show, text
 
 NamedCells = Mapping[str, Any]  # a row's values, by column name
@@ -82,13 +93,15 @@ def build(row: NamedCells, turns: list[Message] | None, responses: Sequence[Resp
         raise Unusable("no prompt")
     if turns[-1]["role"] == "assistant" and not is_start_of_answer(row, turns):
         raise Unusable("the prompt ends with the assistant's turn")
-    kwargs = row.get("chat_template_kwargs")
+    kwargs, annotator = row.get("chat_template_kwargs"), text(row.get("annotator")).strip()
+    by_model = "labelled_by" in row and text(row["labelled_by"]).strip().lower() == "model"
     return Group(
         turns,
         responses,
         tools=values.tools(prompt.get("tools") if isinstance(prompt, dict) else row.get("tools")),
         conversational=conversational or len(turns) > 1,
-        annotator=text(row.get("annotator")).strip() or None,
+        annotator=annotator or None,
+        model_labelled=by_model or bool(annotator and JUDGE_VERSION.search(annotator)),
         chat_template_kwargs=None if blank(kwargs) else values.plain_json(values.record(kwargs)) or None,
         **fields,
     )
@@ -161,8 +174,10 @@ def exchanges(row: NamedCells, cells: Sequence[Any]) -> Sequence[Any]:
     """
     asked = texts_in(row.get("prompt"))
     answered = [texts_in(cell) for cell in cells] if asked else []
-    if not answered or any(len(answers) != len(asked) for answers in answered):
+    if not any(answered):
         return cells
+    if any(len(answers) != len(asked) for answers in answered):
+        raise Unusable("lists of questions and answers that differ in length")
     return [
         [turn for pair in zip(map(user, asked), map(assistant, answers), strict=True) for turn in pair]
         for answers in answered

@@ -25,6 +25,7 @@ SYNONYMS = {
 }
 # A person's edit of the response. A log may have several such columns, of which the first is read.
 EDITS = ("edit", "edited_response", "edited_answer", "edited", "correction", "corrected_response", "corrected_answer")
+VAGUE_EDITS = ("edit", "edited", "correction")  # these may as well say whether or when there was one
 NUMBERED = re.compile(r"(response|answer|completion|output|conversation|rank|score)_?([a-z](?<=_.)|\d{1,3})")
 VOTER = re.compile(r"(annotator|rater)_?\d{1,3}")  # a column of one person's winners
 # Where a row has several of these, each may hold a part of what was asked.

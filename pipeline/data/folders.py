@@ -8,10 +8,10 @@ from pipeline.errors import UserError
 
 SPLIT_WORDS = {
     **dict.fromkeys(["train", "training"], "train"),
-    **dict.fromkeys(["validation", "valid", "val", "dev", "eval"], "validation"),
-    "test": "test",
+    **dict.fromkeys(["validation", "valid", "val", "dev", "devset", "eval", "evaluation"], "validation"),
+    **dict.fromkeys(["test", "testset", "testing", "holdout", "heldout", "held"], "test"),
 }
-FILLERS = {"of", "part", "shard", "set", "data", "split"}  # words that leave `test_set-1-of-2` a plain test file
+FILLERS = {"of", "out", "part", "shard", "set", "data", "split"}  # words that leave `test_set-1-of-2` a plain test file
 
 
 def folder_files(folder: Path, split: str | None) -> tuple[list[Path], dict[Path, str]]:

@@ -1,5 +1,6 @@
 """The one record that every stage learns from: a prompt, K responses and comparisons between them."""
 
+import re
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
@@ -9,6 +10,8 @@ from typing import Any, NamedTuple
 from pipeline.hashing import number
 
 Message = dict[str, Any]
+
+JUDGE_VERSION = re.compile(r"@[0-9a-f]{8}$")  # ends a model judge's name, and changes with its code or weights
 
 
 class Malformed(Exception):
@@ -21,6 +24,8 @@ class Unusable(Exception):
 
 class RuledOut(Unusable):
     """A row that the data itself says not to learn from. It is skipped too, but nothing is lost with it."""
+
+    group: "Group | None" = None  # what the row would have been, by which a store can withdraw its vote
 
 
 @dataclass(frozen=True, slots=True)

@@ -2,10 +2,11 @@
 
 import math
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import lru_cache
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from pipeline.data import values
 from pipeline.data.columns import plain_name
@@ -16,15 +17,18 @@ Kind = Literal["good", "bad", "grade", "include", "exclude", "media"]
 
 # What a true value says, by the column's name without its spaces and without a first word such as "is" or "user".
 NAMES: dict[Kind, str] = {
-    "good": "label ktotag thumb thumbs thumbsup feedback vote like liked good correct helpful approved accepted",
-    "bad": "bad thumbsdown dislike disliked downvoted wrong incorrect flagged harmful unsafe toxic",
-    "grade": "rating score stars reward grade",
+    "good": "label ktotag thumb thumbs thumbsup feedback feedbacktype feedbackvalue vote like liked good correct "
+    "helpful safe valid passed approved accepted",
+    "bad": "bad thumbsdown dislike disliked downvoted wrong incorrect invalid rejected flagged harmful unsafe toxic",
+    "grade": "rating score stars reward grade feedbackscore feedbackrating qualityscore",
     "include": "train trainable training loss lossweight lossmask weight sampleweight keep include usefortraining",
-    "exclude": "exclude excluded skip ignore discard deleted removed masked donottrain donotuse notrain optout",
+    "exclude": "exclude excluded skip ignore discard deleted removed mask masked donottrain donotuse notrain optout",
     "media": "image images imageurl imageurls imagepath imagepaths video videos audio audios",
 }
 KINDS = {name: kind for kind, names in NAMES.items() for name in names.split()}
 PREFIX = re.compile("^(is|was|user|human|customer)")
+OFTEN_TEXT = ("mask", "rejected")  # these are labels only where they are true or false
+REVIEWS = ("approved", "accepted")  # beside an edit, these judge the edit, and any other label the first response
 YES, NO = {"true", "yes", "y", "1"}, {"false", "no", "n", "0"}
 GOOD = {"good", "up", "thumbsup", "upvote", "like", "liked", "correct", "helpful", "accepted", "approved", "desirable"}
 BAD = {"bad", "down", "thumbsdown", "downvote", "dislike", "disliked", "incorrect", "wrong", "unhelpful", "rejected"}
@@ -36,9 +40,15 @@ JUDGED_BAD = "judged bad"
 
 
 @lru_cache(maxsize=4096)
+def bare_name(name: str) -> str:
+    """Of a field inside an object, such as `metadata.is_good`, only the last part counts."""
+    bare = plain_name(name.rpartition(".")[2]).replace("_", "")
+    bare = bare if bare in KINDS else PREFIX.sub("", bare)
+    return bare.rstrip("0123456789") if KINDS.get(bare.rstrip("0123456789")) == "media" else bare
+
+
 def kind_of(name: str) -> Kind | None:
-    bare = plain_name(name).replace("_", "")
-    return KINDS.get(bare) or KINDS.get(PREFIX.sub("", bare))
+    return KINDS.get(bare_name(name))
 
 
 def word(value: Any) -> str:
@@ -60,21 +70,53 @@ def number(value: Any) -> float | None:
         return None
 
 
-@dataclass(frozen=True)
-class Labels:
-    """Reads the labels of one source's rows."""
+class Label(NamedTuple):
+    name: str
+    value: Any
+    kind: Kind | None  # None for a column of another name, whose value is a word such as "thumbs down"
 
-    ignored: frozenset[str]  # plain names that the user told us to leave unread
-    min_score: float | None
+    def __str__(self) -> str:
+        return f"{self.name} is {show(self.value)}"
 
-    def is_good(self, name: str, value: Any) -> bool:
-        """Raises Malformed if the value says neither."""
-        kind, said = kind_of(name), word(value)
+
+@dataclass
+class LabelReader:
+    """For one source."""
+
+    ignored: frozenset[str] = frozenset()  # plain names that the user told us to leave unread
+    min_score: float | None = None
+    has_met_scores: bool = False
+
+    def find(self, fields: Mapping[str, Any], parent: str = "") -> Iterator[Label]:
+        """The labels among some fields, and inside those that are objects, such as `metadata`."""
+        for field, value in fields.items():
+            name = f"{parent}{field}"
+            if self.ignored and {plain_name(name), plain_name(str(field))} & self.ignored:
+                continue
+            if kind := kind_of(name):
+                may_be_text = bare_name(name) in OFTEN_TEXT or ("." in name and kind in ("include", "exclude"))
+                if not blank(value) and (not may_be_text or word(value) in YES | NO):
+                    yield Label(name, value, kind)
+            elif isinstance(value, dict):
+                yield from self.find(value, f"{name}.")
+            elif isinstance(value, str) and word(value) in BAD:
+                yield Label(name, value, None)
+            elif isinstance(value, str) and value.startswith("{"):
+                with suppress(Malformed):
+                    yield from self.find(values.record(value), f"{name}.")
+
+    def is_good(self, label: Label) -> bool:
+        """Raises Malformed if the label says neither."""
+        (name, value, kind), said = label, word(label.value)
         amount = number(value) if kind in ("grade", "include") else None
+        if kind is None:
+            obey = "" if "." in name else f",label={name} to obey it, or "
+            raise Malformed(f"{label}, which may mark a bad response. Add {obey},ignore={name}")
         if kind == "grade" and amount is not None:  # 1 may be a thumb up or one star
+            self.has_met_scores = True
             if self.min_score is None:
                 raise Malformed(
-                    f"{name} is {show(value)}, which may mark a bad response. "
+                    f"{label}, which may mark a bad response. "
                     f"Add ,min_score=X to learn only from rows that reach X, or ,ignore={name} to learn from all"
                 )
             return amount >= self.min_score
@@ -84,92 +126,80 @@ class Labels:
             return amount > 0
         if kind in ("good", "grade") and (said in GOOD or said in BAD or said == "-1"):
             return said in GOOD
-        if kind == "good" and name != "label" and said in ("positive", "negative"):  # a label may be a sentiment
+        if kind == "good" and bare_name(name) != "label" and said in ("positive", "negative"):  # else a sentiment
             return said == "positive"
         choices = "good nor bad" if kind in ("good", "grade") else "true nor false"
-        raise Malformed(f"{name} is {show(value)}, which is neither {choices}. Correct it, or add ,ignore={name}")
+        raise Malformed(f"{label}, which is neither {choices}. Correct it, or add ,ignore={name}")
 
-    def given(self, fields: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
-        """The fields that are not blank or ignored, with those of an object such as `metadata`."""
-        for name, value in fields.items():
-            if not blank(value) and plain_name(name) not in self.ignored:
-                yield name, value
-                if isinstance(value, dict) and not kind_of(name):
-                    labels = {key: item for key, item in value.items() if kind_of(str(key)) in ("good", "bad")}
-                    yield from self.given(labels)
-
-    def check_row(self, fields: Mapping[str, Any]) -> None:
+    def check_row(self, labels: Sequence[Label]) -> None:
         """Raises if no stage may use the row."""
-        for name, value in self.given(fields):
-            if (kind := kind_of(name)) == "media" and value not in ("[]", {}):
+        for label in labels:
+            if label.kind == "media" and label.value not in ("[]", {}):
                 raise Unusable(values.NOT_TEXT)
-            if kind in ("include", "exclude") and not self.is_good(name, value):
-                raise RuledOut(f"ruled out by {name}")
+            if label.kind in ("include", "exclude") and not self.is_good(label):
+                raise RuledOut(f"ruled out by {label.name}")
 
-    def judge(self, fields: Mapping[str, Any], ranked: bool) -> tuple[bool, str | None]:
-        """Whether the fields call a response bad, and why that cannot be told, if it cannot."""
-        bad, doubt = False, None
-        for name, value in self.given(fields):
-            kind = kind_of(name)
-            if kind is None and not ranked and isinstance(value, str) and word(value) in BAD:
-                remedy = f"Add ,label={name} to obey it, or ,ignore={name}"
-                doubt = doubt or f"{name} is {show(value)}, which may mark a bad response. {remedy}"
-            elif kind in ("good", "bad") or (kind == "grade" and not ranked):
-                try:
-                    bad |= not self.is_good(name, value)
-                except Malformed as cause:
-                    doubt = doubt or (None if ranked else str(cause))
-        return bad, None if bad else doubt
+    def judge(self, labels: Sequence[Label], kinds: Sequence[Kind | None]) -> tuple[Label | None, str | None]:
+        """A label of these kinds that calls a response bad, or else why one of them is unclear."""
+        doubt = None
+        for label in labels:
+            try:
+                if label.kind in kinds and not self.is_good(label):
+                    return label, None
+            except Malformed as cause:
+                doubt = doubt or str(cause)
+        return None, doubt
 
-    def apply(self, group: Group, fields: Mapping[str, Any]) -> Group:
-        """`fields` are the row's columns that its shape does not read.
-
-        A doubt only stops a stage that would learn from the response: for PPO, `label` is often the right answer.
-        """
+    def apply(self, group: Group, labels: Sequence[Label]) -> Group:
+        """A doubt only stops a stage that would learn from the response: for PPO, `label` is often the right answer."""
+        if group.edited:
+            if self.judge([label for label in labels if bare_name(label.name) in REVIEWS], ["good"])[0]:
+                raise RuledOut("the edit was not approved")
+            return group
+        if len(group.responses) > 1:
+            if flag := self.judge(labels, ["bad"])[0]:
+                raise RuledOut(f"ruled out by {flag.name}")
+            if group.comparisons and (bad := self.judge(labels, ["good"])[0]):
+                remedy = f"Correct it, or add ,ignore={bad.name}"
+                return replace(group, doubt=f"{bad.name} may reverse this row's ranking, or rule it out. {remedy}")
+            return group
         if not group.responses and all(message["role"] != "assistant" for message in group.prompt):
             return group
-        ranked = len(group.responses) > 1
-        bad, doubt = self.judge(fields, ranked)
-        if ranked and bad and group.comparisons:
-            name = next(name for name, value in self.given(fields) if self.judge({name: value}, ranked)[0])
-            bad, doubt = (
-                False,
-                f"{name} may reverse this row's ranking, or rule it out. Correct it, or add ,ignore={name}",
-            )
-        if not bad and not doubt:
-            return group
-        return replace(group, all_bad=group.all_bad or (bad and not ranked), doubt=group.doubt or doubt)
+        bad, doubt = self.judge(labels, ["good", "bad", "grade", None])
+        return replace(group, all_bad=group.all_bad or bool(bad), doubt=group.doubt or doubt) if bad or doubt else group
 
     def apply_to_turns(self, group: Group) -> Group:
         """A turn that is marked stays in the conversation, and is not trained."""
         doubts: list[str | None] = [group.doubt]
+        ranked = len(group.responses) > 1
 
-        def is_marked(message: Message, ranked: bool = False) -> bool:
+        def is_marked(message: Message) -> bool:
             fields = message.fields if isinstance(message, AnnotatedMessage) else {}
-            media = {name: value for name, value in fields.items() if kind_of(name) == "media"}
-            self.check_row(media)
+            labels = list(self.find(fields))
+            self.check_row([label for label in labels if label.kind == "media"])
             if message["role"] != "assistant":
+                if not ranked and (bad := self.judge(labels, ["good", "bad"])[0]):
+                    remedy = f"Move it to the answer that it judges, or add ,ignore={bad.name}"
+                    doubts.append(f"{bad} in a {message['role']}'s turn. {remedy}")
                 return False
             if not blank(fields.get("train_detail")):
                 raise Unusable("a turn of which only a part is to be trained")
             try:
-                self.check_row(fields)
+                self.check_row(labels)
             except RuledOut:
                 return True
-            bad, doubt = self.judge(fields, ranked)
-            doubts.append(doubt if len(group.responses) < 2 else None)
-            return bad
+            bad, doubt = self.judge(labels, ["good", "bad"] if ranked else ["good", "bad", "grade", None])
+            doubts.append(None if ranked else doubt)
+            return bool(bad)
 
         def weighted(message: Message) -> Message:
             return dict(message, weight=0) if is_marked(message) else dict(message)
 
-        def flagged(response: Response) -> Response:
-            flags = (*response.flags, JUDGED_BAD) if is_marked(response.message, ranked=True) else response.flags
+        def judged(response: Response) -> Response:
+            if not ranked:
+                return replace(response, message=weighted(response.message))
+            flags = (*response.flags, JUDGED_BAD) if is_marked(response.message) else response.flags
             return replace(response, message=dict(response.message), flags=flags)
 
-        if len(group.responses) > 1:
-            responses = [flagged(response) for response in group.responses]
-        else:
-            responses = [replace(response, message=weighted(response.message)) for response in group.responses]
-        prompt = [weighted(message) for message in group.prompt]
+        prompt, responses = list(map(weighted, group.prompt)), list(map(judged, group.responses))
         return replace(group, prompt=prompt, responses=responses, doubt=next(filter(None, doubts), None))

@@ -1,20 +1,23 @@
 """Sources become a stream of groups, each with its place in a file, and of notes on all that gives no group."""
 
+import re
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 from typing import Any, NamedTuple, Protocol
 
 from pipeline.data import shapes, values
 from pipeline.data.assembly import NamedCells
-from pipeline.data.columns import SYNONYMS, name_columns, plain_name
+from pipeline.data.columns import SYNONYMS, VAGUE_EDITS, name_columns, plain_name
 from pipeline.data.group import Group, Malformed, RuledOut, Unusable
-from pipeline.data.labels import Labels, kind_of
+from pipeline.data.labels import NO, YES, Label, LabelReader, kind_of, word
 from pipeline.data.sources import Part, Source, content_hash, parts
 from pipeline.data.text_files import LeftOut, NumberedRow, malformed
 from pipeline.data.trees import FLAT_COLUMNS, grow_trees
 from pipeline.errors import UserError, suggest
 
+NUMBER_OR_TIME = re.compile(r"[-+]?\d[-+\d:./TZ ]*")
 MAX_UNREADABLE_ROWS = 100  # opening rows that may lack columns before the whole file is taken to have no known shape
 
 
@@ -79,10 +82,10 @@ def groups_in(entries: Entries) -> Iterator[Group]:
 def read_source(source: Source) -> Entries:
     found, left_out = parts(source)
     yield from left_out
-    count = 0
+    count, labels = 0, LabelReader(source.ignored, source.min_score)
     for part in found:
         before = count
-        for entry in read_part(source, part):
+        for entry in read_part(source, part, labels):
             yield entry
             if isinstance(entry, Entry) and (count := count + 1) == source.limit:
                 return
@@ -90,6 +93,8 @@ def read_source(source: Source) -> Entries:
             yield LeftOut(f"{part.name} (no rows)")
     if not count:
         raise UserError(f"{source.path} holds no rows. Give a file with data.")
+    if not labels.has_met_scores:
+        source.refuse("has no score or rating of a single response", "min_score")
 
 
 @dataclass(frozen=True)
@@ -98,9 +103,9 @@ class Layout:
 
     shape: shapes.Shape | None
     names: dict[str, str]  # our name for each column, and the file's
-    others: tuple[str, ...]  # our names of those that the shape does not read, which may yet be labels
+    others: dict[str, str]  # those that the shape does not read, which may yet be labels
     columns: tuple[Column, ...]
-    rules_out: bool = False  # one of the others can take a row out of every stage
+    vague_edit: str | None = None  # a column taken for edits only by a name that may mean something else
     edits: str | None = None  # `response` or `chosen`, if the user has mapped to it what may be a column of edits
 
 
@@ -109,18 +114,21 @@ def layout_of(source: Source, header: tuple[str, ...], exported: bool) -> Layout
     shape = shapes.recognise(tuple(names))
     if exported and shape and "responses" in shape.columns:
         shape = shapes.EXPORT
-    others = tuple(name for name in names if shape and not shape.reads(name))
-    read_as = {in_file: name for name, in_file in names.items() if name not in others or kind_of(name)}
-    rules_out = any(kind_of(name) in ("include", "exclude", "media") for name in others)
+    unread = {name: in_file for name, in_file in names.items() if shape and not shape.reads(name)}
+    others = {name if name in source.columns else in_file: in_file for name, in_file in unread.items()}
+    read_as = {in_file: name for name, in_file in names.items() if name not in unread}
+    read_as |= {in_file: name for name, in_file in others.items() if kind_of(name)}
+    is_vague = "edit" not in unread | source.columns and plain_name(names.get("edit", "")) in VAGUE_EDITS
     has_original = any(plain_name(name) in SYNONYMS["response"] for name in header if name != names.get("response"))
     edits = "chosen" if source.columns.get("chosen") else None
     edits = "response" if source.columns.get("response") and has_original else edits
-    return Layout(shape, names, others, tuple(Column(name, read_as.get(name)) for name in header), rules_out, edits)
+    columns = tuple(Column(name, read_as.get(name)) for name in header)
+    return Layout(shape, names, others, columns, names["edit"] if is_vague else None, edits)
 
 
-def read_part(source: Source, part: Part) -> Entries:
+def read_part(source: Source, part: Part, labels: LabelReader) -> Entries:
     layouts = lru_cache(maxsize=256)(partial(layout_of, source))
-    reader = RowReader(part.name, Labels(source.ignored, source.min_score))
+    reader = RowReader(part.name, labels)
     file_shape: shapes.Shape | None = None
     flat: list[NumberedRow] = []
     early_faults: list[tuple[int, UserError]] = []
@@ -159,7 +167,7 @@ def read_part(source: Source, part: Part) -> Entries:
         raise early_faults[0][1]
     for line, root in grow_trees(part.name, flat):
         if values.blank(root["parent_id"]):
-            yield from reader.entries(line, Layout(shapes.FLAT_TREE, {"prompt": "root"}, (), ()), {"root": root})
+            yield from reader.entries(line, Layout(shapes.FLAT_TREE, {"prompt": "root"}, {}, ()), {"root": root})
         else:
             yield Entry(part.name, line, shapes.FLAT_TREE.name, Unusable("the parent message is missing"))
 
@@ -183,35 +191,65 @@ def unreadable(
 @dataclass(frozen=True)
 class RowReader:
     file: str
-    labels: Labels
+    labels: LabelReader
 
     def entries(self, line: int, layout: Layout, record: dict[str, Any]) -> Entries:
-        shape = layout.shape
-        assert shape
+        assert layout.shape
         row = {name: record[in_file] for name, in_file in layout.names.items()}
-        others = {name: row[name] for name in layout.others}
-        columns = {} if shape in (shapes.TREE, shapes.FLAT_TREE) else record
         try:
-            if layout.rules_out:
-                self.labels.check_row(others)
-            if layout.edits == "response" and values.blank(row.get("response")):
-                raise RuledOut(shapes.NOT_EDITED)
-            for group in shape.read(row):
-                if isinstance(group, Unusable):
-                    yield Entry(self.file, line, shape.name, group)
-                    continue
-                if layout.edits == "chosen" and len({response.text.strip() for response in group.responses}) == 1:
-                    group = replace(group, edited=False)
-                if fields := turn_fields(group):
-                    yield from (Column(f"{name} (in a turn)", name if kind_of(name) else None) for name in fields)
-                    group = self.labels.apply_to_turns(group)
-                if others and not group.edited:
-                    group = self.labels.apply(group, others)
-                yield Entry(self.file, line, shape.name, replace(group, columns=columns))
+            labels = self.row_labels(layout, row, record) if layout.others else []
+            for found in self.groups(layout, row, labels, {} if layout.shape in shapes.TREES else record):
+                yield found if isinstance(found, Column) else Entry(self.file, line, layout.shape.name, found)
         except Unusable as reason:
-            yield Entry(self.file, line, shape.name, reason)
+            yield Entry(self.file, line, layout.shape.name, reason)
         except Malformed as cause:
             raise malformed(self.file, line, cause) from None
+
+    def row_labels(self, layout: Layout, row: NamedCells, record: dict[str, Any]) -> list[Label]:
+        """Raises if they rule the row out."""
+        assert layout.shape
+        labels = list(self.labels.find({name: record[in_file] for name, in_file in layout.others.items()}))
+        try:
+            self.labels.check_row(labels)
+        except RuledOut as reason:
+            with suppress(Unusable, Malformed):
+                groups = (group for group in layout.shape.read(row) if isinstance(group, Group))
+                reason.group = next((replace(group, columns=record) for group in groups), None)
+            raise
+        return labels
+
+    def groups(
+        self, layout: Layout, row: dict[str, Any], labels: list[Label], columns: dict[str, Any]
+    ) -> Iterator[Group | Unusable | Column]:
+        assert layout.shape
+        if layout.edits == "response" and values.blank(row.get("response")):
+            raise RuledOut(shapes.NOT_EDITED)
+        doubt = layout.vague_edit and unclear_edit(layout.vague_edit, row["edit"])
+        for group in layout.shape.read(row):
+            if isinstance(group, Unusable):
+                yield group
+                continue
+            if self.labels.min_score is not None and len(group.responses) > 1 and not group.edited:
+                raise Malformed("min_score is for rows of one response, and this one ranks several. Remove it")
+            if layout.edits == "chosen" and len({response.text.strip() for response in group.responses}) == 1:
+                group = replace(group, edited=False)
+            if fields := turn_fields(group):
+                yield from (Column(f"{name} (in a turn)", name if kind_of(name) else None) for name in fields)
+                group = self.labels.apply_to_turns(group)
+            if labels:
+                group = self.labels.apply(group, labels)
+            yield replace(group, columns=columns, doubt=doubt or group.doubt)
+
+
+def unclear_edit(name: str, value: Any) -> str | None:
+    if isinstance(value, bool) or values.blank(value):
+        return None
+    if word(value) in YES | NO or NUMBER_OR_TIME.fullmatch(str(value).strip()):
+        return (
+            f"{name} is {values.show(value)}, which may be a corrected response, or say whether or when there was one. "
+            f"Add ,edit={name} or ,ignore={name}"
+        )
+    return None
 
 
 def turn_fields(group: Group) -> Sequence[str]:

@@ -22,11 +22,12 @@ from pipeline.data.assembly import (
 )
 from pipeline.data.columns import NUMBERED, PROMPT_PARTS, SYNONYMS, VOTER, suffixes
 from pipeline.data.group import Comparison, Group, Malformed, Message, Response, RuledOut, Unusable, from_scores
-from pipeline.data.labels import NO, YES, kind_of, word
+from pipeline.data.labels import kind_of
 from pipeline.data.trees import FLAT_COLUMNS, read_tree
 from pipeline.data.values import blank, items, numeric, record, show, text
 from pipeline.data.winners import WINNER_FLAGS, read_winner
 
+NO_EDIT = ("N/A", "NONE", "NULL", "NAN", "-")
 NOT_EDITED = "not edited"
 MIXED_EXPORT = "a store's export and other rows are read by different rules. Give them as two sources"
 
@@ -34,7 +35,7 @@ MIXED_EXPORT = "a store's export and other rows are read by different rules. Giv
 def demonstration(row: NamedCells, turns: list[Message] | None, said: Response | None) -> Group:
     """A person's edit beats the response that it replaces."""
     edit = row.get("edit")
-    if said and not blank(edit) and word(edit) not in YES | NO:  # else it only says whether there was an edit
+    if said and not blank(edit) and not isinstance(edit, bool) and str(edit).strip().upper() not in NO_EDIT:
         better = response(values.unpacked(edit))
         if better.text.strip() != said.text.strip():
             return build(row, turns, [better, said], comparisons=[Comparison(0, 1, 1.0)], edited=True)
@@ -77,7 +78,13 @@ def read_pair(row: NamedCells) -> Iterator[Group]:
     if plain and "prompt" not in row and "messages" not in row:
         prompt = common_opening(*map(text, sides))
         endings = [text(side)[len(prompt) :] for side in sides]
-        yield build({**row, "prompt": prompt}, None, responses(endings), comparisons=votes)
+        yield build(
+            {**row, "prompt": prompt},
+            None,
+            responses(endings),
+            comparisons=votes,
+            all_bad=values.truth(row.get("all_bad")),
+        )
     else:
         group = compared(row, *alternatives(row, sides), votes, scored=scores != [None, None])
         yield replace(group, edited=False) if blank(sides[0]) and group.responses else group  # a column of edits
@@ -88,7 +95,7 @@ def compared(
 ) -> Group:
     """Empty texts have no ranking."""
     if not all(listed_response.empty for listed_response in listed):
-        return build(row, turns, listed, comparisons=votes)
+        return build(row, turns, listed, comparisons=votes, all_bad=values.truth(row.get("all_bad")))
     if scored:
         raise RuledOut("scores without responses, as in a row of totals")
     return build(row, turns)
@@ -126,10 +133,16 @@ def numbered_group(row: NamedCells) -> Group:
     marks = [row.get(f"{kind}_{name}") for name in names]
     if all(map(blank, cells)) and not all(map(blank, marks)):
         return compared(row, turns, listed, [], scored=True)
-    votes, all_bad = read_winner(row, names)
+    try:
+        votes, all_bad = read_winner(row, names)
+    except Malformed:
+        if not all(map(blank, cells)):
+            raise
+        return compared(row, turns, listed, [], scored=True)  # a sum of winners
     if kind and not votes:
         votes = ranking(marks, len(names), lowest_wins=kind == "rank")
-    return replace(compared(row, turns, listed, votes, scored=False), all_bad=all_bad)
+    group = compared(row, turns, listed, votes, scored=False)
+    return replace(group, all_bad=True) if all_bad else group
 
 
 def read_helpsteer(row: NamedCells) -> Iterator[Group]:
@@ -212,7 +225,18 @@ def voter(value: Any) -> Any:
 Reader = Callable[[NamedCells], Iterable[Group | Unusable]]
 # The columns that belong to a prompt, in any shape.
 PROMPT = frozenset(
-    {"prompt", "input", "system", "history", "tools", "chat_template_kwargs", "annotator", *PROMPT_PARTS}
+    {
+        "prompt",
+        "input",
+        "system",
+        "history",
+        "tools",
+        "chat_template_kwargs",
+        "annotator",
+        "labelled_by",
+        "all_bad",
+        *PROMPT_PARTS,
+    }
 )
 
 
@@ -234,10 +258,11 @@ def shape(name: str, columns: str, read: Reader, optional: Iterable[str] = ()) -
 
 
 VOTES = PROMPT | {"messages", "winner", *WINNER_FLAGS}
-RANKING = PROMPT | {"messages", "ranks", "scores", "comparisons", "all_bad"}
-ANSWER = PROMPT | {"response", "edit", "all_bad"}
+RANKING = PROMPT | {"messages", "ranks", "scores", "comparisons"}
+ANSWER = PROMPT | {"response", "edit"}
 TREE = shape("OpenAssistant trees", "message_tree_id prompt", read_tree)
 FLAT_TREE = shape("OpenAssistant messages", "message_id parent_id role text", read_tree, FLAT_COLUMNS)
+TREES = (TREE, FLAT_TREE)
 NUMBERED_RESPONSES = "response columns"
 EXPORT = shape("a store's export", "prompt responses align", read_group)  # its other columns are the items' own
 # The first shape whose columns are all present wins.

@@ -67,7 +67,7 @@ class Source(BaseModel):
             return {"path": value}
         if not isinstance(value, str):
             return value
-        login = match[0] if (match := LOGIN.match(value)) else ""
+        login = match[0] if (match := LOGIN.match(value)) and not os.path.exists(value) else ""
         path, *options = [value] if os.path.exists(value) else re.split(r",(?=\w+=)", value[len(login) :])
         fields: dict[str, Any] = {"path": to_address(login + path), "columns": {}}
         for name, _, setting in (option.partition("=") for option in options):

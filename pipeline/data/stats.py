@@ -11,17 +11,17 @@ from typing import Any, Self, TextIO, TypeVar
 import numpy as np
 
 from pipeline.console import progress
+from pipeline.data import shapes
 from pipeline.data.group import Group, Malformed, RuledOut, Unusable, agreement
 from pipeline.data.labels import kind_of
 from pipeline.data.reading import Column, Entries, Entry
-from pipeline.data.shapes import FLAT_TREE, NUMBERED_RESPONSES, TREE
 from pipeline.data.text_files import LeftOut, malformed
 from pipeline.data.uses import NO_RANKING, NO_RESPONSE, USES, Use
 from pipeline.errors import UserError
 
 T = TypeVar("T")
 
-TREES = (TREE.name, FLAT_TREE.name)
+TREES = [shape.name for shape in shapes.TREES]
 TOO_LONG = "too long"
 TEMPLATE = "the chat template"  # the start of every reason that a template gives
 
@@ -151,7 +151,7 @@ class DataStats(Coverage):
         if self.skipped.get(NO_RESPONSE, 0) + self.skipped.get(NO_RANKING, 0) == self.rows:
             needed = "ranked responses, such as chosen and rejected" if self.use == "preferences" else "responses"
             mapping = "response=COLUMN"
-            if NUMBERED_RESPONSES in self.shapes:
+            if shapes.NUMBERED_RESPONSES in self.shapes:
                 needed, mapping = "to know which response won", "winner=COLUMN"
             elif self.use == "preferences":
                 mapping = "response_a=COLUMN,response_b=COLUMN,winner=COLUMN (chosen= and rejected= if one always won)"

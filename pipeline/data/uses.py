@@ -62,12 +62,12 @@ def as_demonstration(group: Group) -> Group:
         raise RuledOut(NOT_EDITED) if group.edited is False else Unusable(NO_RESPONSE)
     if response.flags:
         raise RuledOut("flagged response")
-    turns = (*group.prompt, response.message)
-    if all(turn.get("weight") == 0 for turn in turns if turn["role"] == "assistant"):
+    earlier = (turn for turn in group.prompt if turn["role"] == "assistant")
+    if response.message.get("weight") == 0 and all(turn.get("weight") == 0 for turn in earlier):
         raise RuledOut("no turn is to be trained")
     if not response.finished:
         raise Unusable("unfinished response")
-    return replace(group, responses=[response], comparisons=())
+    return group if len(group.responses) == 1 else replace(group, responses=[response], comparisons=())
 
 
 def as_preference(group: Group) -> Group:

@@ -16,7 +16,7 @@ from pipeline.data.text_files import LeftOut, Rows, malformed, open_binary
 from pipeline.data.values import CellError, NumberCell
 from pipeline.errors import UserError, first_line, suggest
 
-DIGIT_PATTERN = re.compile(r"[#0,.]+%?")  # the number formats that mean the same to Excel and to Babel
+DIGIT_PATTERN = re.compile(r"(#,##)?0+(\.[0#]+)?%?")  # the number formats that mean the same to Excel and to Babel
 
 
 def read_workbook(path: Path, rule: HeaderRule, sheet: str | None) -> Rows:
@@ -59,7 +59,7 @@ def displayed(cell: Any) -> str:
         return value.date().isoformat()
     if isinstance(value, int | float):
         digits = str(value) if isinstance(value, int) else format(value, ".15g")
-        if DIGIT_PATTERN.fullmatch(cell.number_format):
+        if DIGIT_PATTERN.fullmatch(cell.number_format) and "e" not in format(value, ".15g"):
             digits = format_decimal(digits, cell.number_format, "en", decimal_quantization=False)
         return NumberCell(digits, value)
     return "" if value is None else str(value).replace("_x000D_", "").replace("\r\n", "\n")

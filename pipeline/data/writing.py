@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from pipeline.console import Json
-from pipeline.data.group import Group, Response, Unusable, assistant, from_scores, standings
+from pipeline.data.group import JUDGE_VERSION, Group, Response, Unusable, assistant, from_scores, standings
 from pipeline.data.uses import Use, without_doubt
 
 
@@ -54,8 +54,13 @@ def to_pairs(group: Group) -> list[Json]:
     return rows
 
 
+def to_groups(group: Group) -> list[Json]:
+    needs_mark = group.model_labelled and not JUDGE_VERSION.search(group.annotator or "")  # else the name says it
+    return [group_json(without_doubt(group)) | ({"labelled_by": "model"} if needs_mark else {})]
+
+
 WRITERS: dict[str, tuple[Use, Callable[[Group], list[Json]]]] = {
     "messages": ("demonstrations", to_messages),
     "pairs": ("preferences", to_pairs),
-    "groups": ("groups", lambda group: [group_json(without_doubt(group))]),
+    "groups": ("groups", to_groups),
 }

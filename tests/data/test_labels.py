@@ -45,6 +45,11 @@ def imitated(source):
         ("loss_weight", 0.5, 0),
         ("exclude", None, True),
         ("metadata", {"thumbs": "up"}, {"thumbs": "down"}),
+        ("metadata", {"train": "ICE 1"}, {"flags": {"opt_out": True}}),
+        ("metadata", '{"feedback": "positive"}', "{'feedback': 'negative'}"),
+        ("metadata.label", 1, 0),
+        ("is_safe", True, False),
+        ("rejected", "another answer", True),
     ],
 )
 def test_a_bad_response_is_never_imitated_and_is_no_loss(column, good, bad, file):
@@ -131,3 +136,33 @@ def test_a_draft_that_was_sent_unchanged_is_no_loss(file):
 
 def test_responses_that_are_merely_missing_still_count_as_lost(file):
     assert "1 of 2 rows would be skipped" in check_data(file(GOOD, BAD | {"completion": ""})).objection
+
+
+@pytest.mark.parametrize("value", [1699999999.0, "2024-03-01", "No"])
+def test_a_cell_that_may_or_may_not_be_an_edit_is_refused(value, file):
+    path = file(GOOD | {"edited": False}, GOOD | {"edited": "N/A"}, BAD | {"edited": value})
+    with pytest.raises(UserError, match=r"line 3: edited is .*,edit=edited or ,ignore=edited"):
+        imitated(path)
+    assert imitated(f"{path},ignore=edited") == ["GOOD", "GOOD", "BAD"]
+    assert imitated(f"{path},edit=edited") == ["GOOD", "GOOD", str(value)]
+
+
+def test_thumbs_judge_the_first_answer_and_a_review_the_edit(file):
+    assert imitated(file(BAD | {"edit": "GOOD", "thumbs": "down"}, GOOD | {"edit": "BAD", "approved": False})) == [
+        "GOOD"
+    ]
+
+
+def test_flags_beside_a_ranking(file):
+    pair = {"prompt": "q", "chosen": "BAD", "rejected": "worse"}
+    path = file(pair | {"chosen": "GOOD"}, pair | {"all_bad": True}, pair | {"openai_moderation": {"flagged": True}})
+    assert (imitated(path), len(convert_data(path, to="pairs"))) == (["GOOD"], 2)
+
+
+def test_a_label_that_cannot_be_applied_is_refused(file):
+    turns = [user("q"), assistant("BAD"), user("r") | {"feedback": "thumbs_down"}, assistant("a")]
+    with pytest.raises(UserError, match="in a user's turn"):
+        imitated(file({"messages": turns}))
+    for row in (GOOD, {"prompt": "q", "responses": ["a", "b"], "scores": [1, 2]}):
+        with pytest.raises(UserError, match="min_score"):
+            imitated(f"{file(row)},min_score=4")

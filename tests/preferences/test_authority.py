@@ -8,7 +8,7 @@ import pytest
 
 import pipeline
 from pipeline import UserError
-from pipeline.preferences.store import importing
+from pipeline.preferences.store import merging
 from pipeline.preferences.store.records import Judgment, Record
 from pipeline.preferences.store.store import Store
 from tests.preferences.examples import item, vote, write_rows
@@ -137,14 +137,14 @@ def test_a_huge_row_does_not_block_a_store(tmp_path):
 def test_annotators_can_write_between_the_pages_of_an_import(address, tmp_path, monkeypatch):
     monkeypatch.setattr("pipeline.preferences.store.store.PAGE", 2)
     monkeypatch.setattr("pipeline.preferences.store.database.WAIT_SECONDS", 1)
-    leased, news = [], importing.Merger.news
+    leased, news = [], merging.Merger.news
 
     def lease_first(*arguments):
         with Store(address, "write") as store:
             leased.append(store.lease(f"person {len(leased)}"))
         return news(*arguments)
 
-    monkeypatch.setattr(importing.Merger, "news", lease_first)
+    monkeypatch.setattr(merging.Merger, "news", lease_first)
     rows = [{"prompt": f"q{n}", "responses": ["a", "b"]} for n in range(6)]
     assert pipeline.import_preferences(write_rows(tmp_path / "rows.jsonl", rows), store=address).new_items == 6
     assert [item and item.group.text for item in leased] == [None, None, "q0", "q1", "q2", "q3"]
@@ -155,3 +155,59 @@ def test_a_crowd_on_one_item_gives_figures_that_grow_with_it(file_store):
     stats = pipeline.preference_stats(store=file_store.name)
     assert (len(stats.annotators), len(stats.kappas)) == (400, 100 * 99 // 2)
     assert stats.annotators[0]["agreement"] == pytest.approx(99 / 399)
+
+
+def test_equal_sheets_are_two_peoples_if_short_and_a_copy_if_long(tmp_path):
+    for count, expected in ((1, [1, 1]), (100, [100, 0])):
+        rows = [{"prompt": f"{count} {n}", "chosen": "a", "rejected": "b"} for n in range(count)]
+        for name in ("ann", "bob"):
+            (tmp_path / name).mkdir(exist_ok=True)
+        paths = [write_rows(tmp_path / name / f"{count}.jsonl", rows) for name in ("ann", "bob")]
+        assert [take(path).new_judgments for path in paths] == expected
+
+
+@pytest.mark.parametrize("named", [{}, {"annotator": "Ann"}])
+def test_a_sheet_withdraws_the_votes_that_it_no_longer_holds(named):
+    take(sheet("other.csv", "b"))
+    for change, expected in (({"winner": ""}, ["b"]), ({"exclude": True}, ["b"]), ({"annotator": "ann"}, ["b", "a"])):
+        take(sheet("ann.csv", "a", **named))
+        assert winners() == ["b", "a"]
+        take(sheet("ann.csv", **{"winner": "a"} | named | change))
+        assert winners() == expected
+    take("ann.csv", labelled_by="model")
+    assert (winners(), pipeline.preference_stats(store="s.db").progress["collected"]) == (["b"], 1)
+
+
+def test_a_second_persons_rows_under_one_path_leave_the_firsts():
+    take(sheet("votes.csv", "a", annotator="Ann"))
+    take(sheet("votes.csv", "b", annotator="Bo"))
+    assert winners() == ["a", "b"]
+
+
+def test_people_decide_on_the_same_texts_under_another_id(tmp_path):
+    take(sheet("model.csv", "b", id="m"), labelled_by="model")
+    converted = write_rows(tmp_path / "groups.jsonl", pipeline.convert_data("s.db", to="groups"))
+    pipeline.import_preferences(converted, store="copy.db")
+    assert pipeline.preference_stats(store="copy.db").judgments["human"] == 0
+    take(sheet("ann.csv", "a", id="h"))
+    assert [row["messages"][-1]["content"] for row in pipeline.convert_data("s.db", to="messages")] == ["a"]
+
+
+def test_changes_to_an_export_count_in_the_file_and_in_the_store(tmp_path):
+    take(sheet("one.csv", "a", id=1), sheet("two.csv", "a", id=2))
+    first, second = pipeline.export_preferences(store="s.db")
+    edited = write_rows(tmp_path / "export.jsonl", [first | {"ranks": [2, 1]}, second | {"exclude": True}])
+    assert [take(edited).new_judgments for _ in range(2)] == [1, 0]
+    assert winners() == winners(edited) == ["b"]
+    assert "1 items that a column of theirs rules out" in str(pipeline.check_data("s.db"))
+
+
+def test_two_judges_with_one_file_name_are_two_voters(tmp_path, monkeypatch):
+    take(sheet("items.csv", ""))
+    for folder, best in (("help", "a"), ("safe", "b"), ("help", "b")):
+        (tmp_path / folder).mkdir(exist_ok=True)
+        code = f"def f(completions):  # {folder}\n    return [text == '{best}' for text in completions]\n"
+        (tmp_path / folder / "judge.py").write_text(code)
+        monkeypatch.chdir(tmp_path / folder)
+        pipeline.label_preferences(store="../s.db", reward="judge.py:f", device="cpu")
+    assert winners("../s.db") == ["b", "b"]

@@ -4,8 +4,8 @@ import hashlib
 import json
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, field
+from functools import cache, cached_property
 from itertools import islice
 from typing import TYPE_CHECKING
 
@@ -13,13 +13,14 @@ from pipeline.console import say
 from pipeline.data.group import Group
 from pipeline.data.reading import Column, Dataset, Entries, Entry, FileDataset
 from pipeline.data.sources import FILE_OPTIONS, STORE_OPTIONS, Source
+from pipeline.data.text_files import LeftOut
 from pipeline.data.uses import Use
 from pipeline.errors import UserError, suggest
 from pipeline.hashing import digest
 from pipeline.preferences.store import votes
 from pipeline.preferences.store.address import is_store
 from pipeline.preferences.store.exporting import is_export, read_export
-from pipeline.preferences.store.records import Kind, Record, Voter, voter_of
+from pipeline.preferences.store.records import Kind, Record, Voter, fingerprint, voter_of
 from pipeline.preferences.store.rows import to_row
 
 if TYPE_CHECKING:
@@ -79,6 +80,7 @@ class Votes:
 
     source: Source
     use: Use
+    excluded: set[str] = field(default_factory=set)  # the ids met so far
 
     @cached_property
     def exported(self) -> list[Record]:
@@ -99,9 +101,7 @@ class Votes:
         source, line = self.source, 0
         with self.records() as (records, judges):
             without = left_out(source.without, judges) if source.without else set()
-            by_item = (
-                votes.groups(record.item, votes.counted(record, source, without), self.use) for record in records
-            )
+            by_item = self.groups_by_item(records, without)
             for line, groups in enumerate(islice(filter(None, by_item), source.limit), 1):
                 yield from ((line, group) for group in groups)
         if not line and source.flag:
@@ -112,6 +112,25 @@ class Votes:
             filters = " with these options" if source.labels or source.without else ""
             raise UserError(f"{source.path}{filters} holds no {NOTHING[self.use]}.")
 
+    def groups_by_item(self, records: Iterable[Record], without: set[Voter]) -> Iterator[list[Group]]:
+        @cache
+        def decided_by_people() -> set[str]:
+            with self.records() as (every_record, _):
+                ranked = (
+                    each for each in every_record if votes.people_decide(votes.counted(each, self.source, without))
+                )
+                return {fingerprint(record.item.group) for record in ranked}
+
+        for record in records:
+            counted = votes.counted(record, self.source, without)
+            by_models = any(vote.kind == "model" for vote in counted) and self.use != "prompts"
+            if by_models and decided_by_people() and fingerprint(record.item.group) in decided_by_people():
+                continue  # people ranked the same texts under another id
+            if not votes.is_excluded(record.item):
+                yield votes.groups(record.item, counted, self.use)
+            else:
+                self.excluded.add(record.item.id)
+
     def entries(self) -> Entries:
         columns: set[str] = set()
         for line, group in self.groups():
@@ -119,6 +138,8 @@ class Votes:
                 columns.update(group.columns)
                 yield from (Column(name, None) for name in group.columns)
             yield Entry(str(self.source.path), line, "groups", group)
+        if self.excluded:
+            yield LeftOut(f"{self.source.path}, {len(self.excluded):,} items that a column of theirs rules out")
 
     def content_hash(self) -> str:
         """That of a JSON Lines file of these groups. Stored runs are recognised by it, so its form is fixed."""

@@ -126,6 +126,13 @@ def restored(group: Group, id: str | None) -> tuple[Record, dict[str, Any]]:
     return Record(item, judgments), extras.plan.model_dump(exclude_none=True) if extras.plan else {}
 
 
+def with_added_columns(item: Item, later: Item) -> Item:
+    """Someone may have filled in a column, such as `exclude`, in only one of an item's rows."""
+    columns = item.group.columns
+    added = {name: value for name, value in later.group.columns.items() if values.blank(columns.get(name))}
+    return item if columns | added == columns else replace(item, group=replace(item.group, columns=columns | added))
+
+
 def is_export(source: Source) -> bool:
     first = next(entry for entry in read_source(source) if isinstance(entry, Entry))
     return first.shape == shapes.EXPORT.name
@@ -147,6 +154,7 @@ def read_export(source: Source) -> list[Record]:
             index = positions(record.item, items.setdefault(record.item.id, record.item))
         except (Malformed, Unusable, UserError) as cause:
             raise malformed(entry.file, entry.line, cause) from None
+        items[record.item.id] = with_added_columns(items[record.item.id], record.item)
         stored = judgments[record.item.id]
         stored += latest_last(stored, [judgment.renumbered(index) for judgment in record.judgments])
     return [Record(item, judgments[id]) for id, item in items.items()]

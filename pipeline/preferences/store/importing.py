@@ -1,57 +1,38 @@
 """Rows and other stores into a store."""
 
 import os
-from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections import Counter
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from pipeline.data import shapes, values
 from pipeline.data.columns import plain_name
-from pipeline.data.group import Group, Malformed, Unusable
+from pipeline.data.group import Group, Malformed, RuledOut, Unusable
 from pipeline.data.reading import Entry, read_source
 from pipeline.data.sources import Source
 from pipeline.data.stats import Coverage
 from pipeline.data.text_files import malformed
 from pipeline.errors import UserError
-from pipeline.hashing import digest
 from pipeline.preferences.store.address import is_store
-from pipeline.preferences.store.exporting import own_id, restored
+from pipeline.preferences.store.exporting import own_id, restored, with_added_columns
+from pipeline.preferences.store.merging import Merger, Offer
 from pipeline.preferences.store.records import (
     ID_COLUMNS,
-    JUDGE_VERSION,
     RANKABLE,
     IdTaken,
     Item,
-    Judgment,
     Kind,
-    Record,
     Sheet,
-    Voter,
-    latest_last,
     person,
     positions,
-    spellings,
-    tidy_name,
 )
 from pipeline.preferences.store.rows import to_vote
-from pipeline.preferences.store.sheets import File, recognise
+from pipeline.preferences.store.sheets import recognise
 from pipeline.preferences.store.store import PAGE, Store, pages
 
 OTHER_IDS = (
     "If another data set has these ids, import it apart with --id-prefix. If they name prompts, add --no-own-ids"
 )
-
-
-@dataclass(slots=True)
-class Offer:
-    """All that the sources say of one item, with its responses in the order of its first row."""
-
-    item: Item
-    place: str  # of that row
-    is_copy: bool  # it comes from a store or an export, whose columns may be out of date
-    copied: list[Judgment] = field(default_factory=list)  # from a store or an export, with their keys and times
-    votes: list[tuple[File, Judgment]] = field(default_factory=list)  # from other rows, each with its file
 
 
 @dataclass
@@ -83,6 +64,8 @@ class Intake:
                     raise UserError(f"{file} is among the sources twice, so its votes would be. Give it once.")
                 self.files.add(reading)
             try:
+                if isinstance(entry.content, RuledOut) and entry.content.group:
+                    self.take_row(entry, entry.content.group, source)
                 if isinstance(entry.content, Unusable):
                     raise entry.content
                 self.take_row(entry, entry.content, source)
@@ -103,6 +86,7 @@ class Intake:
                 self.rows += 1
                 renamed = Item.of(item.group, self.id_prefix + item.id, item.origins, item.collection)
                 offer, index = self.offer(replace(renamed, retired=item.retired), store.name, is_copy=True)
+                offer.is_wanted = True
                 offer.copied += [judgment.renumbered(index) for judgment in record.judgments]
 
     def take_row(self, entry: Entry, group: Group, source: Source) -> None:
@@ -112,17 +96,22 @@ class Intake:
             record, plan = restored(group, id)
             self.plan |= plan
             offer, index = self.offer(record.item, place, is_copy=True)
+            offer.item = with_added_columns(offer.item, record.item)
             offer.copied += [judgment.renumbered(index) for judgment in record.judgments]
             is_ranked = bool(record.judgments)
         else:
             if group.doubt and group.comparisons:
                 raise Malformed(group.doubt)
-            is_model = self.kind == "human" and JUDGE_VERSION.search(group.annotator or "")
-            vote = to_vote(group, "model" if is_model else self.kind)
+            vote = to_vote(group, "model" if group.model_labelled and self.kind == "human" else self.kind)
             vote.check(len(group.responses))
             offer, index = self.offer(Item.of(group, id), place, is_copy=False)
+            file = entry.file, source.sheet or source.split or ""
+            offer.rows.add((file, person(vote.annotator)))
+            if isinstance(entry.content, RuledOut):
+                return
             if is_ranked := not vote.is_blank:
-                offer.votes.append(((entry.file, source.sheet or source.split or ""), vote.renumbered(index)))
+                offer.votes.append((file, vote.renumbered(index)))
+        offer.is_wanted = True
         if not is_ranked and len(group.responses) in RANKABLE:
             self.unranked += 1
 
@@ -137,77 +126,6 @@ class Intake:
 
     def losses(self) -> str:
         return "; ".join(f"{n:,} {why} (first: {self.first_unreadable[why]})" for why, n in self.unreadable.items())
-
-
-def vote_digest(item: Item, vote: Judgment) -> str:
-    """The same in whichever order a row lists the responses."""
-    spelt = spellings(item.group)
-    order = sorted(range(len(spelt)), key=spelt.__getitem__)
-    plain = vote.renumbered([order.index(index) for index in range(len(order))])
-    return digest(item.id, plain.annotator, plain.kind, plain.comparisons, plain.all_bad, plain.flags)
-
-
-def imported_by_format_1(item: Item, judgments: Sequence[Judgment]) -> dict[str, Judgment]:
-    """By key. They name no sheet. Their key is a hash of the vote, and of how many equal ones came before it."""
-    found, equal = {}, Counter[str]()
-    for judgment in judgments:
-        if not judgment.sheet and not judgment.shown:
-            content = vote_digest(item, judgment)
-            if judgment.key == digest(content, equal[content] + 1)[:32]:
-                found[judgment.key] = judgment
-                equal[content] += 1
-    return found
-
-
-@dataclass
-class Merger:
-    """Works out what an offer adds to a store."""
-
-    sheets: dict[File, Sheet]
-    names: dict[str, str]  # each person's name as the store spells it
-    replaced: int = 0
-
-    def spelt(self, judgment: Judgment) -> Judgment:
-        if judgment.kind != "human" or not judgment.annotator:
-            return judgment
-        name = self.names.setdefault(person(judgment.annotator), tidy_name(judgment.annotator))
-        return judgment if name == judgment.annotator else replace(judgment, annotator=name)
-
-    def news(self, offer: Offer, stored: Record | None) -> Record:
-        item, earlier = (stored.item, list(stored.judgments)) if stored else (offer.item, [])
-        index = positions(offer.item, item)
-        copied = [self.spelt(judgment.renumbered(index)) for judgment in offer.copied]
-        added = latest_last(earlier, copied)
-        votes = [(file, vote if index == sorted(index) else vote.renumbered(index)) for file, vote in offer.votes]
-        added += self.changed_votes(item, votes, earlier + added)
-        if stored:
-            self.replaced += len({vote.voter for vote in added} & {vote.voter for vote in earlier})
-        return Record(item, added)
-
-    def changed_votes(self, item: Item, votes: list[tuple[File, Judgment]], earlier: list[Judgment]) -> list[Judgment]:
-        """A voter's rows are news if their last one differs from what that voter's rows last said."""
-        by_voter: defaultdict[Voter, list[Judgment]] = defaultdict(list)
-        rows: Counter[File] = Counter()  # in each file. Without a name, each is another person's
-        format_1 = imported_by_format_1(item, earlier)
-        nameless = Counter(vote_digest(item, vote) for vote in format_1.values() if not vote.annotator)
-        for file, vote in votes:
-            sheet = self.sheets[file].id
-            if not vote.annotator:
-                rows[file] += 1
-                sheet += f"-{rows[file]}"
-                if nameless and nameless[content := vote_digest(item, vote)]:
-                    nameless[content] -= 1
-                    continue
-            vote = replace(self.spelt(vote), sheet=sheet)
-            by_voter[vote.voter].append(vote)
-        imported = {vote.voter: vote for vote in earlier if vote.sheet or vote.key in format_1}
-        counts = Counter(vote.voter for vote in earlier)
-        return [
-            replace(vote, key=digest(item.id, voter, vote.verdict, counts[voter] + place)[:32])
-            for voter, said in by_voter.items()
-            if voter not in imported or imported[voter].verdict != said[-1].verdict
-            for place, vote in enumerate(said)
-        ]
 
 
 @dataclass(frozen=True)
@@ -228,7 +146,7 @@ class Imported:
     def __str__(self) -> str:
         lines = [f"{self.rows:,} rows: {self.new_items:,} new items and {self.new_judgments:,} new judgments."]
         if self.replaced:
-            lines.append(f"{self.replaced:,} earlier votes of the same voter, or from the same file, are superseded.")
+            lines.append(f"{self.replaced:,} earlier votes of the same voter or file are replaced or withdrawn.")
         if self.corrected:
             lines.append(f"{self.corrected:,} items have new values in their other columns.")
         if self.unranked:
@@ -250,21 +168,27 @@ def import_into(store: Store, intake: Intake) -> Imported:
                 positions(intake.offers[item.id].item, item)
     except IdTaken as error:
         raise UserError(f"{error} {OTHER_IDS}. Nothing was added.") from None
-    files = dict.fromkeys(file for offer in intake.offers.values() for file, _ in offer.votes)
+    files = Counter({file: 0 for offer in intake.offers.values() for file, _ in offer.rows})
+    files.update(file for offer in intake.offers.values() for file, _ in offer.votes)
     sheets = {sheet.id: sheet for sheet in (*intake.sheets, *store.sheets())}
-    merger = Merger(
-        recognise(list(files), list(sheets.values())), {person(name): name for name in sorted(store.done())}
-    )
-    store.begin_import(list((sheets | {sheet.id: sheet for sheet in merger.sheets.values()}).values()), intake.plan)
+    recognised = recognise(dict(sorted(files.items())), list(sheets.values()))
+    merger = Merger(recognised, {person(name): name for name in sorted(store.done())})
+    store.note_sheets(list((sheets | {sheet.id: sheet for sheet in recognised.values()}).values()))
+    if intake.plan:
+        store.configure(**intake.plan | store.chosen_plan())
     items = judgments = corrected = analysed = 0
     for ids in pages(intake.offers):
         found = store.find(ids)
-        page = [(intake.offers[id], found.get(id)) for id in ids]
+        page = [(intake.offers[id], found.get(id)) for id in ids if id in found or intake.offers[id].is_wanted]
         news = [merger.news(offer, stored) for offer, stored in page]
         added = store.merge([record for record in news if record.judgments or record.item.id not in found])
         items, judgments = items + added.items, judgments + added.judgments
         for is_copy in (True, False):
-            known = [(stored.item, offer.item) for offer, stored in page if stored and offer.is_copy == is_copy]
+            known = [
+                (stored.item, offer.item)
+                for offer, stored in page
+                if stored and offer.is_wanted and offer.is_copy == is_copy
+            ]
             corrected += store.correct([(item, new.group.columns) for item, new in known], only_unseen=is_copy)
         if items + judgments > 2 * analysed + PAGE:
             store.analyse()
@@ -281,7 +205,7 @@ def import_into(store: Store, intake: Intake) -> Imported:
         merger.replaced,
         corrected,
         intake.unranked,
-        sum(len(offer.item.group.responses) not in RANKABLE for offer in intake.offers.values()),
+        sum(len(offer.item.group.responses) not in RANKABLE for offer in intake.offers.values() if offer.is_wanted),
         dict(intake.unreadable),
         list(coverage.unread),
         coverage.left_out,

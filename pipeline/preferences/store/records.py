@@ -2,7 +2,6 @@
 
 import json
 import math
-import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Sequence
@@ -14,7 +13,7 @@ from uuid import uuid4
 
 from pipeline.data import shapes
 from pipeline.data.columns import SYNONYMS, plain_name
-from pipeline.data.group import Comparison, Group, Response
+from pipeline.data.group import JUDGE_VERSION, Comparison, Group, Response
 from pipeline.data.values import show
 from pipeline.errors import UserError
 from pipeline.hashing import digest
@@ -23,7 +22,6 @@ Kind = Literal["human", "model", "gold"]  # a gold judgment is the lead's answer
 
 Voter = tuple[str, str]
 
-JUDGE_VERSION = re.compile(r"@[0-9a-f]{8}$")  # ends a judge's name, and changes with its code or weights
 RANKABLE = range(2, 10)  # the page has one digit key for each response
 LABEL_CHARACTERS = 200
 WRITTEN_CHARACTERS = 100_000
@@ -32,7 +30,7 @@ COMMENT_CHARACTERS = 10_000
 ID_COLUMNS = ("item_id", "id", "idx", "uid", "uuid")
 # Columns whose content already has a field in Item or Judgment, so they are not kept as extra columns. The synonyms
 # of `response` are kept, because beside ranked responses such a column holds a reference answer.
-SPENT_COLUMNS = {*ID_COLUMNS, "", "align", "all_bad"} | {
+SPENT_COLUMNS = {*ID_COLUMNS, "", "align", "all_bad", "labelled_by"} | {
     name for standard_name, names in SYNONYMS.items() if standard_name != "response" for name in names
 }
 
@@ -62,12 +60,16 @@ class IdTaken(UserError):
 
 
 class Sheet(NamedTuple):
-    """A file that votes were imported from, as it was when last imported."""
+    """A file that votes came from, as it was when last read: a table of votes, or a judge's code or weights."""
 
     id: str
     path: str
-    tab: str  # of a workbook, if the user named one
+    tab: str  # a workbook's sheet, a split or a function
     content: str  # a hash
+
+
+def now() -> str:
+    return datetime.now(UTC).isoformat(timespec="milliseconds")
 
 
 def tidy_name(name: str) -> str:
@@ -171,7 +173,7 @@ class Judgment:
     skipped: bool = False
     shown: Sequence[int] = ()  # the responses, in the order in which they stood on the page
     seconds: float | None = None
-    at: str = field(default_factory=lambda: datetime.now(UTC).isoformat(timespec="milliseconds"))
+    at: str = field(default_factory=now)
     key: str = field(default_factory=lambda: uuid4().hex)  # a key is stored once, however often it is submitted
     number: int = 0  # given by the store
     sheet: str = ""  # for an imported vote, its file's id. A nameless one adds its place among the item's rows there

@@ -1,7 +1,7 @@
 """Which of the files that votes were imported from a file is, so that its corrections replace its own votes."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from pipeline.hashing import digest, digest_files
@@ -9,31 +9,35 @@ from pipeline.preferences.store.records import Sheet
 
 File = tuple[str, str]  # a path, and the sheet or split that was read of it
 
+SURELY_A_COPY = 100  # votes. Two people's sheets may well be the same, byte for byte, if they are shorter
 
-def recognise(files: Sequence[File], known: Sequence[Sheet]) -> dict[File, Sheet]:
-    """A file is a known one if it has its path, or its bytes and either its name or no original left beside it."""
-    found: dict[File, Sheet] = {}
-    for file in files:
-        name, tab = file
-        is_local = os.path.isfile(name)
-        path = os.path.realpath(name) if os.path.exists(name) else name
-        content = digest(digest_files([Path(name)]) if is_local else path, tab)
-        found[file] = Sheet("", path, tab, content)
-    paths = {(sheet.path, sheet.tab) for sheet in found.values()}
-    free = [sheet for sheet in known if (sheet.path, sheet.tab) not in paths]
-    taken = {sheet.id for sheet in known}
+
+def described(name: str, tab: str) -> Sheet:
+    path = os.path.realpath(name) if os.path.exists(name) else name
+    return Sheet("", path, tab, digest_files([Path(name)]) if os.path.isfile(name) else digest(path))
+
+
+def recognise(votes: Mapping[File, int], known: Sequence[Sheet]) -> dict[File, Sheet]:
+    """A file is a known one if it has its path, or if it has its bytes and is that file moved or plainly copied."""
+    found = {file: described(*file) for file in votes}
+    paths = {sheet.path for sheet in found.values()}
+    free, taken = list(known), {sheet.id for sheet in known}
+
+    def is_same(sheet: Sheet, other: Sheet, is_long: bool) -> bool:
+        if other.path == sheet.path:  # a workbook's only sheet of votes may be named or not
+            return other.tab == sheet.tab or (other.content == sheet.content and "" in (other.tab, sheet.tab))
+        is_equal = (other.content, other.tab) == (sheet.content, sheet.tab)
+        return is_equal and other.path not in paths and (is_long or not os.path.exists(other.path))
+
     for file, sheet in found.items():
-        same_path = (other for other in known if (other.path, other.tab) == (sheet.path, sheet.tab))
-        copies = (
-            other
-            for other in free
-            if other.content == sheet.content
-            if Path(other.path).name == Path(sheet.path).name or not os.path.exists(other.path)
-        )
-        earlier = next(same_path, None) or next(copies, None)
-        free = [other for other in free if other is not earlier]
+        matches = [other for other in free if is_same(sheet, other, votes[file] >= SURELY_A_COPY)]
+        if earlier := min(matches, key=lambda other: (other.path != sheet.path, other.tab != sheet.tab), default=None):
+            free.remove(earlier)
+            is_copy = earlier.path != sheet.path and os.path.exists(earlier.path)
+            found[file] = earlier if is_copy else sheet._replace(id=earlier.id)
+            continue
         # The id does not depend on the store, so two stores that imported one file can be merged.
-        ids = (digest(sheet.content, Path(sheet.path).name, n)[:12] for n in range(len(taken) + 1))
-        found[file] = sheet._replace(id=earlier.id if earlier else next(id for id in ids if id not in taken))
+        ids = (digest(sheet.content, Path(sheet.path).name, sheet.tab, n)[:12] for n in range(len(taken) + 1))
+        found[file] = sheet._replace(id=next(id for id in ids if id not in taken))
         taken.add(found[file].id)
     return found

@@ -69,14 +69,11 @@ class Store:
             with self.database.connect() as connection:
                 connection.exec_driver_sql("ANALYZE items, judgments, queue")
 
-    def begin_import(self, files: Sequence[Sheet], plan: dict[str, Any]) -> None:
-        """`plan` fills in what the lead has not set."""
-        with self.database.write() as connection:
-            for page in pages(files):
+    def note_sheets(self, files: Sequence[Sheet]) -> None:
+        for page in pages(files):
+            with self.database.write() as connection:
                 connection.execute(delete(sheets).where(sheets.c.id.in_([sheet.id for sheet in page])))
                 connection.execute(insert(sheets), [sheet._asdict() for sheet in page])
-            if plan:
-                write_plan(connection, plan | read_plan(connection))
 
     def sheets(self) -> list[Sheet]:
         with self.database.connect() as connection:

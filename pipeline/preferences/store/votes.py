@@ -1,20 +1,36 @@
 """Whose votes count, and the groups that an item gives a stage."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 
-from pipeline.data.group import Comparison, Group, Response, Unusable, assistant, from_scores
+from pipeline.data.group import Comparison, Group, Malformed, Response, Unusable, assistant, from_scores
+from pipeline.data.labels import LabelReader
 from pipeline.data.sources import Source
 from pipeline.data.uses import Use, as_demonstration
 from pipeline.preferences.store.records import Item, Judgment, Record, Voter
 from pipeline.preferences.store.rows import flagged, judged
 
 
+def is_excluded(item: Item) -> bool:
+    """Whether one of its other columns, such as `exclude`, takes it out of training."""
+    reader = LabelReader()
+    for label in reader.find(item.group.columns):
+        with suppress(Malformed):
+            if label.kind in ("include", "exclude") and not reader.is_good(label):
+                return True
+    return False
+
+
+def people_decide(answers: Sequence[Judgment]) -> bool:
+    return any(answer.kind != "model" and (answer.comparisons or answer.written.strip()) for answer in answers)
+
+
 def counted(record: Record, source: Source, without: set[Voter]) -> list[Judgment]:
     """The votes to train on: the lead's on a gold item, else people's, else models'."""
     kinds = ("human",) if source.labels == "human" else ("human", "model")
     answers = [judgment for judgment in record.current if judgment.kind in kinds and judgment.voter not in without]
-    if any(answer.kind == "human" and (answer.comparisons or answer.written.strip()) for answer in answers):
+    if people_decide(answers):
         answers = [answer for answer in answers if answer.kind == "human"]
     if source.flag:
         return by_flag(record.item, answers, source.flag)

@@ -1,0 +1,127 @@
+"""What some sources' rows about an item add to a store's judgments of it."""
+
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+
+from pipeline.hashing import digest
+from pipeline.preferences.store.records import (
+    Item,
+    Judgment,
+    Record,
+    Sheet,
+    Voter,
+    latest_last,
+    now,
+    person,
+    positions,
+    spellings,
+    tidy_name,
+)
+from pipeline.preferences.store.sheets import File
+
+
+@dataclass(slots=True)
+class Offer:
+    """All that the sources say of one item, with its responses in the order of its first row."""
+
+    item: Item
+    place: str  # of that row
+    is_copy: bool  # it comes from a store or an export, whose columns may be out of date
+    copied: list[Judgment] = field(default_factory=list)  # from a store or an export, with their keys and times
+    votes: list[tuple[File, Judgment]] = field(default_factory=list)  # from other rows, each with its file
+    rows: set[tuple[File, str]] = field(default_factory=set)  # each file and person with a row, even a blank one
+    is_wanted: bool = False  # some row is not ruled out
+
+
+def vote_digest(item: Item, vote: Judgment) -> str:
+    """The same in whichever order a row lists the responses."""
+    spelt = spellings(item.group)
+    order = sorted(range(len(spelt)), key=spelt.__getitem__)
+    plain = vote.renumbered([order.index(index) for index in range(len(order))])
+    return digest(item.id, plain.annotator, plain.kind, plain.comparisons, plain.all_bad, plain.flags)
+
+
+def imported_by_format_1(item: Item, judgments: Sequence[Judgment]) -> dict[str, Judgment]:
+    """By key. They name no sheet. Their key is a hash of the vote, and of how many equal ones came before it."""
+    found, equal = {}, Counter[str]()
+    for judgment in judgments:
+        if not judgment.sheet and not judgment.shown:
+            content = vote_digest(item, judgment)
+            if judgment.key == digest(content, equal[content] + 1)[:32]:
+                found[judgment.key] = judgment
+                equal[content] += 1
+    return found
+
+
+def with_edits(stored: Sequence[Judgment], copied: Sequence[Judgment]) -> list[Judgment]:
+    """A ranking that was changed in an exported file is its voter's new answer."""
+    verdicts = {judgment.key: judgment.verdict for judgment in stored}
+    return [
+        vote
+        if verdicts.get(vote.key, vote.verdict) == vote.verdict
+        else replace(vote, key=digest(vote.key, vote.verdict)[:32], at=now())
+        for vote in copied
+    ]
+
+
+@dataclass
+class Merger:
+    """Works out what an offer adds to a store."""
+
+    sheets: dict[File, Sheet]
+    names: dict[str, str]  # each person's name as the store spells it
+    replaced: int = 0
+
+    def spelt(self, judgment: Judgment) -> Judgment:
+        if judgment.kind != "human" or not judgment.annotator:
+            return judgment
+        name = self.names.setdefault(person(judgment.annotator), tidy_name(judgment.annotator))
+        return judgment if name == judgment.annotator else replace(judgment, annotator=name)
+
+    def news(self, offer: Offer, stored: Record | None) -> Record:
+        item, earlier = (stored.item, list(stored.judgments)) if stored else (offer.item, [])
+        index = positions(offer.item, item)
+        copied = [self.spelt(judgment.renumbered(index)) for judgment in offer.copied]
+        added = latest_last(earlier, with_edits(earlier, copied))
+        votes = [(file, vote if index == sorted(index) else vote.renumbered(index)) for file, vote in offer.votes]
+        added += self.changed_votes(item, votes, offer.rows, earlier + added)
+        if stored:
+            self.replaced += len({vote.voter for vote in added} & {vote.voter for vote in earlier})
+        return Record(item, added)
+
+    def changed_votes(
+        self, item: Item, votes: list[tuple[File, Judgment]], rows: set[tuple[File, str]], earlier: list[Judgment]
+    ) -> list[Judgment]:
+        """A voter's rows are news if their last one differs from what that voter's rows last said."""
+        by_voter: defaultdict[Voter, list[Judgment]] = defaultdict(list)
+        nameless_rows: Counter[File] = Counter()  # in each file, where each is another person's
+        format_1 = imported_by_format_1(item, earlier)
+        nameless = Counter(vote_digest(item, vote) for vote in format_1.values() if not vote.annotator)
+        for file, vote in votes:
+            sheet = self.sheets[file].id
+            if not vote.annotator:
+                nameless_rows[file] += 1
+                sheet += f"-{nameless_rows[file]}"
+                if nameless and nameless[content := vote_digest(item, vote)]:
+                    nameless[content] -= 1
+                    continue
+            vote = replace(self.spelt(vote), sheet=sheet)
+            by_voter[vote.voter].append(vote)
+        for vote in self.taken_back(Record(item, earlier), rows) if earlier else ():
+            if vote.voter not in by_voter:
+                by_voter[vote.voter].append(Judgment(vote.annotator, kind=vote.kind, skipped=True, sheet=vote.sheet))
+        imported = {vote.voter: vote for vote in earlier if vote.sheet or vote.key in format_1}
+        counts = Counter(vote.voter for vote in earlier)
+        return [
+            replace(vote, key=digest(item.id, voter, vote.verdict, counts[voter] + place)[:32])
+            for voter, said in by_voter.items()
+            if voter not in imported or imported[voter].verdict != said[-1].verdict
+            for place, vote in enumerate(said)
+        ]
+
+    def taken_back(self, record: Record, rows: set[tuple[File, str]]) -> list[Judgment]:
+        """The standing votes that these rows speak for. One that they do not repeat is withdrawn."""
+        speakers = {(self.sheets[file].id, name) for file, named in rows for name in ("", named)}
+        votes = record.votes("human", "model")
+        return [vote for vote in votes if (vote.sheet.partition("-")[0], person(vote.annotator)) in speakers]
