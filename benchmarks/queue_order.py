@@ -13,6 +13,7 @@ from scipy.stats import sem, t
 
 import pipeline
 from pipeline.algorithms.probe import fit
+from pipeline.data.conversations import Conversations
 from pipeline.data.group import agreement
 from pipeline.distributed.world import World
 from pipeline.engine.loading import ModelLoader
@@ -35,7 +36,7 @@ def featured(settings: RewardSettings) -> list[Featured]:
     """The pool and the held-out pairs, as the probe read them."""
     world, source = World(settings), locate(MODEL)
     data_sets = (Data(data, "preferences", world) for data in (settings.data, settings.eval_data))
-    parts = split(settings, Needs(), source.chat(), source.length_limit(None), *data_sets, np.empty(0))
+    parts = split(settings, Needs(), source.chat(), source.length_limit(None), *data_sets, Conversations())
     loader = ModelLoader(settings, world)
     return [(list(part), remembered_states(loader, source, part)) for part in parts]
 
