@@ -1,7 +1,5 @@
 """Whatever can mean "do not learn this" is obeyed or refused."""
 
-import json
-
 import pytest
 
 from pipeline.api import check_data, convert_data
@@ -9,15 +7,6 @@ from pipeline.data.group import assistant, user
 from pipeline.errors import UserError
 
 GOOD, BAD = {"prompt": "q", "completion": "GOOD"}, {"prompt": "r", "completion": "BAD"}
-
-
-@pytest.fixture
-def file(tmp_path):
-    def write(*rows):
-        (path := tmp_path / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
-        return path
-
-    return write
 
 
 def imitated(source):

@@ -12,15 +12,6 @@ from pipeline.errors import UserError
 Q, A, B = user("q"), assistant("a"), assistant("b")
 
 
-@pytest.fixture
-def file(tmp_path):
-    def write(*rows):
-        (path := tmp_path / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
-        return path
-
-    return write
-
-
 def test_transcripts_are_split_at_turns_and_not_at_their_common_prefix(file):
     start = "\n\nHuman: q\n\nAssistant: a\n\nHuman: more\n\nAssistant: "
     (group,) = convert_data(

@@ -211,3 +211,10 @@ def test_two_judges_with_one_file_name_are_two_voters(tmp_path, monkeypatch):
         monkeypatch.chdir(tmp_path / folder)
         pipeline.label_preferences(store="../s.db", reward="judge.py:f", device="cpu")
     assert winners("../s.db") == ["b", "b"]
+
+
+def test_each_column_of_winners_is_another_person_and_naming_the_sheet_changes_nothing():
+    pd.read_csv(sheet("votes.csv", "a", second="b")).to_excel("votes.xlsx", sheet_name="Votes", index=False)
+    options = ["", ",winner=second", ",sheet=Votes", ",sheet=Votes,winner=Second"]
+    assert [take(f"votes.xlsx{option}").new_judgments for option in options] == [1, 1, 0, 0]
+    assert winners() == ["a", "b"]

@@ -27,7 +27,7 @@ from pipeline.preferences.store.records import (
     positions,
 )
 from pipeline.preferences.store.rows import to_vote
-from pipeline.preferences.store.sheets import recognise
+from pipeline.preferences.store.sheets import part_of, recognise
 from pipeline.preferences.store.store import PAGE, Store, pages
 
 OTHER_IDS = (
@@ -105,7 +105,7 @@ class Intake:
             vote = to_vote(group, "model" if group.model_labelled and self.kind == "human" else self.kind)
             vote.check(len(group.responses))
             offer, index = self.offer(Item.of(group, id), place, is_copy=False)
-            file = entry.file, source.sheet or source.split or ""
+            file = entry.file, part_of(source)
             offer.rows.add((file, person(vote.annotator)))
             if isinstance(entry.content, RuledOut):
                 return

@@ -4,12 +4,20 @@ import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from pipeline.data.columns import plain_name
+from pipeline.data.sources import Source
 from pipeline.hashing import digest, digest_files
 from pipeline.preferences.store.records import Sheet
 
-File = tuple[str, str]  # a path, and the sheet or split that was read of it
+File = tuple[str, str]  # a path, and the part of it that was read
 
 SURELY_A_COPY = 100  # votes. Two people's sheets may well be the same, byte for byte, if they are shorter
+
+
+def part_of(source: Source) -> str:
+    """Its sheet or split and, on a second line, any column of votes that the user chose, as one of several people's."""
+    columns = [plain_name(source.columns.get(name, "")) for name in ("winner", "ranks", "scores")]
+    return f"{source.sheet or source.split or ''}\n{''.join(name for name in columns if name != 'winner')}"
 
 
 def described(name: str, tab: str) -> Sheet:
@@ -25,7 +33,9 @@ def recognise(votes: Mapping[File, int], known: Sequence[Sheet]) -> dict[File, S
 
     def is_same(sheet: Sheet, other: Sheet, is_long: bool) -> bool:
         if other.path == sheet.path:  # a workbook's only sheet of votes may be named or not
-            return other.tab == sheet.tab or (other.content == sheet.content and "" in (other.tab, sheet.tab))
+            shorter, longer = sorted((other.tab, sheet.tab), key=len)
+            is_unnamed = shorter.startswith("\n") and longer.endswith(shorter)
+            return shorter == longer or (other.content == sheet.content and is_unnamed)
         is_equal = (other.content, other.tab) == (sheet.content, sheet.tab)
         return is_equal and other.path not in paths and (is_long or not os.path.exists(other.path))
 
