@@ -28,14 +28,15 @@ class Sft(Algorithm):
     def __init__(self, settings: SftSettings, job: Job) -> None:
         self.settings, self.job, self.state = settings, job, SftState()
         # A stop token that the base never learnt starts many nats too low. At LoRA's rate a short run would never stop.
-        self.policy = job.policy(row_rate=0 if job.source.has_adapter else min(10 * settings.peak_rate, 5e-3))
+        self.policy = job.policy(row_rate=min(10 * settings.peak_rate, 5e-3))
         self.models = [self.policy]
 
     def begin(self) -> None:
         self.state.loss_before = self.held_out_loss() if self.job.held_out else None
 
     def step(self, step: Step) -> dict[str, float]:
-        return self.policy.update(Objective(step.examples, lambda example: example.sequences, self.terms))
+        metrics = self.policy.update(Objective(step.examples, lambda example: example.sequences, self.terms))
+        return metrics | {"loss": metrics["loss"] + metrics.get("balancing_loss", 0)}  # as transformers reports it
 
     def terms(self, batch: list[Example]) -> Terms:
         return {"loss": -self.policy.logprobs([trained_row(example) for example in batch])}

@@ -12,8 +12,10 @@ from pipeline.data.group import assistant, user
 from pipeline.distributed.world import DTYPES, World
 from pipeline.engine.adapter_files import SCORE, read_adapter
 from pipeline.engine.adapters import attach_for_merging, merge_within
+from pipeline.engine.architecture import loading_facts
 from pipeline.engine.libraries import progress_bars_on_a_terminal, without_messages
 from pipeline.engine.loading import ModelLoader, stored_score
+from pipeline.engine.packed_experts import unpack_for_good
 from pipeline.engine.saving import save_beside_weights
 from pipeline.engine.source import Files, ModelSource, locate
 from pipeline.engine.weights import load_model
@@ -53,14 +55,15 @@ def merged(source: ModelSource, chat: Chat, world: World) -> Any:
     if quantize != "none":
         with without_messages(transformers.logging.get_logger(), "are dequantized in"):
             model = model.dequantize()
+        unpack_for_good(model.cpu())
     if source.has_adapter:
         adapter, score = read_adapter(source)
         attach_for_merging(model, adapter, source.name)
         merge_within(model)
-        if score is not None:
+        if score is not None and hasattr(model, "score"):
             model.get_parameter(SCORE).copy_(score)
     if source.is_classifier:
-        model.config.pad_token_id = chat.pad
+        model.config.get_text_config().pad_token_id = chat.pad
     return model
 
 
@@ -95,6 +98,7 @@ def run(settings: ExportSettings) -> Output:
                 f"The merged model's logits are off by {error:.1%} of their spread, so it is not kept. {remedy}"
             )
         details = provenance(settings, source, "none")  # rounding the merged weights would undo the adapter
+        details["base"] |= loading_facts(source)
         details |= {
             "lineage": source.manifest.get("lineage", []),
             "results": {"error": error},

@@ -11,6 +11,8 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
+from pipeline.engine import structure
+from pipeline.engine.architecture import empty_model, published_names, renamed
 from pipeline.engine.source import ModelSource
 from pipeline.errors import UserError, first_line
 
@@ -31,7 +33,29 @@ class StoredAdapter:
 
     @property
     def layers(self) -> list[str]:
-        return [name.removesuffix(DOWN) for name in self.weights if name.endswith(DOWN)]
+        """The modules and the stacks of experts that it adapts, by their full names."""
+        stacks = self.stacks
+        owners = {name.rpartition(".")[0] for name in stacks}
+        return [name for name in self.wrapped if name not in owners] + stacks
+
+    @property
+    def wrapped(self) -> list[str]:
+        """PEFT wraps a module once for each of its parameters that is adapted, each time around the `base_layer`."""
+        names = (name.removesuffix(DOWN).replace(".base_layer", "") for name in self.weights if name.endswith(DOWN))
+        return list(dict.fromkeys(names))
+
+    @property
+    def stacks(self) -> list[str]:
+        targets = self.config.target_parameters or ()
+        endings, kinds = tuple(f".{name}" for name in targets), sorted({name.rpartition(".")[2] for name in targets})
+        return [f"{owner}.{kind}" for owner in self.wrapped for kind in kinds if f".{owner}.{kind}".endswith(endings)]
+
+    @property
+    def tokens(self) -> list[int]:
+        """The tokens whose rows it replaces."""
+        indices = self.config.trainable_token_indices or []
+        lists = indices.values() if isinstance(indices, dict) else [indices]
+        return sorted({token for tokens in lists for token in tokens})
 
     @property
     def rewrites_base(self) -> bool:
@@ -42,16 +66,30 @@ class StoredAdapter:
 
     @property
     def is_ordinary(self) -> bool:
-        """Whether it only adds to linear layers and replaces token rows, and so fits beside any other such adapter."""
+        """Whether it only adds to linear layers and experts and replaces token rows, and so fits beside others."""
         additions = all(name.endswith((DOWN, UP, MAGNITUDE, ROWS, ".lora_B.bias")) for name in self.weights)
         on_head = any(name.endswith(("lm_head", "embed_out")) for name in self.layers)
-        return additions and not (on_head or self.config.target_parameters or self.rewrites_base)
+        return additions and not (on_head or self.rewrites_base)
 
     def configured(self, **changes: Any) -> "StoredAdapter":
         config = copy.deepcopy(self.config)
         for name, value in changes.items():
             setattr(config, name, value)
         return replace(self, config=config)
+
+    def on_published_class(self, model: Any) -> "StoredAdapter":
+        """One that was trained on the text-only class of a model with a tower has other names for the same layers."""
+        names, modules = published_names(model), dict(model.named_modules())
+        if not names or any(name in modules for name in self.wrapped if name != "lm_head"):
+            return self
+        moved = replace(self, weights={renamed(name, names): weight for name, weight in self.weights.items()})
+        if isinstance(tokens := self.config.trainable_token_indices, dict):
+            tokens = {renamed(name, names): indices for name, indices in tokens.items()}
+        return moved.configured(
+            target_modules={renamed(name, names) for name in set(self.layers) - set(self.stacks)},
+            target_parameters=[renamed(name, names) for name in self.stacks] or None,
+            trainable_token_indices=tokens,
+        )
 
     def without_module(self, module: str | None) -> "StoredAdapter":
         """For a classifier, which has no output head for weights to belong to."""
@@ -89,7 +127,8 @@ def read_adapter(source: ModelSource) -> tuple[StoredAdapter, Tensor | None]:
     weights = {name.removeprefix(PREFIX): weight for name, weight in tensors.items()}
     score = weights.pop(SCORE, None)
     copied = [name for name in config.modules_to_save or () if name not in ("score", "classifier")]
-    return StoredAdapter(config, weights).configured(task_type=None, modules_to_save=copied or None), score
+    adapter = StoredAdapter(config, weights).configured(task_type=None, modules_to_save=copied or None)
+    return adapter.on_published_class(empty_model(source)) if structure.has_tower(source.config) else adapter, score
 
 
 def write_adapter(folder: Path, adapter: StoredAdapter, source: ModelSource, score: Tensor | None) -> None:

@@ -1,7 +1,9 @@
 """PEFT's adapters on one model, of which one at a time is active."""
 
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from peft import LoraModel
@@ -10,11 +12,13 @@ from peft.tuners.tuners_utils import BaseTunerLayer
 from torch import Tensor, nn
 
 from pipeline.distributed.sharding import placeholders
-from pipeline.engine import structure
+from pipeline.engine import packed_experts, structure
 from pipeline.engine.adapter_files import StoredAdapter
 from pipeline.errors import UserError, first_line
 
 NO_ADAPTER = "none"  # a name that no layer knows, so that each computes as its base does
+# It takes names such as `down_proj` for those of an adapter from transformers 4, and so for fused experts.
+CONVERSION = "peft.utils.transformers_weight_conversion.convert_peft_config_for_transformers"
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,10 +29,7 @@ class Adapter:
 
     @property
     def tokens(self) -> list[int]:
-        """The tokens whose rows it replaces."""
-        indices = self.stored.config.trainable_token_indices or []
-        lists = indices.values() if isinstance(indices, dict) else [indices]
-        return sorted({token for tokens in lists for token in tokens})
+        return self.stored.tokens
 
 
 class Adapters:
@@ -36,22 +37,34 @@ class Adapters:
         self.model = model
         # As they are before PEFT wraps any of them.
         self.linear_layers, self.embeddings = structure.linear_layers(model), structure.embeddings(model)
-        self.head_name = structure.head_name(model)
+        self.head_name, self.base_modules = structure.head_name(model), list(model.modules())
         self.names = [name for name, _ in model.named_modules()]
         self.names += [name for name, _ in model.named_parameters()]
         self.tuner: Any = None
         self.active: Adapter | None = None
         self.trained: list[Tensor] = []
+        self.stacks: set[str] = set()  # those that are adapted
+
+    def admits(self, stored: StoredAdapter) -> bool:
+        """In PEFT, all adapters on a model that adapt experts must adapt the same ones."""
+        return not (self.stacks and stored.stacks) or self.stacks == set(stored.stacks)
 
     def attach(self, stored: StoredAdapter, title: str, trained: bool = False) -> Adapter:
         """The new adapter becomes the active one. Its weights are fp32, whatever the base's are."""
         name = f"align{len(self.tuner.peft_config) if self.tuner else 0:03d}"
         # Given short names, PEFT would also adapt any fused experts that have them, for which there are no weights.
         exact = stored.is_ordinary and set(stored.layers) <= self.linear_layers.keys()
-        config = (stored.configured(target_modules=set(stored.layers)) if exact else stored.configured()).config
+        stacks = stored.stacks
+        modules = [name for name in stored.layers if name not in stacks]
+        targets = {"target_modules": set(modules), "target_parameters": stacks or None}
+        config = stored.configured(**targets if exact else {}).config
         config.inference_mode = False
         try:
-            with placeholders(self.model):
+            with (
+                placeholders(self.model),
+                packed_experts.standing_in(self.model, packed_experts.only_shape),
+                patch(CONVERSION) if exact else nullcontext(),
+            ):
                 self.inject(config, name)
             weights, trainable = self.load(stored.weights, name)
         except (ValueError, KeyError, RuntimeError, TypeError, AttributeError) as error:
@@ -59,11 +72,12 @@ class Adapters:
                 raise
             raise UserError(f"The adapter {title} does not fit its base: {first_line(error)}") from error
         if exact:
-            current = replace(stored, weights=weights).configured(target_modules=self.short_names(stored.layers))
+            targets["target_modules"] = self.short_names(modules)
+            current = replace(stored, weights=weights).configured(**targets)
         else:  # PEFT may have converted the configuration and the weights to this version's layers
             base_weights = {key: weight for key, weight in stored.weights.items() if key in self.base_weight_names}
             current = StoredAdapter(config, base_weights | weights)
-        self.active = Adapter(name, current, trainable)
+        self.active, self.stacks = Adapter(name, current, trainable), self.stacks | set(current.stacks)
         self.trained += trainable.values() if trained else ()
         self.model.eval().requires_grad_(False)
         self.unfreeze()

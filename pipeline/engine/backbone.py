@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from functools import partial
+from functools import cached_property, partial
+from itertools import accumulate
 from typing import Any
 
 import torch
@@ -13,14 +14,16 @@ from torch.utils.checkpoint import checkpoint
 
 from pipeline.distributed.sharding import Sharding
 from pipeline.distributed.world import World
-from pipeline.engine import cpu_tuning, kernels, layouts, structure, token_rows, tree
+from pipeline.engine import cpu_tuning, experts, kernels, layouts, packed_experts, structure, token_rows, tree
 from pipeline.engine.adapter_files import StoredAdapter
 from pipeline.engine.adapters import Adapter, Adapters
+from pipeline.engine.balancing import Balancing, model_balancing
 from pipeline.engine.head import Head, picked
 from pipeline.engine.memory import MemoryPlan, MemoryUse
 from pipeline.engine.paths import STOCK, FastPath, Paths, usable
 from pipeline.engine.placement import Placement
 from pipeline.engine.source import ModelSource
+from pipeline.tensors import to_device
 from pipeline.tokenization.rows import TokenRow, Tokens
 
 
@@ -55,12 +58,16 @@ class Backbone:
         self.model, self.source, self.world, self.placement = model, source, world, placement
         self.full, self.quantize, self.sharding, self.device = full, quantize, sharding, placement.device
         self.config = model.config.get_text_config()
-        self.body: nn.Module = model.base_model
+        self.body: nn.Module = structure.body(model)
         self.blocks = list(structure.blocks(model).values())
+        self.experts = {name.rpartition(".")[0]: stack.module for name, stack in structure.expert_stacks(model).items()}
+        self.tower = set(structure.tower_modules(model))
         self.adapters = Adapters(model)
+        self.expert_usage: list[Tensor] | None = None  # see `counting_experts`
         self.paths, self.patches = STOCK, ExitStack()
         self.plan = MemoryPlan(token_budget=256, checkpointing=False, cache_tokens=1)  # until it is measured
         self.memory_use: MemoryUse | None = None
+        self.use(STOCK)
 
     @property
     def precise(self) -> bool:
@@ -74,13 +81,20 @@ class Backbone:
 
     @property
     def can_share(self) -> bool:
-        return not self.own_layout and self.model.config.model_type in tree.EXACT_MODELS
+        return not self.own_layout and structure.only_attends(self.model)
+
+    @cached_property
+    def balancing(self) -> Balancing | None:
+        """The routers are trained only along with all other weights."""
+        return model_balancing(self.model) if self.full else None
 
     def candidate_paths(self, sharing: bool) -> Paths:
         """Those that apply to this model and device. The self-check has the last word."""
         paths = {FastPath.RECOMPUTE, FastPath.ADAPTER}
         if self.adapters.head_name:
             paths.add(FastPath.HEAD)
+        if not self.full and any(map(experts.is_groupable, self.experts.values())):
+            paths.add(FastPath.EXPERTS)
         if sharing and self.can_share:
             paths |= {FastPath.SHARED, FastPath.DECODING}
         if kernels.fusable(self.device):
@@ -94,7 +108,7 @@ class Backbone:
         return usable(paths)
 
     def use(self, paths: Paths) -> None:
-        """With no paths, nothing of ours is left in the model."""
+        """With no paths, the model computes as transformers and PEFT alone would."""
         self.patches.close()
         self.paths = paths
         for owner, name, value in self.replacements():
@@ -112,7 +126,14 @@ class Backbone:
     def replacements(self) -> Iterator[tuple[Any, str, Any]]:
         """All that the current paths change in the model: an object, its attribute and the new value."""
         if self.shared:
-            yield self.model.config, "_attn_implementation", tree.ATTENTION
+            yield self.config, "_attn_implementation", tree.ATTENTION
+        for name, module in self.experts.items():
+            outermost = self.model.get_submodule(name)  # PEFT's wrapper, if there is one
+            if FastPath.EXPERTS in self.paths and experts.is_groupable(module):
+                yield outermost, "forward", partial(experts.grouped_forward, outermost)
+            elif self.copies_weights(name):
+                unpacking = partial(packed_experts.with_unpacked, module, outermost.forward)
+                yield outermost, "forward", partial(self.recomputed, unpacking)
         for module in self.model.modules() if FastPath.ADAPTER in self.paths else ():
             if isinstance(module, TrainableTokensLayer):
                 yield module, "forward", partial(token_rows.patched_forward, module)
@@ -125,9 +146,19 @@ class Backbone:
         for block in self.blocks if FastPath.RECOMPUTE in self.paths else ():
             yield block, "forward", partial(self.recomputing, block.forward)
 
+    def copies_weights(self, name: str) -> bool:
+        """Whether stock code makes a copy of these experts for each call, to unpack them or to add an adapter.
+
+        Such calls are always recomputed. Otherwise a pass would keep a second copy of nearly the whole model.
+        """
+        return self.model.get_submodule(name) is not self.experts[name] or hasattr(self.experts[name], "packed_stacks")
+
     def recomputing(self, forward: Callable[..., Any], *inputs: Any, **options: Any) -> Any:
+        return self.recomputed(forward, *inputs, **options) if self.plan.checkpointing else forward(*inputs, **options)
+
+    def recomputed(self, forward: Callable[..., Any], *inputs: Any, **options: Any) -> Any:
         """transformers' own checkpointing works only in training mode, which would turn dropout on."""
-        if not (self.plan.checkpointing and torch.is_grad_enabled()):
+        if not torch.is_grad_enabled():
             return forward(*inputs, **options)
         adapter = self.adapters.active
 
@@ -147,6 +178,13 @@ class Backbone:
         with self.placement.computing():
             yield
 
+    @contextmanager
+    def counting_experts(self, wanted: bool) -> Iterator[list[Tensor]]:
+        """Yields a list to which each pass adds its `Balancing.usage`, if that is wanted."""
+        usage: list[Tensor] = []
+        with replaced(self, "expert_usage", usage if wanted else None):
+            yield usage
+
     def lay_out(self, rows: Sequence[TokenRow]) -> tuple[dict[str, Any], Tensor]:
         return layouts.lay_out(rows, self.paths, self.device)
 
@@ -158,16 +196,29 @@ class Backbone:
         """A row that this kind of model can read, with as many wanted positions as it allows."""
         return TokenRow(tokens, range(1, len(tokens)))
 
+    def run(self, module: nn.Module, rows: Sequence[TokenRow]) -> tuple[Any, Tensor]:
+        """One pass of the model or its body. Returns the output, and where in it the wanted positions lie."""
+        if self.expert_usage is None or self.balancing is None:
+            inputs, wanted = self.lay_out(rows)
+            return module(**inputs, use_cache=False), wanted
+        # Every token is routed, also those after the last wanted one.
+        inputs, places = self.lay_out([TokenRow(row.tokens, range(len(row.tokens))) for row in rows])
+        output = module(**inputs, use_cache=False, output_router_logits=True)
+        self.expert_usage.append(self.balancing.usage(output.router_logits, places))
+        starts = accumulate((len(row.tokens) for row in rows), initial=0)
+        indices = [start + at for start, row in zip(starts, rows, strict=False) for at in row.at]
+        return output, places[to_device(indices, self.device)]
+
     def hidden(self, rows: Sequence[TokenRow]) -> Tensor:
         """The last hidden state at each wanted position, [N, H]."""
-        inputs, wanted = self.lay_out(rows)
-        states: Tensor = self.body(**inputs, use_cache=False)[0]
+        output, wanted = self.run(self.body, rows)
+        states: Tensor = output[0]
         return states.flatten(0, 1).index_select(0, wanted)
 
     def own_logits(self, rows: Sequence[TokenRow]) -> Tensor:
         """The same positions' logits as the model itself computes them, [N, V]."""
-        inputs, wanted = self.lay_out(rows)
-        logits: Tensor = self.model(**inputs, use_cache=False).logits
+        output, wanted = self.run(self.model, rows)
+        logits: Tensor = output.logits
         return logits.flatten(0, 1)[wanted].float()
 
     def logprobs(self, rows: Sequence[TokenRow], targets: Tensor, temperature: float) -> Tensor:

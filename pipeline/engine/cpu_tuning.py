@@ -134,13 +134,19 @@ def is_gated(module: nn.Module) -> bool:
     return simple and "SiLU" in type(getattr(module, "act_fn", None)).__name__
 
 
+def is_norm(module: nn.Module) -> bool:
+    """A frozen RMS norm with a weight, as Llama's."""
+    has_parts = hasattr(module, "variance_epsilon") and getattr(module, "weight", None) is not None
+    return type(module).__name__.endswith("RMSNorm") and has_parts and is_frozen(module)
+
+
 def replacements(module: nn.Module) -> Iterator[tuple[nn.Module, Callable[..., Tensor]]]:
     """The modules within this one that have a faster `forward` here, each with that function."""
     if is_gated(module):
         yield module, partial(gated, module)
     elif is_simple(module):
         yield module, partial(linear, module)
-    elif type(module).__name__.endswith("RMSNorm") and hasattr(module, "variance_epsilon") and is_frozen(module):
+    elif is_norm(module):
         yield module, partial(normalise, module)
     elif not type(module).__module__.startswith("peft."):
         for child in module.children():

@@ -1,6 +1,7 @@
 """Decoding in the shared layout: each prompt is read once, and its keys and values are copied to its rows."""
 
 from collections.abc import Callable, Sequence
+from itertools import chain
 
 import numpy as np
 import torch
@@ -16,14 +17,14 @@ from pipeline.tokenization.rows import Tokens
 
 
 class KeyValueCache:
-    """Keys and values as [2, rows, key heads, columns, D] for each layer. All prompts end in the same column."""
+    """Each layer's keys and values, [rows, key heads, columns, D] each. All prompts end in the same column."""
 
     def __init__(self, lengths: Sequence[int], new_tokens: int, device: torch.device) -> None:
         self.device = device
         self.width = self.column = max(lengths)
         self.columns = self.width + new_tokens
         self.starts = self.width - np.array(lengths)  # [rows], on the host so that reading it waits for nothing
-        self.layers: dict[int, Tensor] = {}
+        self.layers: dict[int, list[Tensor]] = {}
         self.biases: dict[int | None, Tensor] = {}  # of this step, by sliding window
 
     def filling(self, tree: Tree, rows: list[int]) -> Callable[..., Tensor]:
@@ -33,10 +34,10 @@ class KeyValueCache:
 
         def attend(query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
             if options.layer not in self.layers:
-                shape = 2, len(self.starts), key.shape[1], self.columns, key.shape[3]
-                self.layers[options.layer] = value.new_empty(shape)
-            both = torch.cat([key.to(value.dtype), value])
-            self.layers[options.layer][:, targets, :, : self.width] = both[:, :, nodes].transpose(1, 2)
+                shape = len(self.starts), key.shape[1], self.columns
+                self.layers[options.layer] = [value.new_empty(*shape, part.shape[3]) for part in (key, value)]
+            for held, part in zip(self.layers[options.layer], (key, value), strict=True):
+                held[targets, :, : self.width] = part[0, :, nodes].transpose(0, 1).to(held.dtype)
             return tree.attend(query, key, value, options)
 
         return attend
@@ -53,10 +54,11 @@ class KeyValueCache:
         """One new token for each row: [rows, heads, 1, D] in, [rows, 1, heads, D] out."""
         count, heads, _, size = query.shape
         bias = self.bias(options.window, value.dtype)
-        held = self.layers[options.layer][:, :count, :, self.column + 1 - bias.shape[-1] : self.column + 1]
-        held[0, :, :, -1:], held[1, :, :, -1:] = key, value
+        seen = slice(self.column + 1 - bias.shape[-1], self.column + 1)
+        keys, values = (held[:count, :, seen] for held in self.layers[options.layer])
+        keys[:, :, -1:], values[:, :, -1:] = key, value
         grouped = query.reshape(count, key.shape[1], -1, size)  # the heads that share a key act as its queries
-        return attention(grouped, held[0], held[1], bias, options).reshape(count, 1, heads, size)
+        return attention(grouped, keys, values, bias, options).reshape(count, 1, heads, -1)
 
     def advance(self) -> None:
         self.column, self.biases = self.column + 1, {}
@@ -64,9 +66,9 @@ class KeyValueCache:
     def keep(self, places: list[int]) -> None:
         """Row i becomes what row places[i] was."""
         moves = [(target, source) for target, source in enumerate(places) if target != source]
-        for held in self.layers.values():
+        for held in chain(*self.layers.values()):
             for target, source in moves:
-                held[:, target, :, : self.column] = held[:, source, :, : self.column]
+                held[target, :, : self.column] = held[source, :, : self.column]
         self.starts = self.starts[places]
 
 

@@ -1,7 +1,7 @@
 """Models from their sources: on as few backbones as possible, each checked and measured before it is used."""
 
 import gc
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -10,13 +10,14 @@ from torch import Tensor
 
 from pipeline.console import say
 from pipeline.distributed.world import World
-from pipeline.engine import planning, quantization
+from pipeline.engine import planning, quantization, structure
 from pipeline.engine.adapter_files import SCORE, StoredAdapter, read_adapter
 from pipeline.engine.adapters import attach_for_merging, merge_within
 from pipeline.engine.backbone import Backbone
+from pipeline.engine.coverage import describe_coverage
 from pipeline.engine.encoders import BACKBONES
 from pipeline.engine.model import Model
-from pipeline.engine.new_adapters import new_adapter, with_untrained_rows
+from pipeline.engine.new_adapters import new_adapter, unlearnt, with_rows
 from pipeline.engine.paths import FastPath, Paths, usable
 from pipeline.engine.placement import Placement, placements
 from pipeline.engine.self_check import Overflow, SelfCheck
@@ -54,10 +55,18 @@ class ModelLoader:
         return self.checked(lambda: self.load_whole(source), trained=False) if settings.full else self.frozen(source)
 
     def trainable(
-        self, source: ModelSource, settings: Adapting, chat: Chat, seed: int = 0, scorer: bool = False
+        self,
+        source: ModelSource,
+        settings: Adapting,
+        chat: Chat,
+        seed: int = 0,
+        scorer: bool = False,
+        tokens: Sequence[int] = (),
     ) -> Model:
-        """A copy that continues from the source."""
-        return self.checked(lambda: self.load_trainable(source, settings, chat, seed, scorer), trained=True)
+        """A copy that continues from the source. It can learn the chat's markers and these `tokens` from scratch."""
+        model = self.checked(lambda: self.load_trainable(source, settings, chat, seed, scorer, tokens), trained=True)
+        say(describe_coverage(model))
+        return model
 
     def load_frozen(self, source: ModelSource) -> Model:
         stored = read_adapter(source)[0] if source.has_adapter else None
@@ -70,20 +79,24 @@ class ModelLoader:
         backbone = self.load_backbone(source, full=True, classifier=classifier)
         return Model(backbone, score=self.score_head(source, backbone))
 
-    def load_trainable(self, source: ModelSource, settings: Adapting, chat: Chat, seed: int, scorer: bool) -> Model:
+    def load_trainable(
+        self, source: ModelSource, settings: Adapting, chat: Chat, seed: int, scorer: bool, tokens: Sequence[int] = ()
+    ) -> Model:
         """A new score head starts at zero."""
         if settings.full:
             model = self.load_whole(source, classifier=scorer)
         else:
-            stored = read_adapter(source)[0] if source.has_adapter else None
-            backbone = self.backbone_for(source, stored)
-            start = stored or new_adapter(backbone.adapters.linear_layers, settings, seed)
-            stored = (
-                start if chat.has_two_parts else with_untrained_rows(start, backbone.adapters.embeddings, chat.markers)
-            )
+            start = read_adapter(source)[0] if source.has_adapter else None
+            backbone = self.backbone_for(source, start)
+            if not start:
+                active = structure.active_experts(backbone.config)
+                start = new_adapter(backbone.adapters.linear_layers, settings, seed, active)
+                backbone = self.backbone_for(source, start)
+            embeddings, needed = backbone.adapters.embeddings, sorted({*chat.markers, *tokens})
+            stored = start if chat.has_two_parts else with_rows(start, embeddings, unlearnt(embeddings, needed))
+            if added := [token for token in stored.tokens if token not in start.tokens]:
+                say(f"Also training the rows of {chat.decode(added)}, which the base never learnt.")
             adapter = backbone.attach(stored, source.name, trained=True)
-            if stored is not start:
-                say(f"Also training the rows of {chat.decode(adapter.tokens)}, which the base never learnt.")
             model = Model(backbone, adapter, self.score_head(source, backbone))
         if scorer and model.score is None:
             model.score = torch.zeros(1, model.backbone.config.hidden_size, device=model.backbone.device)
@@ -101,9 +114,11 @@ class ModelLoader:
                 raise UserError(f"{source.name} changes its base's own weights, so it cannot be sharded. Export it.")
             return self.load_backbone(source)
         # An adapter that wraps more than the body's linear layers shares only with other copies of itself.
-        key = (*self.key(source), "" if not adapter or adapter.is_ordinary else source.identity)
+        key: tuple[str, ...] = (*self.key(source), "" if not adapter or adapter.is_ordinary else source.identity)
+        if adapter and key in self.backbones and not self.backbones[key].adapters.admits(adapter):
+            key = (*key, *sorted(adapter.stacks))
         if key not in self.backbones:
-            self.backbones[key] = self.load_backbone(source, classifier=source.is_classifier and not source.has_adapter)
+            self.backbones[key] = self.load_backbone(source)
         return self.backbones[key]
 
     def load_backbone(self, source: ModelSource, full: bool = False, classifier: bool = False) -> Backbone:
@@ -189,7 +204,7 @@ class ModelLoader:
         elif backbone.can_share:
             layout = "plain, after the self-check"
         else:
-            layout = f"plain, since sharing is not known to be exact for {backbone.model.config.model_type} models"
+            layout = f"plain, since {backbone.config.model_type} models mix tokens in a way that cannot be shared"
         return f"Loaded {backbone.source.base.name} on {place}. Layout: {layout}."
 
 
@@ -199,7 +214,7 @@ def require_loadable(source: ModelSource, placement: Placement, full: bool, quan
         raise UserError(
             f"{source.base.name} is stored quantised. For --full, --shard or --quantize, use its 16-bit original."
         )
-    if sharded and quantize == "8bit":
+    if sharded and quantize.startswith("8bit"):
         raise UserError("8-bit weights cannot be sharded. Use --quantize 4bit, or launch with DDP.")
     if placement.device.type == "mps" and (packed or quantize != "none"):
         raise UserError("quantised weights would need a kernel from the Hub")
@@ -207,8 +222,8 @@ def require_loadable(source: ModelSource, placement: Placement, full: bool, quan
 
 def stored_score(source: ModelSource, model: Any) -> Tensor | None:
     """A stock classifier with an encoder has a head of another kind, so training from it starts a new one."""
-    if source.form != "decoder":
-        return load_file(source.score_file)[SCORE] if source.score_file else None
-    if not source.is_classifier:
+    if source.score_file:
+        return load_file(source.score_file)[SCORE]
+    if source.form != "decoder" or not source.is_classifier:
         return None
     return read_adapter(source)[1] if source.has_adapter else model.score.weight

@@ -22,10 +22,14 @@ class Footprint:
     fixed: float
     per_token: float
     per_pair: float  # of tokens that attend to each other, where attention keeps its scores
+    windowed: float = 0  # the share of the layers that skip the keys beyond a sliding window
+    window: int = 0  # the most keys that those compute over
 
     def bytes(self, tokens: int, span: int) -> float:
         """`span` is the most keys that a token's attention is computed over."""
-        return self.fixed + tokens * (self.per_token + self.per_pair * min(tokens, span))
+        keys = min(tokens, span)
+        mean_keys = (1 - self.windowed) * keys + self.windowed * min(keys, self.window)
+        return self.fixed + tokens * (self.per_token + self.per_pair * mean_keys)
 
 
 @dataclass(frozen=True)

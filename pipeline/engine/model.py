@@ -31,11 +31,14 @@ class Model:
     features: Tensor | None = None
 
     def parameters(self) -> dict[str, Tensor]:
-        """What training changes: the adapter if there is one, else the model; and the score head."""
+        """What training changes: the adapter if there is one, else the language model; and the score head."""
         if self.adapter:
             weights = self.adapter.trainable
         else:
-            weights = {name: weight for name, weight in self.backbone.model.named_parameters() if name != SCORE}
+            backbone = self.backbone
+            unread = backbone.tower | {"score", None if self.score is None else backbone.adapters.head_name}
+            named = backbone.model.named_parameters()
+            weights = {name: weight for name, weight in named if name.rpartition(".")[0] not in unread}
         head = {SCORE: self.score, "score.bias": self.bias}
         return weights | {name: weight for name, weight in head.items() if weight is not None}
 

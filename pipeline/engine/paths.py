@@ -6,6 +6,7 @@ from enum import StrEnum
 class FastPath(StrEnum):
     RECOMPUTE = "activation checkpointing"
     ADAPTER = "adapter shortcuts"
+    EXPERTS = "grouped experts"
     HEAD = "chunked output head"
     SHARED = "shared prompts"
     DECODING = "shared decoding"

@@ -1,7 +1,9 @@
 """Measuring a model's memory on short rows, and setting its plan from that."""
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -10,8 +12,9 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 from pipeline.distributed.launch import launched_with
 from pipeline.distributed.sharding import local
-from pipeline.engine import memory, tree
+from pipeline.engine import experts, memory, structure, tree
 from pipeline.engine.backbone import Backbone, replaced
+from pipeline.engine.decoding import SharedDecoder
 from pipeline.engine.memory import Footprint, MemoryUse
 from pipeline.engine.model import Model
 from pipeline.engine.paths import STOCK, FastPath
@@ -67,6 +70,9 @@ def cached_per_token(model: Model) -> int:
     backbone, sizes = model.backbone, []
     if not backbone.adapters.head_name:
         return 1
+    if FastPath.DECODING in backbone.paths:  # ours holds each layer's keys whole, where a stock cache may hold less
+        with backbone.running(model.adapter):
+            return cache_bytes(SharedDecoder(backbone, [[5]], new_tokens=0).cache.layers)
     with backbone.using(STOCK), backbone.running(model.adapter):
         for length in (5, 6):  # shorter than any sliding window, beyond which a stock cache stops growing
             output = backbone.model(**backbone.lay_out([row_of(backbone, length)])[0], use_cache=True)
@@ -86,7 +92,25 @@ def measure(model: Model) -> MemoryUse:
     share = 2 / max(2, len(backbone.blocks))
     fixed = kept.fixed if backbone.full else share * kept.fixed  # autocast keeps its copy of every trained weight
     checkpointed = Footprint(fixed, share * per_token + len(backbone.blocks) * state, share * per_pair)
+    if backbone.shared and (window := getattr(backbone.config, "sliding_window", None)):
+        kinds = getattr(backbone.config, "layer_types", None) or ["sliding_attention"]
+        sliding = kinds.count("sliding_attention") / len(kinds)
+        kept = replace(kept, windowed=sliding, window=window + tree.block_size(backbone.device))
+    passing = copied_bytes(backbone)
+    kept, checkpointed = (replace(footprint, fixed=footprint.fixed + passing) for footprint in (kept, checkpointed))
     return MemoryUse(kept, checkpointed, cached_per_token(model))
+
+
+def copied_bytes(backbone: Backbone) -> int:
+    """What one block's experts hold for a moment: their unpacked weights, and PEFT's sum and its gradient."""
+    largest = 0
+    for name, module in backbone.experts.items():
+        is_grouped = FastPath.EXPERTS in backbone.paths and experts.is_groupable(module)
+        is_adapted = backbone.model.get_submodule(name) is not module
+        copies = int(hasattr(module, "packed_stacks")) + (2 if is_adapted and not is_grouped else 0)
+        values = sum(math.prod(stack.shape) for stack in structure.expert_stacks(module).values())
+        largest = max(largest, copies * values)
+    return largest * backbone.placement.dtype.itemsize
 
 
 def plan_memory(

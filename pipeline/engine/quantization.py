@@ -1,6 +1,7 @@
 """Frozen weights in fewer bits, such that gradients still pass through them."""
 
 import copy
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -9,10 +10,13 @@ import transformers
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 from transformers.quantizers.auto import AUTO_QUANTIZATION_CONFIG_MAPPING
+from transformers.quantizers.base import get_keys_to_not_convert
 
 from pipeline.distributed.sharding import whole
+from pipeline.engine import packed_experts, structure
+from pipeline.engine.architecture import empty_model
 from pipeline.engine.libraries import bitsandbytes
-from pipeline.engine.source import ModelSource
+from pipeline.engine.source import LINEAR_ONLY, ModelSource
 from pipeline.errors import UserError
 
 # Formats whose kernels are made for serving, and have no backward pass. transformers can unpack them as it loads.
@@ -34,7 +38,7 @@ def stays_packed(source: ModelSource) -> bool:
     return stored_format(source) not in (None, *UNPACKED_ON_LOADING)
 
 
-def loading_options(source: ModelSource, quantize: str, dtype: torch.dtype) -> dict[str, Any]:
+def loading_options(source: ModelSource, auto_class: str, quantize: str, dtype: torch.dtype) -> dict[str, Any]:
     """For `from_pretrained`."""
     if stored_format(source) in UNPACKED_ON_LOADING:
         config = copy.deepcopy(source.config)
@@ -43,13 +47,27 @@ def loading_options(source: ModelSource, quantize: str, dtype: torch.dtype) -> d
     if quantize == "none":
         return {}
     bits = transformers.BitsAndBytesConfig(
-        load_in_8bit=quantize == "8bit",
-        load_in_4bit=quantize == "4bit",
+        load_in_8bit=quantize.startswith("8bit"),
+        load_in_4bit=quantize.startswith("4bit"),
         bnb_4bit_quant_type="nf4",
         bnb_4bit_use_double_quant=True,
         bnb_4bit_compute_dtype=dtype,
+        llm_int8_skip_modules=kept_whole(empty_model(source, auto_class)),
     )
     return {"quantization_config": bits}
+
+
+def kept_whole(model: Any) -> list[str] | None:
+    """A tower must reach an export unchanged, and a rounded router chooses other experts. None leaves out the head."""
+    whole_modules = structure.routers(model) | set(structure.tower_modules(model).values())
+    names = [name for name, layer in model.named_modules() if layer in whole_modules and type(layer) is nn.Linear]
+    return [*names, *get_keys_to_not_convert(model)] if names else None
+
+
+def packing_experts(source: ModelSource, quantize: str, dtype: torch.dtype) -> AbstractContextManager[None]:
+    """To surround `from_pretrained` with."""
+    packs = quantize in ("4bit", "8bit") and not stored_format(source)
+    return packed_experts.packing_on_load(quantize, dtype) if packs else nullcontext()
 
 
 class Int8Product(torch.autograd.Function):
@@ -87,15 +105,18 @@ def let_gradients_through(model: nn.Module) -> None:
             layer.support_avx512bf16_for_cpu = False  # in eval mode it would repack for a kernel that has no gradient
 
 
-def pack_for_sharding(block: nn.Module, dtype: torch.dtype) -> None:
-    """Puts a block's linear layers in 4 bits.
+def pack_for_sharding(block: nn.Module, quantize: str, dtype: torch.dtype) -> None:
+    """Puts a block's linear layers and experts in 4 bits.
 
     FSDP shards floats, so the codes are stored as fp32. Some of them read as NaN, and in 16 bits the copy that CUDA
     makes for an all-gather would rewrite those.
     """
     how = {"compress_statistics": True, "quant_type": "nf4", "quant_storage": torch.float32}
+    routers = structure.routers(block)
+    for module, name, _ in () if quantize.endswith(LINEAR_ONLY) else structure.expert_stacks(block).values():
+        setattr(module, name, packed_experts.pack(module, name, getattr(module, name), "4bit", torch.float32))
     for name, layer in list(block.named_modules()):
-        if type(layer) in (nn.Linear, Conv1D):
+        if type(layer) in (nn.Linear, Conv1D) and layer not in routers:
             weight = unpacked_weight(layer).contiguous()
             with torch.device("meta"):
                 packed = bitsandbytes().nn.Linear4bit(weight.shape[1], weight.shape[0], compute_dtype=dtype, **how)
@@ -105,12 +126,18 @@ def pack_for_sharding(block: nn.Module, dtype: torch.dtype) -> None:
     let_gradients_through(block)
 
 
+def scales(layer: Any) -> Any:
+    """What unpacks a quantised linear layer's codes. None for any other module."""
+    if isinstance(layer, bitsandbytes().nn.Linear4bit):
+        return getattr(layer.weight, "quant_state", None) or layer.quant_state
+    return layer.weight.SCB if isinstance(layer, bitsandbytes().nn.Linear8bitLt) else None
+
+
 def unpacked_weight(layer: Any) -> Tensor:
     """A linear layer's whole weight as [O, I], however it is held."""
     weight, library = whole(layer.weight).data, bitsandbytes()
     if isinstance(layer, library.nn.Linear4bit):
-        state = getattr(layer.weight, "quant_state", None) or layer.quant_state
-        weight = library.functional.dequantize_4bit(weight, state)
+        weight = library.functional.dequantize_4bit(weight, scales(layer))
     elif isinstance(layer, library.nn.Linear8bitLt):
-        weight = library.functional.int8_vectorwise_dequant(weight, layer.weight.SCB)
+        weight = library.functional.int8_vectorwise_dequant(weight, scales(layer))
     return weight.T if isinstance(layer, Conv1D) else weight

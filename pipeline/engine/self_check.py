@@ -3,6 +3,7 @@
 The stock side is transformers' and PEFT's code on padded rows, with none of our patches or kernels in the model.
 """
 
+import re
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, field
@@ -27,7 +28,8 @@ from pipeline.tokenization.rows import TokenRow
 TEMPERATURE = 0.7  # not 1, so that a path which ignores it shows
 DECODED = 3  # tokens at the end of each row
 # Rows as long as a real sliding window would take minutes, so both sides' windows are narrowed to fit in short ones.
-WINDOW, WINDOW_SETTINGS = 6, ("sliding_window", "attention_chunk_size")
+# So is any other length past which a model attends differently.
+WINDOW, WINDOW_SETTING = 6, re.compile(r"\w*window(_size)?|attention_chunk_size|floor_scale|index_topk")
 
 
 class Errors(NamedTuple):
@@ -97,8 +99,8 @@ def revealing(model: Model, trained: bool) -> Iterator[None]:
     with ExitStack() as changes:
         changes.enter_context(replaced(backbone.plan, "checkpointing", True))
         for owner in (backbone.config, *backbone.model.modules()):
-            for name in WINDOW_SETTINGS:
-                if isinstance(size := vars(owner).get(name), int) and size > WINDOW:
+            for name, size in list(vars(owner).items()):
+                if isinstance(size, int) and size > WINDOW and WINDOW_SETTING.fullmatch(name):
                     changes.enter_context(replaced(owner, name, WINDOW))
         generator = torch.Generator().manual_seed(0)
         for weight in zeros:

@@ -4,7 +4,7 @@ import json
 import os
 import re
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, Literal
 
@@ -13,14 +13,17 @@ import transformers
 from transformers.utils import cached_file
 
 from pipeline.cache import file_hash
+from pipeline.engine.structure import has_experts
+from pipeline.engine.vocabulary import BoundedChat
 from pipeline.errors import UserError, first_line, suggest
 from pipeline.hashing import digest
 from pipeline.outputs.output import RUN, Output, read_output
 from pipeline.tokenization.renderer import Chat, give_two_parts
 
 ADAPTER_CONFIG = "adapter_config.json"
-SCORE_FILE = "score.safetensors"  # the head of a reward model with an encoder, for which no stock class has a place
+SCORE_FILE = "score.safetensors"  # the head of a reward model, where no stock class has a place for it
 DEFAULT_LENGTH = 4096
+LINEAR_ONLY = " linear"  # ends the name of a quantisation that leaves experts as they are
 HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 MODEL_FILES = ("*.safetensors", "*.bin", "*config.json", "tokenizer*", "*.jinja", "*.py")
 
@@ -67,12 +70,16 @@ class ModelSource:
         path = self.own.find(ADAPTER_CONFIG)
         return json.loads(path.read_bytes()) if path else {}
 
+    @property
+    def architectures(self) -> list[str]:
+        return list(self.config.architectures or [])
+
     @cached_property
     def form(self) -> Literal["decoder", "encoder", "encoder-decoder"]:
         if getattr(self.config, "is_encoder_decoder", False):
             return "encoder-decoder"
         masked = type(self.config) in transformers.MODEL_FOR_MASKED_LM_MAPPING
-        named = any(name.endswith("ForMaskedLM") for name in self.config.architectures or [])
+        named = any(name.endswith("ForMaskedLM") for name in self.architectures)
         return "encoder" if named or (masked and not getattr(self.config, "is_decoder", False)) else "decoder"
 
     @cached_property
@@ -88,9 +95,13 @@ class ModelSource:
         opening = self.decoder_opening if self.form == "encoder-decoder" else []
         return dict(zip(("decoder_start_token_id", "forced_bos_token_id"), opening, strict=False))
 
-    @property
+    @cached_property
     def score_file(self) -> Path | None:
-        return None if self.form == "decoder" else self.own.find(SCORE_FILE)
+        return self.own.find(SCORE_FILE)
+
+    @property
+    def base_is_classifier(self) -> bool:
+        return any(name.endswith("ForSequenceClassification") for name in self.architectures)
 
     @property
     def is_classifier(self) -> bool:
@@ -98,7 +109,7 @@ class ModelSource:
             return True
         if self.has_adapter:
             return self.adapter_config.get("task_type") == "SEQ_CLS"
-        return any(name.endswith("ForSequenceClassification") for name in self.config.architectures or [])
+        return self.base_is_classifier
 
     def load(self, loader: Any, files: Files, **options: Any) -> Any:
         try:
@@ -132,7 +143,9 @@ class ModelSource:
             give_two_parts(tokenizer)
         path = self.own.find("generation_config.json") or self.base.find("generation_config.json")
         stops = (json.loads(path.read_bytes()) if path else {}).get("eos_token_id")
-        chat = Chat(tokenizer, template, [] if stops is None else np.ravel(stops).tolist())
+        rows = getattr(self.config.get_text_config(), "vocab_size", None) or len(tokenizer)
+        make = partial(BoundedChat, rows) if len(tokenizer) > rows else Chat
+        chat = make(tokenizer, template, [] if stops is None else np.ravel(stops).tolist())
         if self.output and chat.template != trained_with:
             raise UserError(f"{self.name} was trained with another chat template. Leave --template out to keep it.")
         return chat
@@ -155,7 +168,11 @@ class ModelSource:
         return max_length or min(self.context or DEFAULT_LENGTH, DEFAULT_LENGTH)
 
     def quantization(self, choice: str) -> str:
-        return str(self.manifest.get("base", {}).get("quantize", "none")) if choice == "auto" else choice
+        base = self.manifest.get("base", {})
+        trained_with = str(base.get("quantize", "none"))
+        if base.get("whole_experts") and has_experts(self.config):
+            trained_with += LINEAR_ONLY
+        return trained_with if choice in ("auto", trained_with.removesuffix(LINEAR_ONLY)) else choice
 
     def require_generator(self) -> "ModelSource":
         if self.is_classifier:

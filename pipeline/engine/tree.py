@@ -19,11 +19,8 @@ from pipeline.tensors import to_device
 from pipeline.tokenization.rows import Tokens, common_length
 
 ATTENTION = "align_shared"
-# Attention is all that mixes these models' tokens, and they hand it their window and soft cap. Each is tested.
-EXACT_MODELS = (
-    *("llama", "mistral", "mixtral", "qwen2", "qwen3", "qwen3_moe", "gemma", "gemma2", "gemma3_text"),
-    *("phi", "phi3", "gpt2", "gpt_neox", "olmo2", "granite", "smollm3", "cohere"),
-)
+# What a layer may hand its attention besides `AttentionOptions`. Any other tensor would change it in an unknown way.
+HARMLESS = {"position_ids", "cache_position", "s_aux"}
 CPU_BLOCK, GPU_BLOCK = 64, 1024  # queries in one attention call
 
 
@@ -38,14 +35,29 @@ class AttentionOptions(NamedTuple):
     scale: float | None
     window: int | None
     softcap: float | None
+    sinks: Tensor | None = None  # [heads]: a logit that takes part in each softmax, and has no value
+
+    @property
+    def by_hand(self) -> bool:
+        """Whether it needs what no fused kernel does."""
+        return bool(self.softcap) or self.sinks is not None
 
 
-def dispatch(module: Any, query: Tensor, key: Tensor, value: Tensor, mask: None, **given: Any) -> tuple[Tensor, None]:
+def dispatch(module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Any, **given: Any) -> tuple[Tensor, None]:
     """transformers builds no mask for this implementation, and hands it the `attend` given to the model."""
-    options = AttentionOptions(
-        module.layer_idx, given.get("scaling"), given.get("sliding_window"), given.get("softcap")
-    )
+    if mask is not None or any(isinstance(given[name], Tensor) for name in given.keys() - HARMLESS):
+        raise NotImplementedError("this model's attention has a mask or bias of its own")
+    window = given["sliding_window"] if "sliding_window" in given else configured_window(module)
+    options = AttentionOptions(module.layer_idx, given.get("scaling"), window, given.get("softcap"), given.get("s_aux"))
     return given["attend"](query, key, value, options), None
+
+
+def configured_window(module: Any) -> int | None:
+    """Some models put their window only into the mask."""
+    config = getattr(module, "config", None)
+    kinds = getattr(config, "layer_types", None)
+    slides = not kinds or kinds[module.layer_idx] == "sliding_attention"
+    return getattr(config, "sliding_window", None) if slides else None
 
 
 AttentionInterface.register(ATTENTION, dispatch)
@@ -54,13 +66,16 @@ AttentionInterface.register(ATTENTION, dispatch)
 def attention(query: Tensor, key: Tensor, value: Tensor, bias: Tensor, options: AttentionOptions) -> Tensor:
     """query [B, heads, Q, D], key and value [B, key heads, K, D], bias [..., Q, K] of 0 or -inf."""
     repeats = query.shape[1] // key.shape[1]
-    if repeats > 1 and (options.softcap or query.is_cuda):  # CUDA's fused kernels take a mask or groups, not both
+    if repeats > 1 and (options.by_hand or query.is_cuda):  # CUDA's fused kernels take a mask or groups, not both
         key, value, repeats = key.repeat_interleave(repeats, 1), value.repeat_interleave(repeats, 1), 1
-    if not options.softcap:
+    if not options.by_hand:
         return scaled_dot_product_attention(query, key, value, bias, scale=options.scale, enable_gqa=repeats > 1)
     scores = query @ key.mT * (options.scale or query.shape[-1] ** -0.5)
-    weights = (torch.tanh(scores / options.softcap) * options.softcap + bias).softmax(-1, dtype=torch.float32)
-    return weights.to(value.dtype) @ value
+    scores = (torch.tanh(scores / options.softcap) * options.softcap if options.softcap else scores) + bias
+    if options.sinks is not None:  # in decoding, heads that share a key are that key's queries
+        sinks = options.sinks.view(1, query.shape[1], -1, 1).expand(*scores.shape[:-1], 1)
+        scores = torch.cat([scores, sinks.to(scores.dtype)], -1)
+    return scores.softmax(-1, dtype=torch.float32)[..., : key.shape[2]].to(value.dtype) @ value
 
 
 def as_bias(visible: Tensor, dtype: torch.dtype) -> Tensor:
@@ -120,7 +135,7 @@ class Tree:
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
         """[1, heads, T, D] in, [1, T, heads, D] out."""
-        fused = self.fused and not options.softcap
+        fused = self.fused and not options.by_hand
         return (self.attend_in_runs if fused else self.attend_in_blocks)(query, key, value, options)
 
     def attend_in_runs(self, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:

@@ -1,6 +1,5 @@
 """Reading a model's weights: whole, quantised, or a layer at a time into shards."""
 
-import copy
 import json
 from collections.abc import Iterable
 from typing import Any
@@ -18,12 +17,12 @@ from pipeline.distributed.world import World
 from pipeline.engine import memory, quantization, structure
 from pipeline.engine.adapter_files import StoredAdapter
 from pipeline.engine.adapters import attach_for_merging, merge_within
+from pipeline.engine.architecture import CLASSIFIER, empty_model, model_class
 from pipeline.engine.libraries import loading_weights
 from pipeline.engine.placement import Placement
 from pipeline.engine.source import Files, ModelSource
 from pipeline.errors import UserError
 
-LOADERS = {"decoder": "AutoModelForCausalLM", "encoder": "AutoModel", "encoder-decoder": "AutoModelForSeq2SeqLM"}
 STORED = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
 OUR_HEADS = ("score.", "pooler.")  # a checkpoint may lack these, since we make or drop them
 
@@ -50,19 +49,18 @@ def load_model(
     source: ModelSource, device: torch.device | None, classifier: bool, dtype: torch.dtype, quantize: str
 ) -> Any:
     """With no device, the weights stay views of their files."""
-    options: dict[str, Any] = {"dtype": dtype} | quantization.loading_options(source, quantize, dtype)
+    auto_class = model_class(source, classifier)
+    options: dict[str, Any] = {"dtype": dtype} | quantization.loading_options(source, auto_class, quantize, dtype)
     if device:
         options["device_map"] = {"": device}
     if getattr(source.config.get_text_config(), "attn_logit_softcapping", None):
         options["attn_implementation"] = "eager"  # SDPA leaves the cap out
-    loader = getattr(transformers, LOADERS[source.form])
-    if classifier and source.form == "decoder":
-        loader = transformers.AutoModelForSequenceClassification
-        if "config" in options:
-            options["config"].num_labels = 1
-        else:
-            options["num_labels"] = 1
-    model = from_pretrained(source, loader, OUR_HEADS, **options)
+    if auto_class == CLASSIFIER and "config" in options:
+        options["config"].num_labels = 1
+    elif auto_class == CLASSIFIER:
+        options["num_labels"] = 1
+    with quantization.packing_experts(source, quantize, dtype):
+        model = from_pretrained(source, getattr(transformers, auto_class), OUR_HEADS, **options)
     if source.form == "encoder-decoder" and len(structure.embeddings(model)) > 1:
         model.config.tie_word_embeddings = False  # transformers says True of every T5, and would save it so
     if hasattr(model, "pooler"):  # it is never read, and many checkpoints leave it random
@@ -73,18 +71,6 @@ def load_model(
                 weight.data = weight.data.to(dtype)
     quantization.let_gradients_through(model)
     model.generation_config = transformers.GenerationConfig()  # a checkpoint's top-k or penalties would bias samples
-    return model
-
-
-def empty_model(source: ModelSource) -> Any:
-    """The model's layers, without reading or holding any weights."""
-    with loading_weights(), init_empty_weights():
-        loader = getattr(transformers, LOADERS[source.form])
-        model = loader.from_config(
-            copy.deepcopy(source.config), attn_implementation=None, trust_remote_code=source.trust_remote_code
-        )
-    if hasattr(model, "pooler"):
-        model.pooler = None
     return model
 
 
@@ -132,13 +118,13 @@ def load_sharded(
     def load() -> None:
         loaded.append(read_shards(source, sharding, placement, classifier, full, quantize, merged))
 
-    if stored_dtype(source.base) and not any("experts" in name for name, _ in empty_model(source).named_parameters()):
+    if stored_dtype(source.base) and not structure.expert_stacks(empty_model(source)):
         load()
     else:
         world.in_turns(load)
     (model,) = loaded
     with torch.no_grad(), placement.computing():  # FSDP's first pass fixes the dtype of trainable weights' gradients
-        model.base_model(input_ids=torch.zeros(1, 1, dtype=torch.long, device=placement.device), use_cache=False)
+        structure.body(model)(input_ids=torch.zeros(1, 1, dtype=torch.long, device=placement.device), use_cache=False)
     return model.requires_grad_(False), sharding
 
 
@@ -167,12 +153,12 @@ def read_shards(
     for block in blocks.values():
         place(block.parameters())
         merge_within(block)
-        if quantize == "4bit":
-            quantization.pack_for_sharding(block, dtype)
+        if quantize != "none":
+            quantization.pack_for_sharding(block, quantize, dtype)
         sharding.add_layer(block.requires_grad_(full))
     place(weight for weight in model.parameters() if not isinstance(weight, DTensor))
     merge_within(model)
     for buffer in model.buffers():
         buffer.data = buffer.data.to(placement.device)
-    sharding.add_root(model.base_model)
+    sharding.add_root(structure.body(model))
     return model

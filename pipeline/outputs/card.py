@@ -20,7 +20,7 @@ import torch
 
 path = {path}
 tokenizer = AutoTokenizer.from_pretrained(path)
-model = {loader}.from_pretrained(path, dtype=torch.float32{remote})
+{loading}
 messages = [{{"role": "user", "content": "Where are my keys?"}}]
 inputs = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")
 tokens = model.generate(**inputs, generation_config=GenerationConfig.from_pretrained(path), max_new_tokens=32)
@@ -33,9 +33,8 @@ import torch
 
 path = {path}
 tokenizer = AutoTokenizer.from_pretrained(path)
-model = {loader}.from_pretrained(
-    path, num_labels=1, pad_token_id=tokenizer.pad_token_id, dtype=torch.float32{remote}
-)
+{loading}
+model.config.get_text_config().pad_token_id = tokenizer.pad_token_id
 messages = [{{"role": "user", "content": "Where are my keys?"}}, {{"role": "assistant", "content": "I can't know."}}]
 inputs = tokenizer.apply_chat_template(messages, return_tensors="pt")
 score = model(**inputs).logits.item() - {offset!r}  # the offset centres the scores
@@ -49,15 +48,32 @@ from safetensors.torch import load_file
 
 path = {path}
 tokenizer = AutoTokenizer.from_pretrained(path)
-model = {loader}.from_pretrained(path, dtype=torch.float32{remote})
+{loading}
 messages = [{{"role": "user", "content": "Where are my keys?"}}, {{"role": "assistant", "content": "I can't know."}}]
 tokens = tokenizer.apply_chat_template(messages)["input_ids"]
 {state}
 score = (load_file(path + "/score.safetensors")["score.weight"] @ state).item() - {offset!r}  # centred
 print(score)"""
 
+# PEFT's own auto classes, by transformers'. It has none that keeps a vision tower.
+PEFT_CLASSES = {
+    "AutoModel": "AutoPeftModelForFeatureExtraction",
+    "AutoModelForCausalLM": "AutoPeftModelForCausalLM",
+    "AutoModelForSeq2SeqLM": "AutoPeftModelForSeq2SeqLM",
+    "AutoModelForSequenceClassification": "AutoPeftModelForSequenceClassification",
+}
+# For a manifest that does not say how its model is loaded.
+USUAL = {
+    "decoder": {"auto_class": "AutoModelForCausalLM", "classifier": "AutoModelForSequenceClassification", "body": ""},
+    "encoder": {"auto_class": "AutoModel", "classifier": None, "body": ""},
+    "encoder-decoder": {"auto_class": "AutoModelForSeq2SeqLM", "classifier": None, "body": ""},
+}
 OPENING = ("decoder_start_token_id", "forced_bos_token_id")
 STATES = {
+    "decoder": """\
+while tokens[-1] == tokenizer.pad_token_id:
+    tokens.pop()
+state = {body}(input_ids=torch.tensor([tokens]))[0][0, -1]""",
     "encoder": "state = model(input_ids=torch.tensor([tokens])).last_hidden_state[0].mean(0)",
     "encoder-decoder": """\
 cut = tokens.index(tokenizer.eos_token_id) + 1
@@ -68,34 +84,39 @@ state = output.decoder_hidden_states[-1][0, -1]""",
 
 
 def loading_lines(path: Path, manifest: dict[str, Any], adapter: bool) -> str:
-    reward, base = "offset" in manifest, manifest["base"]
-    form = base["form"]
-    kind = {
-        "decoder": "ForSequenceClassification" if reward else "ForCausalLM",
-        "encoder": "ForFeatureExtraction" if adapter else "",
-        "encoder-decoder": "ForSeq2SeqLM",
-    }[form]
-    if reward:
-        template = SCORE if form == "decoder" else SCORE_BY_HAND
-        other_classes = "AutoTokenizer"
-    else:
-        template = GENERATE
-        other_classes = "AutoTokenizer, GenerationConfig"
-    if adapter:
-        loader = f"AutoPeftModel{kind}"
-        imports = f"from peft import {loader}\nfrom transformers import {other_classes}"
-    else:
-        loader = f"AutoModel{kind}"
+    reward, base = "offset" in manifest, USUAL[manifest["base"]["form"]] | manifest["base"]
+    form, classifier = base["form"], base["classifier"] if reward else None
+    loader = classifier or base["auto_class"]
+    options = ", num_labels=1" if classifier else ""
+    options += ", dtype=torch.float32"
+    if manifest["settings"]["trust_remote_code"]:
+        options += ", trust_remote_code=True"
+    other_classes = "AutoTokenizer" if reward else "AutoTokenizer, GenerationConfig"
+    if not adapter:
         imports = f"from transformers import {loader}, {other_classes}"
+        loading = f"model = {loader}.from_pretrained(path{options})"
+    elif loader in PEFT_CLASSES:
+        imports = f"from peft import {PEFT_CLASSES[loader]}\nfrom transformers import {other_classes}"
+        loading = f"model = {PEFT_CLASSES[loader]}.from_pretrained(path{options})"
+    else:
+        imports = f"from peft import PeftModel\nfrom transformers import {loader}, {other_classes}"
+        options += f", revision={quoted(base['revision'])}" if base["revision"] else ""
+        loading = f"base = {loader}.from_pretrained({quoted(base['name'])}{options})\n"
+        loading += "model = PeftModel.from_pretrained(base, path)"
+    body = f"model.get_base_model().{base['body']}" if adapter else f"model.{base['body']}"
+    template = SCORE if classifier else SCORE_BY_HAND if reward else GENERATE
     return template.format(
         imports=imports,
-        loader=loader,
-        path=json.dumps(str(path), ensure_ascii=False),
+        loading=loading,
+        path=quoted(path),
         offset=manifest.get("offset"),
-        remote=", trust_remote_code=True" if manifest["settings"]["trust_remote_code"] else "",
         start='inputs["input_ids"].shape[1] ' if form == "decoder" else "1",
-        state=STATES.get(form, "").format(opening=[base[name] for name in OPENING if name in base]),
+        state=STATES[form].format(body=body, opening=[base[name] for name in OPENING if name in base]),
     )
+
+
+def quoted(value: object) -> str:
+    return json.dumps(str(value), ensure_ascii=False)
 
 
 def model_card(stage: str, path: Path, manifest: dict[str, Any], adapter: bool) -> str:

@@ -37,7 +37,7 @@ DEFAULTS: dict[str, Record] = {
 RATES = {"sft": (5e-4, 2e-5), "reward": (3e-4, 1e-5), "dpo": (1e-4, 1e-6), "ppo": (3e-4, 2e-6)}  # LoRA, and --full
 
 # Settings that format 1 leaves out, with the values that such a run behaved by.
-ADAPTER = {"lora_targets": [], "dora": False}
+ADAPTER = {"lora_targets": ["all-linear"], "dora": False}  # which leaves experts out
 UNRECORDED: dict[str, Record] = {
     "sft": ADAPTER,
     "reward": ADAPTER | {"probe": False},
@@ -59,6 +59,8 @@ def from_format_1(record: Record) -> Record:
     if reminder := upgraded.pop("reminder", ""):  # as in "It read votes.db,labels=human,until=32 more.db,until=7."
         stores = re.findall(r" ?(.+?)(?:,\w+=[^,]*?)*?,until=(\d+)", reminder.removeprefix("It read"))
         upgraded["votes_until"] = {path: int(until) for path, until in stores}
+    if record.get("base", {}).get("quantize", "none") != "none":  # only linear modules were quantised
+        upgraded["base"] = record["base"] | {"whole_experts": True}
     if "lineage" in record:
         upgraded["lineage"] = [with_rewards(step) for step in record["lineage"]]
     if isinstance(reward := record.get("settings", {}).get("reward"), str):

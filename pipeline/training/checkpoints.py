@@ -141,6 +141,13 @@ def read_content(path: Path) -> dict[str, Any] | None:
         return None
 
 
+def trained_tokens(folder: Path) -> list[int] | None:
+    """The tokens whose rows a run has begun to train, or None if it has no checkpoint. An old one names none."""
+    if content := next(filter(None, map(read_content, saved(folder))), None):
+        return list(content["values"].get("tokens", []))
+    return [] if any(folder.glob("step-*.pt")) else None
+
+
 def newest(folder: Path, world: World) -> tuple[Path, dict[str, Any]] | None:
     """The latest whole checkpoint and its content. Damaged later ones are removed, or they would push it out."""
     damaged: list[Path] = []

@@ -1,17 +1,22 @@
 """What an algorithm is given: its data, and the means to get models, samplers and rewards."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
 from typing import TypeVar
 
 import numpy as np
+import pyarrow.compute
 import torch
 
+from pipeline.engine.adapter_files import read_adapter
 from pipeline.engine.loading import ModelLoader
 from pipeline.engine.model import Model
 from pipeline.engine.source import ModelSource
 from pipeline.judges.mixture import Mixture
 from pipeline.judges.rewards import Scorer
+from pipeline.outputs.workspace import CHECKPOINTS
 from pipeline.sampling.local import LocalSampler
 from pipeline.sampling.sampler import Decoding, Sampler
 from pipeline.settings.parts import Generating
@@ -19,6 +24,7 @@ from pipeline.settings.training import TrainingSettings
 from pipeline.tokenization.corpus import Corpus
 from pipeline.tokenization.examples import Example
 from pipeline.tokenization.renderer import Chat
+from pipeline.training import checkpoints
 from pipeline.training.inputs import decoding
 from pipeline.training.memo import remembered
 from pipeline.training.model import TrainableModel
@@ -26,6 +32,14 @@ from pipeline.training.optimizer import Optimizer
 from pipeline.training.probe_features import remembered_states
 
 T = TypeVar("T")
+
+
+def used_tokens(corpus: Corpus, candidates: Iterable[int]) -> list[int]:
+    used: set[int] = set()
+    for batch in corpus.table.to_batches():
+        for tokens in (batch["prompt"].flatten(), batch["responses"].flatten().flatten()):
+            used.update(pyarrow.compute.unique(tokens).to_pylist())
+    return sorted(used.intersection(candidates))
 
 
 @dataclass(frozen=True)
@@ -39,22 +53,39 @@ class Job:
     reward: Mixture | None
     texts: dict[str, Corpus]  # those of the algorithm's `Needs`
     loader: ModelLoader
+    folder: Path | None = None  # in which the run works
+
+    @cached_property
+    def added_tokens(self) -> list[int]:
+        """Those that the data holds. A resumed run keeps the ones that it began with."""
+
+        def find() -> list[int]:
+            begun = checkpoints.trained_tokens(self.folder / CHECKPOINTS) if self.folder else None
+            return used_tokens(self.train, self.chat.tokenizer.get_added_vocab().values()) if begun is None else begun
+
+        return self.once(find)
+
+    def trainable(self, start: ModelSource, scorer: bool) -> Model:
+        return self.loader.trainable(start, self.settings, self.chat, self.settings.seed, scorer, self.added_tokens)
 
     def policy(self, row_rate: float = 0) -> TrainableModel:
-        model = self.loader.trainable(self.source, self.settings, self.chat, self.settings.seed)
-        return TrainableModel(model, Optimizer(model, self.settings, self.settings.peak_rate, row_rate))
+        """`row_rate` is for token rows, if any of them starts from scratch in this stage."""
+        model = self.trainable(self.source, scorer=False)
+        earlier = read_adapter(self.source)[0].tokens if self.source.has_adapter and row_rate else []
+        rate = row_rate if model.adapter and model.adapter.tokens != earlier else 0
+        return TrainableModel(model, Optimizer(model, self.settings, self.settings.peak_rate, rate))
 
     def reference(self) -> Model:
         """The starting model, frozen."""
         return self.loader.reference(self.source, self.settings)
 
     def reward_model(self) -> TrainableModel:
-        model = self.loader.trainable(self.source, self.settings, self.chat, self.settings.seed, scorer=True)
+        model = self.trainable(self.source, scorer=True)
         return TrainableModel(model, Optimizer(model, self.settings, self.settings.peak_rate))
 
     def value_model(self, start: ModelSource, rate: float) -> TrainableModel:
         """Like a reward model, but its head has a bias, and inputs that can be standardised."""
-        model = self.loader.trainable(start, self.settings, self.chat, self.settings.seed, scorer=True)
+        model = self.trainable(start, scorer=True)
         assert model.score is not None
         model.bias = model.score.new_zeros(1).requires_grad_()
         model.features = torch.cat([torch.zeros_like(model.score), torch.ones_like(model.score)])

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from pipeline.distributed.sharding import local
+from pipeline.engine.balancing import Balance
 from pipeline.engine.model import Model
 from pipeline.tokenization.rows import Tokens
 from pipeline.training.optimizer import Optimizer
@@ -35,8 +36,9 @@ class TrainableModel(Model):
         for objective in objectives:
             assigned = world.share(self.costs(objective.items, objective.sequences))
             shares.append(objective._replace(items=[objective.items[index] for index in assigned]))
+        balance = self.survey(shares) if self.backbone.balancing else None
         while True:
-            tallies = world.together(lambda: self.retrying(lambda: self.backward(shares)))
+            tallies = world.together(lambda: self.retrying(lambda: self.backward(shares, balance)))
             sums: dict[str, float] = defaultdict(float)
             counts: dict[str, int] = defaultdict(int)
             for name, total, count in (entry for tally in tallies for entry in tally):
@@ -45,20 +47,39 @@ class TrainableModel(Model):
             means = {name: total / counts[name] for name, total in sums.items() if counts[name]}
             norm = self.optimizer.step(counts["loss"], math.isfinite(means["loss"]))
             if norm is not None:
-                return means | {"grad_norm": norm}
+                return means | {"grad_norm": norm} | ({"balancing_loss": balance.mean} if balance else {})
 
-    def backward(self, objectives: Sequence[Objective]) -> list[tuple[str, float, int]]:
+    def backward(self, objectives: Sequence[Objective], balance: Balance | None = None) -> list[tuple[str, float, int]]:
         """Accumulates the gradient of the summed loss. Returns each term's name, sum and count."""
         self.optimizer.zero_grad()
         seen = defaultdict(list)
         for items, sequences, terms, minimised in objectives:
             for batch in self.passes(items, sequences):
-                values = terms(batch)
-                self.optimizer.scaler.scale(values[minimised].sum()).backward()
+                with self.backbone.counting_experts(bool(balance)) as usage:
+                    values = terms(batch)
+                loss = values[minimised].sum() + (balance.summed(usage) if balance else 0)
+                self.optimizer.scaler.scale(loss).backward()
                 for name, value in values.items():
                     seen[name].append(value.detach())
         joined = {name: torch.cat(parts).cpu().double() for name, parts in seen.items()}
         return [(name, float(values.sum()), len(values)) for name, values in joined.items()]
+
+    @torch.no_grad()
+    def survey(self, objectives: Sequence[Objective]) -> Balance:
+        """A mixture's balancing loss needs the experts' use over the whole update, before any gradient is taken."""
+        backbone = self.backbone
+        assert backbone.balancing
+
+        def work() -> tuple[list[Tensor], int]:
+            units = 0
+            with backbone.counting_experts(True) as usage:
+                for items, sequences, terms, _ in objectives:
+                    units += sum(len(terms(batch).get("loss", ())) for batch in self.passes(items, sequences))
+            return [part.cpu() for part in usage], units
+
+        found = backbone.world.together(lambda: self.retrying(work))
+        total = torch.stack([part for usage, _ in found for part in usage]).sum(0).to(backbone.device)
+        return Balance(backbone.balancing, total, sum(units for _, units in found))
 
     def skip_update(self, cause: str, remedy: str) -> None:
         """Several in a row stop the run."""

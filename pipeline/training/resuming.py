@@ -54,7 +54,12 @@ def save(algorithm: Algorithm, folder: Path, step: int, keep: int) -> None:
         counts.append(
             {"updates": optimizer.updates, "dropped": optimizer.dropped, "scaler": optimizer.scaler.state_dict()}
         )
-    values = {"optimizers": counts, "state": algorithm.state.model_dump(), "conditions": conditions(algorithm)}
+    values: dict[str, Any] = {
+        "optimizers": counts,
+        "state": algorithm.state.model_dump(),
+        "conditions": conditions(algorithm),
+    }
+    values["tokens"] = sorted({token for model in algorithm.models if model.adapter for token in model.adapter.tokens})
     checkpoints.write(folder / CHECKPOINTS, step, tensors, values, world)
     world.once(lambda: [checkpoints.remove(old) for old in checkpoints.saved(folder / CHECKPOINTS)[:-keep]])  # type: ignore[func-returns-value]
 
@@ -86,7 +91,7 @@ def restore_counts(optimizer: Optimizer, counts: dict[str, Any]) -> None:
 def resume(algorithm: Algorithm, folder: Path) -> int:
     """Returns the number of steps that are done already."""
     world = algorithm.models[0].backbone.world
-    world.once(lambda: upgrade_checkpoints(folder / CHECKPOINTS))
+    world.once(lambda: upgrade_checkpoints(folder / CHECKPOINTS, algorithm.models))
     if not (found := checkpoints.newest(folder / CHECKPOINTS, world)):
         return 0
     path, content = found

@@ -2,6 +2,7 @@
 
 import errno
 import zipfile
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,8 @@ import torch
 from torch import Tensor
 
 from pipeline.console import say
+from pipeline.engine.architecture import published_names, renamed
+from pipeline.engine.model import Model
 from pipeline.errors import UserError
 from pipeline.training import checkpoints
 
@@ -24,6 +27,20 @@ def is_whole(path: Path) -> bool:
         return False
     except Exception:  # a changed bit can name any compression or encryption, each with errors of its own
         return False
+
+
+def rename_weights(old: dict[str, Any], models: Sequence[Model]) -> None:
+    """A model with a tower was either loaded as its text-only class, or its tower counted as trained."""
+
+    def current(by_name: dict[str, Any], model: Model) -> dict[str, Any]:
+        names, trained = published_names(model.backbone.model), model.parameters()
+        moved = {name if name in trained else renamed(name, names): value for name, value in by_name.items()}
+        return {name: value for name, value in moved.items() if name in trained}
+
+    for learner, model in zip(old["learners"], models, strict=True):
+        learner.update({kind: current(learner[kind], model) for kind in ("weights", "moments")})
+    if "good" in old["method"]:
+        old["method"]["good"] = current(old["method"]["good"], models[0])
 
 
 def converted(old: dict[str, Any]) -> tuple[dict[str, Tensor], dict[str, Any]]:
@@ -54,7 +71,7 @@ def converted(old: dict[str, Any]) -> tuple[dict[str, Tensor], dict[str, Any]]:
     return tensors, {"optimizers": optimizers, "state": state, "conditions": old["conditions"]}
 
 
-def upgrade_checkpoints(folder: Path) -> None:
+def upgrade_checkpoints(folder: Path, models: Sequence[Model]) -> None:
     """Only the newest whole one is kept, and the old files go once it is safely written."""
     files = sorted(folder.glob("step-" + "[0-9]" * 9 + ".pt"), reverse=True)
     if files and not checkpoints.saved(folder):
@@ -66,6 +83,7 @@ def upgrade_checkpoints(folder: Path) -> None:
             old = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
         except Exception as error:  # pickle and torch raise many kinds
             raise UserError(f"{path} is not a checkpoint of plain values, and was not run. Remove it.") from error
+        rename_weights(old, models)
         checkpoints.write(folder, old["step"], *converted(old), world=None)
     for path in files:
         path.unlink()

@@ -32,6 +32,9 @@ SHARED = {
     "granite": {"logits_scaling": 4.0, "attention_multiplier": 0.3},
     "smollm3": {"no_rope_layer_interval": 2},
     "cohere": {"logit_scale": 0.5},
+    "olmo3": WINDOW | {"layer_types": ["sliding_attention", "full_attention"]},
+    "gpt_oss": WINDOW | EXPERTS | {"num_local_experts": 3},  # attention sinks, and experts with biases
+    "phimoe": WINDOW | EXPERTS | {"num_local_experts": 3},  # only its mask knows of its window
 }
 PLAIN = {
     "lfm2": {

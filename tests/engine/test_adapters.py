@@ -134,13 +134,13 @@ def test_switching_adapters_between_a_pass_and_its_backward_loses_no_gradient(sf
     assert trained == set(policy.parameters().values())
 
 
-def test_dense_layers_that_are_named_like_experts_bring_no_experts_in(tmp_path):
-    """PEFT reads `gate_proj` as the fused experts too."""
+def test_dense_layers_that_are_named_like_experts_bring_no_experts_in(stage, tmp_path):
+    """PEFT reads `gate_proj` as the fused experts too. DPO's reference is a second adapter on the same layers."""
     base = tiny.save_model(tmp_path / "base", **EXPERTS, mlp_only_layers=[0])
-    model = trainable(base)
-    assert not any("experts" in name for name in model.parameters())
-    assert not any("experts" in name for name in model.adapter.stored.config.target_modules)
-    assert "gate_proj" not in model.adapter.stored.config.target_modules
+    sft = stage("sft", base, lora_targets=["all-linear"], max_steps=1, eval_limit=0)
+    dpo = stage("dpo", sft, max_steps=1, eval_limit=0)
+    assert not any("experts" in name for name in tiny.weights(dpo))
+    assert_equals_stock(trainable(dpo.path), by_peft(base, dpo.path, is_trainable=True))
 
 
 @pytest.mark.parametrize(

@@ -48,7 +48,7 @@ def small_blocks(monkeypatch):
     monkeypatch.setattr(cpu_tuning, "STREAMED", 1)
 
 
-@pytest.mark.parametrize("family", tree.EXACT_MODELS)
+@pytest.mark.parametrize("family", SHARED)
 def test_shared_rows_are_exact(tmp_path, family):
     model, stock = pair(tmp_path, family)
     assert model.backbone.shared and FastPath.CPU_LAYERS in model.backbone.paths

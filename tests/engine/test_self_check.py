@@ -9,7 +9,7 @@ from transformers.models.llama import modeling_llama
 import pipeline
 from pipeline import UserError
 from pipeline.cli import main
-from pipeline.engine import cpu_tuning, decoding, head, token_rows, tree
+from pipeline.engine import cpu_tuning, decoding, head, structure, token_rows, tree
 from pipeline.engine.paths import STOCK, FastPath
 from pipeline.engine.self_check import SelfCheck
 from tests import tiny
@@ -145,7 +145,7 @@ def test_token_rows_that_are_not_patched_in_are_noticed(base, monkeypatch):
 
 
 def test_a_model_that_is_wrongly_thought_to_share_trains_as_the_stock_one(tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(tree, "EXACT_MODELS", ("lfm2",))
+    monkeypatch.setattr(structure, "only_attends", lambda _: True)
     model, stock = pair(tmp_path, "lfm2")
     assert "Layout: plain, after the self-check" in capsys.readouterr().err
     assert_equals_stock(model, stock)
@@ -227,7 +227,7 @@ def test_doctor_reports_each_paths_error_speed_and_memory(sft, capsys):
     report = json.loads(capsys.readouterr().out)
     rows = {row["path"]: row for row in report["paths"]}
     assert report["ok"] and "torch" in report["facts"]["Libraries"]
-    assert list(rows) == ["stock model", *(path for path in FastPath if not path.startswith("fused"))]
+    assert list(rows) == ["stock model", *(path for path in FastPath if not path.startswith(("fused", "grouped")))]
     assert all(row["gradient_error"] < 1e-4 and not row["failure"] for row in report["paths"][1:])
     assert rows["shared prompts"]["peak_gb"] < rows["adapter shortcuts"]["peak_gb"]
     assert rows["shared decoding"]["sampled_tokens_per_second"] > 0 < rows["stock model"]["training_tokens_per_second"]

@@ -1,0 +1,144 @@
+"""Stacks of experts in 4 or 8 bits. transformers quantises only linear modules, which are a sliver of a mixture.
+
+A packed stack's parameter holds its codes, and its module's `packed_stacks` holds what unpacks them.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from torch import Tensor, nn
+from transformers.core_model_loading import ConversionOps
+from transformers.quantizers.auto import AUTO_QUANTIZER_MAPPING
+
+from pipeline.engine import structure
+from pipeline.engine.libraries import bitsandbytes
+
+LARGEST_PART = 1 << 30  # values that are packed at once; bitsandbytes counts them in 32 bits
+
+
+@dataclass(frozen=True)
+class Packing:
+    shape: torch.Size
+    dtype: torch.dtype
+    states: list[Any]  # for each part: bitsandbytes' QuantState in 4 bits, or each row's scale in 8
+    sizes: list[int]  # the rows of the codes in each part
+
+    def unpack(self, codes: Tensor) -> Tensor:
+        parts = [self.unpack_part(*pair) for pair in zip(codes.detach().split(self.sizes), self.states, strict=True)]
+        return (torch.cat(parts) if len(parts) > 1 else parts[0]).view(self.shape)
+
+    def unpack_part(self, codes: Tensor, state: Any) -> Tensor:
+        if isinstance(state, Tensor):
+            return (codes * state).to(self.dtype)
+        values: Tensor = bitsandbytes().functional.dequantize_4bit(codes, state)
+        return values
+
+    @property
+    def nbytes(self) -> int:
+        """Beside the codes."""
+        return sum(map(scale_bytes, self.states))
+
+
+def scale_bytes(state: Any) -> int:
+    if isinstance(state, Tensor):
+        return state.nbytes
+    return int(state.absmax.nbytes + (state.state2.absmax.nbytes if state.nested else 0))
+
+
+def pack_part(rows: Tensor, bits: str, storage: torch.dtype) -> tuple[Tensor, Any]:
+    if bits == "8bit":
+        scales = rows.abs().amax(1, keepdim=True).float().clamp(min=1e-30) / 127
+        return (rows / scales).round_().to(torch.int8), scales
+    how = {"compress_statistics": True, "quant_type": "nf4", "quant_storage": storage}
+    codes, state = bitsandbytes().functional.quantize_4bit(rows, **how)
+    return codes, state
+
+
+def pack(module: Any, name: str, weight: Tensor, bits: str, storage: torch.dtype = torch.uint8) -> nn.Parameter:
+    """Returns the codes, which the caller puts in the weight's place."""
+    rows = weight.detach().contiguous().flatten(0, 1)
+    parts = [pack_part(part, bits, storage) for part in rows.split(LARGEST_PART // rows.shape[1])]
+    if not hasattr(module, "packed_stacks"):
+        module.packed_stacks = {}
+        module.forward = partial(with_unpacked, module, module.forward)
+    states, sizes = [state for _, state in parts], [len(codes) for codes, _ in parts]
+    module.packed_stacks[name] = Packing(weight.shape, weight.dtype, states, sizes)
+    return nn.Parameter(torch.cat([codes for codes, _ in parts]), requires_grad=False)
+
+
+def packings(module: nn.Module) -> dict[str, Packing]:
+    """Of those of a module's stacks that are packed just now."""
+    packed: dict[str, Packing] = getattr(module, "packed_stacks", {})
+    return {name: packing for name, packing in packed.items() if getattr(module, name).ndim != 3}
+
+
+@contextmanager
+def standing_in(model: nn.Module, make: Callable[[Packing, Tensor], Tensor]) -> Iterator[None]:
+    """For a while, every packed stack is what `make` makes of its codes."""
+    held = [(module, name, getattr(module, name)) for module in model.modules() for name in packings(module)]
+    try:
+        for module, name, codes in held:
+            setattr(module, name, nn.Parameter(make(module.packed_stacks[name], codes), requires_grad=False))  # type: ignore[index, arg-type]
+        yield
+    finally:
+        for module, name, codes in held:
+            setattr(module, name, codes)
+
+
+def with_unpacked(module: nn.Module, forward: Callable[..., Any], *inputs: Any, **options: Any) -> Any:
+    with standing_in(module, Packing.unpack):
+        return forward(*inputs, **options)
+
+
+def only_shape(packing: Packing, codes: Tensor) -> Tensor:
+    """All that PEFT reads of a weight when it adds an adapter."""
+    return torch.ones((), dtype=packing.dtype, device=codes.device).expand(packing.shape)
+
+
+def unpack_for_good(model: nn.Module) -> None:
+    for module in model.modules():
+        for name, packing in packings(module).items():
+            setattr(module, name, nn.Parameter(packing.unpack(getattr(module, name)), requires_grad=False))
+        if vars(module).pop("packed_stacks", None):
+            del module.forward
+
+
+class PackStacks(ConversionOps):
+    """A step of transformers' loading, which hands linear layers on to its own."""
+
+    def __init__(self, for_layers: Any, stacks: dict[str, Any], bits: str, dtype: torch.dtype) -> None:
+        self.for_layers, self.stacks, self.bits, self.dtype = for_layers, stacks, bits, dtype
+
+    def convert(self, tensors: dict[str, Any], **options: Any) -> Any:
+        if not tensors.keys() <= self.stacks.keys():
+            return self.for_layers.convert(tensors, **options)
+        weights = {name: value[0] if isinstance(value, list) else value for name, value in tensors.items()}
+        return {
+            name: pack(self.stacks[name].module, self.stacks[name].name, weight.to(self.dtype), self.bits)
+            for name, weight in weights.items()
+        }
+
+
+@contextmanager
+def packing_on_load(bits: str, dtype: torch.dtype) -> Iterator[None]:
+    """Each stack is packed as soon as it is read, so that a mixture is never held whole in 16 bits."""
+    method = f"bitsandbytes_{bits}"
+
+    class Quantizer(AUTO_QUANTIZER_MAPPING[method]):
+        def _process_model_before_weight_loading(self, model: Any, *given: Any, **options: Any) -> None:
+            super()._process_model_before_weight_loading(model, *given, **options)
+            self.stacks = structure.expert_stacks(model)
+
+        def param_needs_quantization(self, model: Any, param_name: str, **options: Any) -> bool:
+            return param_name in self.stacks or bool(super().param_needs_quantization(model, param_name, **options))
+
+        def get_quantize_ops(self) -> PackStacks:
+            return PackStacks(super().get_quantize_ops(), self.stacks, bits, dtype)
+
+    with patch.dict(AUTO_QUANTIZER_MAPPING, {method: Quantizer}):
+        yield
