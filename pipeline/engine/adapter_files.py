@@ -12,12 +12,12 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from pipeline.engine import structure
+from pipeline.engine.adapter_names import PREFIX, as_peft_reads, has_rules, spelled_for_peft
 from pipeline.engine.architecture import empty_model, published_names, renamed
 from pipeline.engine.source import ModelSource
 from pipeline.errors import UserError, first_line
 
 WEIGHTS = "adapter_model.safetensors"
-PREFIX = "base_model.model."
 DOWN, UP, MAGNITUDE = ".lora_A.weight", ".lora_B.weight", ".lora_magnitude_vector"
 ROWS = ".token_adapter.trainable_tokens_delta"
 SCORE = "score.weight"
@@ -77,15 +77,20 @@ class StoredAdapter:
             setattr(config, name, value)
         return replace(self, config=config)
 
-    def on_published_class(self, model: Any) -> "StoredAdapter":
-        """One that was trained on the text-only class of a model with a tower has other names for the same layers."""
-        names, modules = published_names(model), dict(model.named_modules())
-        if not names or any(name in modules for name in self.wrapped if name != "lm_head"):
-            return self
-        moved = replace(self, weights={renamed(name, names): weight for name, weight in self.weights.items()})
+    def with_names(self, names: dict[str, str]) -> "StoredAdapter":
+        return replace(self, weights={names.get(name, name): weight for name, weight in self.weights.items()})
+
+    def named_as_in(self, model: Any) -> "StoredAdapter":
+        """With the names of the model's layers, if its file has others for them."""
+        modules = dict(model.named_modules()).keys() | {"lm_head"}
+        spellings = self, self.with_names(as_peft_reads(self.weights, model)), self.moved(published_names(model))
+        return next((adapter for adapter in spellings if modules >= set(adapter.wrapped)), self)
+
+    def moved(self, names: dict[str, str]) -> "StoredAdapter":
+        """From the text-only class of a model with a tower, to the published one."""
         if isinstance(tokens := self.config.trainable_token_indices, dict):
             tokens = {renamed(name, names): indices for name, indices in tokens.items()}
-        return moved.configured(
+        return self.with_names({name: renamed(name, names) for name in self.weights}).configured(
             target_modules={renamed(name, names) for name in set(self.layers) - set(self.stacks)},
             target_parameters=[renamed(name, names) for name in self.stacks] or None,
             trainable_token_indices=tokens,
@@ -128,7 +133,9 @@ def read_adapter(source: ModelSource) -> tuple[StoredAdapter, Tensor | None]:
     score = weights.pop(SCORE, None)
     copied = [name for name in config.modules_to_save or () if name not in ("score", "classifier")]
     adapter = StoredAdapter(config, weights).configured(task_type=None, modules_to_save=copied or None)
-    return adapter.on_published_class(empty_model(source)) if structure.has_tower(source.config) else adapter, score
+    if structure.has_tower(source.config) or has_rules(source.config):
+        adapter = adapter.named_as_in(empty_model(source))
+    return adapter, score
 
 
 def write_adapter(folder: Path, adapter: StoredAdapter, source: ModelSource, score: Tensor | None) -> None:
@@ -139,6 +146,8 @@ def write_adapter(folder: Path, adapter: StoredAdapter, source: ModelSource, sco
         inference_mode=True,
         auto_mapping=None,
     ).config
+    if has_rules(source.config):
+        adapter = adapter.with_names(spelled_for_peft(list(adapter.weights), empty_model(source)))
     weights = dict(adapter.weights)
     if score is not None:
         weights[SCORE] = score

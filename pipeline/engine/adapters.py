@@ -3,7 +3,6 @@
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from peft import LoraModel
@@ -14,11 +13,10 @@ from torch import Tensor, nn
 from pipeline.distributed.sharding import placeholders
 from pipeline.engine import packed_experts, structure
 from pipeline.engine.adapter_files import StoredAdapter
+from pipeline.engine.adapter_names import without_conversion
 from pipeline.errors import UserError, first_line
 
 NO_ADAPTER = "none"  # a name that no layer knows, so that each computes as its base does
-# It takes names such as `down_proj` for those of an adapter from transformers 4, and so for fused experts.
-CONVERSION = "peft.utils.transformers_weight_conversion.convert_peft_config_for_transformers"
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,13 +58,10 @@ class Adapters:
         config = stored.configured(**targets if exact else {}).config
         config.inference_mode = False
         try:
-            with (
-                placeholders(self.model),
-                packed_experts.standing_in(self.model, packed_experts.only_shape),
-                patch(CONVERSION) if exact else nullcontext(),
-            ):
-                self.inject(config, name)
-            weights, trainable = self.load(stored.weights, name)
+            with without_conversion() if exact else nullcontext():
+                with placeholders(self.model), packed_experts.standing_in(self.model, packed_experts.only_shape):
+                    self.inject(config, name)
+                weights, trainable = self.load(stored.weights, name)
         except (ValueError, KeyError, RuntimeError, TypeError, AttributeError) as error:
             if isinstance(error, torch.OutOfMemoryError):
                 raise
@@ -117,7 +112,9 @@ class Adapters:
         kinds = {name.rpartition(".")[2] for name in layers}
         matched = {name for name in self.names if name.rpartition(".")[2] in kinds}
         has_pooler = hasattr(self.model, "pooler")  # it is dropped here, but its layer is named like the others
-        return sorted(kinds if matched == set(layers) and not has_pooler else layers)
+        # Short names would also match in a text-only class, where PEFT would find no weights for them and go on.
+        is_safe = not has_pooler and not structure.has_tower(self.model.config)
+        return sorted(kinds if matched == set(layers) and is_safe else layers)
 
     def activate(self, adapter: Adapter | None) -> None:
         if adapter is not self.active:

@@ -85,8 +85,15 @@ class Backbone:
 
     @cached_property
     def balancing(self) -> Balancing | None:
-        """The routers are trained only along with all other weights."""
-        return model_balancing(self.model) if self.full else None
+        """The routers are trained only along with all other weights. Every process asks for this together."""
+
+        @torch.no_grad()
+        def router_logits() -> Any:
+            inputs, _ = self.lay_out([self.probe_row(list(range(8)))])
+            with self.running(None):
+                return self.body(**inputs, use_cache=False, output_router_logits=True).get("router_logits")
+
+        return model_balancing(self.model, router_logits) if self.full else None
 
     def candidate_paths(self, sharing: bool) -> Paths:
         """Those that apply to this model and device. The self-check has the last word."""

@@ -6,7 +6,7 @@ taken pass by pass and process by process.
 """
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -32,7 +32,7 @@ class Balancing:
         """
         layers = []
         for layer in logits:
-            odds = layer.flatten(0, -2).index_select(0, tokens).float().softmax(-1)
+            odds = layer.index_select(0, tokens).float().softmax(-1)
             chosen = torch.zeros_like(odds).scatter_(1, odds.topk(self.active).indices, 1)
             layers.append(torch.stack([chosen.sum(0), odds.sum(0)]))
         return torch.stack(layers).sum(0)
@@ -60,18 +60,24 @@ class Balance:
         return self.units * self.balancing.loss(torch.stack(list(usage)).sum(0), self.total)
 
 
-def model_balancing(model: Any) -> Balancing | None:
-    """None where the model has no such loss, as those that balance by a bias have not."""
-    stack, stacks = structure.decoder(model), structure.expert_stacks(model)
-    defined = getattr(sys.modules[type(stack).__module__], "load_balancing_loss_func", None)
+def model_balancing(model: Any, router_logits: Callable[[], Any]) -> Balancing | None:
+    """None where the model has no such loss, as those that balance by a bias have not.
+
+    `router_logits` makes a short pass, on which our loss is compared with the model's own.
+    """
+    stack = structure.decoder(model)
+    code = [sys.modules.get(kind.__module__) for kind in type(stack).__mro__]  # FSDP puts a class of its own first
+    defined = next(filter(None, (getattr(file, "load_balancing_loss_func", None) for file in code)), None)
     coefficient = next((getattr(stack.config, name) for name in COEFFICIENTS if hasattr(stack.config, name)), 0)
-    if not (defined and coefficient and stacks):
+    if not (defined and coefficient and structure.has_experts(stack.config)):
         return None
-    balancing = Balancing(coefficient, structure.active_experts(stack.config))
-    experts = next(iter(stacks.values())).shape[0]
-    logits = tuple(torch.randn(2, 8, experts, generator=torch.Generator().manual_seed(0)))
-    usage = balancing.usage(logits, torch.arange(8))
-    if not torch.isclose(balancing.loss(usage, usage), coefficient * defined(logits, experts, balancing.active)):
-        say(f"{type(model).__name__} balances its experts by a loss of its own kind, which is left out.")
-        return None
-    return balancing
+    balancing, layers = Balancing(coefficient, structure.active_experts(stack.config)), router_logits()
+    if layers and all(isinstance(layer, Tensor) and layer.ndim == 2 for layer in layers):
+        logits = tuple(layer.float() for layer in layers)
+        usage = balancing.usage(logits, torch.arange(len(logits[0]), device=logits[0].device))
+        expected = coefficient * defined(logits, usage.shape[1], balancing.active)
+        if torch.isclose(balancing.loss(usage, usage), expected, rtol=1e-3):
+            return balancing
+    if layers or structure.expert_stacks(model):
+        say(f"{type(model).__name__} has a balancing loss of an unknown kind, which is left out.")
+    return None

@@ -52,8 +52,8 @@ def scale_bytes(state: Any) -> int:
 
 def pack_part(rows: Tensor, bits: str, storage: torch.dtype) -> tuple[Tensor, Any]:
     if bits == "8bit":
-        scales = rows.abs().amax(1, keepdim=True).float().clamp(min=1e-30) / 127
-        return (rows / scales).round_().to(torch.int8), scales
+        codes, largest, _ = bitsandbytes().functional.int8_vectorwise_quant(rows.half())
+        return codes, largest[:, None] / 127
     how = {"compress_statistics": True, "quant_type": "nf4", "quant_storage": storage}
     codes, state = bitsandbytes().functional.quantize_4bit(rows, **how)
     return codes, state

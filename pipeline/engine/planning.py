@@ -47,7 +47,7 @@ def kept_bytes(model: Model, length: int) -> tuple[int, int]:
     backbone = model.backbone
     embedding = backbone.model.get_input_embeddings()
     with (
-        embedding.register_forward_hook(lambda _, __, output: output.requires_grad_()),  # for a frozen model
+        embedding.register_forward_hook(lambda _, __, output: output.requires_grad_().clone()),  # for a frozen model
         replaced(backbone.plan, "checkpointing", False),
         counting_saved_tensors() as sizes,
     ):

@@ -29,7 +29,7 @@ TEMPERATURE = 0.7  # not 1, so that a path which ignores it shows
 DECODED = 3  # tokens at the end of each row
 # Rows as long as a real sliding window would take minutes, so both sides' windows are narrowed to fit in short ones.
 # So is any other length past which a model attends differently.
-WINDOW, WINDOW_SETTING = 6, re.compile(r"\w*window(_size)?|attention_chunk_size|floor_scale|index_topk")
+WINDOW, WINDOW_SETTING = 6, re.compile(r"\w*window(_size)?|attention_chunk_size|floor_scale")
 
 
 class Errors(NamedTuple):

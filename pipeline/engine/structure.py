@@ -30,6 +30,8 @@ def has_tower(config: Any) -> bool:
 def decoder(model: Any) -> Any:
     """The language model without its output head."""
     found = model.get_decoder()
+    if found is model.get_output_embeddings():  # a few call their head the decoder
+        return model.base_model
     if isinstance(found, transformers.PreTrainedModel) and found.get_output_embeddings() is not None:
         return next((child for child in found.children() if isinstance(child, transformers.PreTrainedModel)), found)
     return found
@@ -97,6 +99,13 @@ def active_experts(config: Any) -> int:
     return next((count for count in counts if isinstance(count, int) and count > 0), 1)
 
 
+def is_linear(module: nn.Module) -> bool:
+    """A family's own subclass with settings of its own, such as groups, is no longer one product with its weight."""
+    kind = type(module)
+    is_special = kind.__module__.startswith("transformers.models") and {"__init__", "forward"} <= vars(kind).keys()
+    return isinstance(module, nn.Linear | Conv1D) and not is_special
+
+
 def linear_layers(model: Any) -> dict[str, Any]:
     """All in the language model's body that LoRA can adapt: its linear layers, then its stacks of experts."""
     inside = text_modules(model) & set(model.base_model.modules()) - routers(model)
@@ -106,7 +115,7 @@ def linear_layers(model: Any) -> dict[str, Any]:
     layers = {
         name: module
         for name, module in model.named_modules()
-        if isinstance(module, nn.Linear | Conv1D) and module in inside and not name.endswith(unreachable)
+        if is_linear(module) and module in inside and not name.endswith(unreachable)
     }
     return layers | {name: stack for name, stack in expert_stacks(model).items() if stack.module in inside}
 

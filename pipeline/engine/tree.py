@@ -43,9 +43,11 @@ class AttentionOptions(NamedTuple):
         return bool(self.softcap) or self.sinks is not None
 
 
-def dispatch(module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Any, **given: Any) -> tuple[Tensor, None]:
+def dispatch(
+    module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **given: Any
+) -> tuple[Tensor, None]:
     """transformers builds no mask for this implementation, and hands it the `attend` given to the model."""
-    if mask is not None or any(isinstance(given[name], Tensor) for name in given.keys() - HARMLESS):
+    if attention_mask is not None or any(isinstance(given[name], Tensor) for name in given.keys() - HARMLESS):
         raise NotImplementedError("this model's attention has a mask or bias of its own")
     window = given["sliding_window"] if "sliding_window" in given else configured_window(module)
     options = AttentionOptions(module.layer_idx, given.get("scaling"), window, given.get("softcap"), given.get("s_aux"))

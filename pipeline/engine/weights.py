@@ -10,6 +10,7 @@ from accelerate import init_empty_weights
 from safetensors import SafetensorError, safe_open
 from torch import nn
 from torch.distributed.tensor import DTensor
+from transformers.utils.output_capturing import _CAN_RECORD_REGISTRY
 
 from pipeline.console import say
 from pipeline.distributed.sharding import Sharding
@@ -160,5 +161,7 @@ def read_shards(
     merge_within(model)
     for buffer in model.buffers():
         buffer.data = buffer.data.to(placement.device)
-    sharding.add_root(structure.body(model))
+    sharding.add_root(root := structure.body(model))
+    # transformers finds a model's routers by the name of its class, which FSDP has just changed.
+    _CAN_RECORD_REGISTRY.update({str(type(root)): root._can_record_outputs or {}})
     return model

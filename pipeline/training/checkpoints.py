@@ -141,10 +141,10 @@ def read_content(path: Path) -> dict[str, Any] | None:
         return None
 
 
-def trained_tokens(folder: Path) -> list[int] | None:
-    """The tokens whose rows a run has begun to train, or None if it has no checkpoint. An old one names none."""
+def added_tokens(folder: Path) -> list[int] | None:
+    """Those that a run began with, or None if it has no checkpoint. Format 1 had none but the markers."""
     if content := next(filter(None, map(read_content, saved(folder))), None):
-        return list(content["values"].get("tokens", []))
+        return list(content["values"].get("added_tokens", []))
     return [] if any(folder.glob("step-*.pt")) else None
 
 

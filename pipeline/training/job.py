@@ -60,7 +60,7 @@ class Job:
         """Those that the data holds. A resumed run keeps the ones that it began with."""
 
         def find() -> list[int]:
-            begun = checkpoints.trained_tokens(self.folder / CHECKPOINTS) if self.folder else None
+            begun = checkpoints.added_tokens(self.folder / CHECKPOINTS) if self.folder else None
             return used_tokens(self.train, self.chat.tokenizer.get_added_vocab().values()) if begun is None else begun
 
         return self.once(find)
@@ -73,7 +73,7 @@ class Job:
         model = self.trainable(self.source, scorer=False)
         earlier = read_adapter(self.source)[0].tokens if self.source.has_adapter and row_rate else []
         rate = row_rate if model.adapter and model.adapter.tokens != earlier else 0
-        return TrainableModel(model, Optimizer(model, self.settings, self.settings.peak_rate, rate))
+        return TrainableModel(model, Optimizer(model, self.settings, self.settings.peak_rate, rate), self.added_tokens)
 
     def reference(self) -> Model:
         """The starting model, frozen."""
@@ -81,7 +81,7 @@ class Job:
 
     def reward_model(self) -> TrainableModel:
         model = self.trainable(self.source, scorer=True)
-        return TrainableModel(model, Optimizer(model, self.settings, self.settings.peak_rate))
+        return TrainableModel(model, Optimizer(model, self.settings, self.settings.peak_rate), self.added_tokens)
 
     def value_model(self, start: ModelSource, rate: float) -> TrainableModel:
         """Like a reward model, but its head has a bias, and inputs that can be standardised."""
@@ -89,7 +89,7 @@ class Job:
         assert model.score is not None
         model.bias = model.score.new_zeros(1).requires_grad_()
         model.features = torch.cat([torch.zeros_like(model.score), torch.ones_like(model.score)])
-        return TrainableModel(model, Optimizer(model, self.settings, rate))
+        return TrainableModel(model, Optimizer(model, self.settings, rate), self.added_tokens)
 
     def can_continue(self, reward: ModelSource) -> bool:
         """Whether a reward stage's output reads the policy's tokens, and needs no further frozen base."""

@@ -27,9 +27,10 @@ class Objective(NamedTuple):
 
 
 class TrainableModel(Model):
-    def __init__(self, model: Model, optimizer: Optimizer) -> None:
+    def __init__(self, model: Model, optimizer: Optimizer, added_tokens: Sequence[int] = ()) -> None:
+        """`added_tokens` are those that it was loaded for. They decide which token rows it trains."""
         super().__init__(**vars(model))
-        self.optimizer = optimizer
+        self.optimizer, self.added_tokens = optimizer, list(added_tokens)
 
     def update(self, *objectives: Objective) -> dict[str, float]:
         world, shares = self.backbone.world, []

@@ -54,12 +54,12 @@ def save(algorithm: Algorithm, folder: Path, step: int, keep: int) -> None:
         counts.append(
             {"updates": optimizer.updates, "dropped": optimizer.dropped, "scaler": optimizer.scaler.state_dict()}
         )
-    values: dict[str, Any] = {
+    values = {
         "optimizers": counts,
         "state": algorithm.state.model_dump(),
         "conditions": conditions(algorithm),
+        "added_tokens": algorithm.models[0].added_tokens,
     }
-    values["tokens"] = sorted({token for model in algorithm.models if model.adapter for token in model.adapter.tokens})
     checkpoints.write(folder / CHECKPOINTS, step, tensors, values, world)
     world.once(lambda: [checkpoints.remove(old) for old in checkpoints.saved(folder / CHECKPOINTS)[:-keep]])  # type: ignore[func-returns-value]
 

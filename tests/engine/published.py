@@ -40,6 +40,10 @@ class Family(NamedTuple):
     text: dict
     tower: dict | None = None
 
+    @property
+    def is_mixture(self):
+        return any("experts" in setting for setting in self.text)
+
 
 FAMILIES = {
     "llama": Family("Llama 2 and 3, SmolLM2", "llama", {}),

@@ -1,0 +1,12 @@
+"""The rest of the matrix of families: those with experts."""
+
+import pytest
+
+from tests.engine import matrix
+from tests.engine.published import FAMILIES
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", [name for name in matrix.SLOW if FAMILIES[name].is_mixture])
+def test_every_stage_equals_the_stock_model(tmp_path, family):
+    matrix.check_family(tmp_path, family)
