@@ -57,10 +57,15 @@ def loading_options(source: ModelSource, auto_class: str, quantize: str, dtype: 
     return {"quantization_config": bits}
 
 
+def fragile_layers(model: nn.Module) -> set[nn.Module]:
+    """A rounded router chooses other experts, and Mamba multiplies by its `dt_proj`'s weight without calling it."""
+    return structure.routers(model) | {layer for name, layer in model.named_modules() if name.endswith(".dt_proj")}
+
+
 def kept_whole(model: Any) -> list[str] | None:
-    """A tower must reach an export unchanged, and a rounded router chooses other experts. None leaves out the head."""
-    whole_modules = structure.routers(model) | set(structure.tower_modules(model).values())
-    names = [name for name, layer in model.named_modules() if layer in whole_modules and type(layer) is nn.Linear]
+    """Those, the head, and a tower, which must reach an export unchanged. None stands for the head alone."""
+    kept = fragile_layers(model) | set(structure.tower_modules(model).values())
+    names = [name for name, layer in model.named_modules() if layer in kept and type(layer) is nn.Linear]
     return [*names, *get_keys_to_not_convert(model)] if names else None
 
 
@@ -112,11 +117,11 @@ def pack_for_sharding(block: nn.Module, quantize: str, dtype: torch.dtype) -> No
     makes for an all-gather would rewrite those.
     """
     how = {"compress_statistics": True, "quant_type": "nf4", "quant_storage": torch.float32}
-    routers = structure.routers(block)
+    fragile = fragile_layers(block)
     for module, name, _ in () if quantize.endswith(LINEAR_ONLY) else structure.expert_stacks(block).values():
         setattr(module, name, packed_experts.pack(module, name, getattr(module, name), "4bit", torch.float32))
     for name, layer in list(block.named_modules()):
-        if type(layer) in (nn.Linear, Conv1D) and layer not in routers:
+        if type(layer) in (nn.Linear, Conv1D) and layer not in fragile:
             weight = unpacked_weight(layer).contiguous()
             with torch.device("meta"):
                 packed = bitsandbytes().nn.Linear4bit(weight.shape[1], weight.shape[0], compute_dtype=dtype, **how)

@@ -67,6 +67,10 @@ def test_names_that_peft_would_garble_are_written_as_it_reads_them(stage, tmp_pa
     torch.testing.assert_close(logits(merged, base), logits(adapted, base), atol=1e-4, rtol=1e-4)
 
 
+def test_a_layer_whose_weight_is_read_directly_is_not_quantised(stage, tmp_path):
+    assert stage("sft", publish(tmp_path, "mamba"), quantize="4bit", **ONE_STEP).metrics[0]["grad_norm"] > 0
+
+
 def test_a_tower_that_needs_a_missing_library_is_one_message(stage, tmp_path, monkeypatch):
     base = publish(tmp_path, "gemma3")
 
