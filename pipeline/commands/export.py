@@ -55,7 +55,8 @@ def merged(source: ModelSource, chat: Chat, world: World) -> Any:
     if quantize != "none":
         with without_messages(transformers.logging.get_logger(), "are dequantized in"):
             model = model.dequantize()
-        unpack_for_good(model.cpu())
+        unpack_for_good(model)
+        model.cpu()
     if source.has_adapter:
         adapter, score = read_adapter(source)
         attach_for_merging(model, adapter, source.name)
@@ -83,7 +84,9 @@ def run(settings: ExportSettings) -> Output:
             return folder
         draft, expected = folder / DRAFT, logits(source, chat, hardware)
         gc.collect()  # the first copy is in a reference cycle, and a second is about to be loaded
-        model = merged(source, chat, world).to(DTYPES[settings.dtype])
+        model = merged(source, chat, world)
+        for weight in model.state_dict(keep_vars=True).values():
+            weight.data = weight.data.to(DTYPES[settings.dtype]) if weight.is_floating_point() else weight.data
         with progress_bars_on_a_terminal():
             model.save_pretrained(draft)
         save_beside_weights(source, chat, stored_score(source, model), draft)

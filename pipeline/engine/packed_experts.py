@@ -101,9 +101,10 @@ def only_shape(packing: Packing, codes: Tensor) -> Tensor:
 
 
 def unpack_for_good(model: nn.Module) -> None:
+    """Into the host's memory, since a device that needed them packed has no room for them."""
     for module in model.modules():
         for name, packing in packings(module).items():
-            setattr(module, name, nn.Parameter(packing.unpack(getattr(module, name)), requires_grad=False))
+            setattr(module, name, nn.Parameter(packing.unpack(getattr(module, name)).cpu(), requires_grad=False))
         if vars(module).pop("packed_stacks", None):
             del module.forward
 

@@ -92,8 +92,8 @@ def measure(model: Model) -> MemoryUse:
     share = 2 / max(2, len(backbone.blocks))
     fixed = kept.fixed if backbone.full else share * kept.fixed  # autocast keeps its copy of every trained weight
     checkpointed = Footprint(fixed, share * per_token + len(backbone.blocks) * state, share * per_pair)
-    if backbone.shared and (window := getattr(backbone.config, "sliding_window", None)):
-        kinds = getattr(backbone.config, "layer_types", None) or ["sliding_attention"]
+    window, kinds = (getattr(backbone.config, name, None) for name in ("sliding_window", "layer_types"))
+    if backbone.shared and window and kinds:
         sliding = kinds.count("sliding_attention") / len(kinds)
         kept = replace(kept, windowed=sliding, window=window + tree.block_size(backbone.device))
     passing = copied_bytes(backbone)

@@ -4,6 +4,7 @@ A common prompt is computed once, and nothing is padded. A token's position is i
 ancestors.
 """
 
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -55,11 +56,12 @@ def dispatch(
 
 
 def configured_window(module: Any) -> int | None:
-    """Some models put their window only into the mask."""
-    config = getattr(module, "config", None)
-    kinds = getattr(config, "layer_types", None)
+    """Some models put their window only into the mask. Others have one in their config that their code never reads."""
+    if not hasattr(sys.modules[type(module).__module__], "create_sliding_window_causal_mask"):
+        return None
+    kinds = getattr(module.config, "layer_types", None)
     slides = not kinds or kinds[module.layer_idx] == "sliding_attention"
-    return getattr(config, "sliding_window", None) if slides else None
+    return getattr(module.config, "sliding_window", None) if slides else None
 
 
 AttentionInterface.register(ATTENTION, dispatch)

@@ -13,6 +13,7 @@ from torch.utils._pytree import tree_leaves
 
 from pipeline.engine import memory
 from pipeline.engine.backbone import replaced
+from pipeline.engine.coverage import describe_coverage
 from pipeline.engine.model import Model
 from pipeline.engine.paths import STOCK, FastPath, Paths
 from pipeline.engine.self_check import SelfCheck, Verdict
@@ -201,6 +202,7 @@ def model_facts(model: Model, check: SelfCheck) -> dict[str, Any]:
     method = "in full" if not model.adapter else "by DoRA" if model.adapter.stored.config.use_dora else "by LoRA"
     return {
         "Model": f"{type(backbone.model).__name__}, with {trained:,} weights trained {method}",
+        "Reach": describe_coverage(model),
         "Runs on": place,
         "Allowed error": f"{check.tolerance.values:.1e} in values, {check.tolerance.gradients:.1e} in gradients",
     }

@@ -15,7 +15,7 @@ WINDOW = {"sliding_window": 6}
 UNTIED = {"tie_word_embeddings": False}  # a random Gemma with a tied head only repeats its input
 EXPERTS = {"num_experts_per_tok": 2}
 SHARED = {
-    "llama": {},
+    "llama": WINDOW,  # which some configs hold, and its code ignores
     "mistral": WINDOW,
     "mixtral": WINDOW | EXPERTS | {"num_local_experts": 3},
     "qwen2": WINDOW | {"use_sliding_window": True, "max_window_layers": 1},
