@@ -70,11 +70,17 @@ def model_class(source: ModelSource, classifier: bool) -> str:
     return CLASSIFIER if is_stock else generator_class(source)
 
 
+def needed_attention(source: ModelSource) -> str | None:
+    """SDPA leaves a soft cap out. None is transformers' own choice."""
+    return "eager" if getattr(source.config.get_text_config(), "attn_logit_softcapping", None) else None
+
+
 def loading_facts(source: ModelSource) -> dict[str, str | None]:
     """For a manifest, from which the model card takes its loading lines."""
     model, classifier = empty_model(source), CLASSIFIER if has_stock_classifier(source) else None
     body = next(name for name, module in model.named_modules() if module is structure.body(model))
-    return {"auto_class": generator_class(source), "classifier": classifier, "body": body}
+    auto_class, attention = generator_class(source), needed_attention(source)
+    return {"auto_class": auto_class, "classifier": classifier, "body": body, "attention": attention}
 
 
 def published_names(model: Any) -> dict[str, str]:

@@ -18,7 +18,7 @@ from pipeline.distributed.world import World
 from pipeline.engine import memory, quantization, structure
 from pipeline.engine.adapter_files import StoredAdapter
 from pipeline.engine.adapters import attach_for_merging, merge_within
-from pipeline.engine.architecture import CLASSIFIER, empty_model, model_class
+from pipeline.engine.architecture import CLASSIFIER, empty_model, model_class, needed_attention
 from pipeline.engine.libraries import loading_weights
 from pipeline.engine.placement import Placement
 from pipeline.engine.source import Files, ModelSource
@@ -54,8 +54,7 @@ def load_model(
     options: dict[str, Any] = {"dtype": dtype} | quantization.loading_options(source, auto_class, quantize, dtype)
     if device:
         options["device_map"] = {"": device}
-    if getattr(source.config.get_text_config(), "attn_logit_softcapping", None):
-        options["attn_implementation"] = "eager"  # SDPA leaves the cap out
+    options["attn_implementation"] = needed_attention(source)
     if auto_class == CLASSIFIER and "config" in options:
         options["config"].num_labels = 1
     elif auto_class == CLASSIFIER:

@@ -87,8 +87,9 @@ def loading_lines(path: Path, manifest: dict[str, Any], adapter: bool) -> str:
     reward, base = "offset" in manifest, USUAL[manifest["base"]["form"]] | manifest["base"]
     form, classifier = base["form"], base["classifier"] if reward else None
     loader = classifier or base["auto_class"]
-    options = ", num_labels=1" if classifier else ""
-    options += ", dtype=torch.float32"
+    options = ", num_labels=1, dtype=torch.float32" if classifier else ", dtype=torch.float32"
+    if base.get("attention"):
+        options += f", attn_implementation={quoted(base['attention'])}"
     if manifest["settings"]["trust_remote_code"]:
         options += ", trust_remote_code=True"
     other_classes = "AutoTokenizer" if reward else "AutoTokenizer, GenerationConfig"

@@ -98,7 +98,8 @@ class TensorPeak(TorchDispatchMode):
         result = function(*args, **kwargs or {})
         if all(output.alias_info is None for output in function._schema.returns):  # neither a view nor in place
             for tensor in tree_leaves(result):
-                if type(tensor) is torch.Tensor and function is not torch.ops.aten._unsafe_view.default:
+                is_real = type(tensor) is torch.Tensor and not tensor.is_meta
+                if is_real and function is not torch.ops.aten._unsafe_view.default:
                     storage = tensor.untyped_storage()
                     self.live += storage.nbytes()
                     weakref.finalize(storage, self.free, storage.nbytes())

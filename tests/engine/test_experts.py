@@ -16,6 +16,7 @@ from pipeline.engine.loading import ModelLoader
 from pipeline.engine.paths import STOCK, FastPath
 from pipeline.engine.saving import save
 from pipeline.engine.source import locate
+from pipeline.engine.weights import load_model
 from pipeline.settings.training import SftSettings
 from pipeline.training.diagnosis import peak_bytes
 from pipeline.training.optimizer import Optimizer
@@ -27,7 +28,7 @@ from tests.engine.test_layouts import assert_equals_stock, some_rows
 from tests.scaling.processes import succeeded
 from tests.scaling.runs import Run, assert_close
 
-SLOW = pytest.mark.slow
+SLOW, CPU = pytest.mark.slow, torch.device("cpu")
 ONE_STEP = {"max_steps": 1, "eval_limit": 0}
 # Experts hold 94% of it, as they do of a real one.
 HEAVY = {"hidden_size": 64, "num_experts": 32, "num_experts_per_tok": 4, "moe_intermediate_size": 96}
@@ -182,8 +183,14 @@ def test_a_pass_never_holds_a_copy_of_all_experts(tmp_path, grouped, quantize):
     assert held < 0.6 * 12 * 32 * 3 * 96 * 128 * 4
 
 
+def test_experts_are_packed_as_they_are_read(tmp_path):
+    base = publish(tmp_path, "qwen3_moe", **HEAVY | {"num_hidden_layers": 24, "num_experts": 8})
+    held = peak_bytes(lambda: load_model(locate(str(base)), CPU, False, torch.bfloat16, "4bit"), CPU)
+    assert 0.25 < held / (base / "model.safetensors").stat().st_size < 0.7
+
+
 def test_in_bf16_an_update_below_the_weights_rounding_still_counts(mixture):
-    """The weights are about 0.2, so PEFT's sum would round most of this update away. An expert's output starts at 0."""
+    """Added to weights of 0.25, this update would be rounded away. Here it is all of an expert's output."""
     model = randomised(trainable(mixture, precision="bf16", lora_targets=["down_proj"]), size=1e-4)
     wrapper = model.backbone.model.get_submodule("model.layers.0.mlp.experts")
     experts = wrapper.get_base_layer()
@@ -192,9 +199,8 @@ def test_in_bf16_an_update_below_the_weights_rounding_still_counts(mixture):
     inputs, chosen = torch.randn(8, 32).bfloat16(), torch.zeros(8, 1, dtype=torch.long)
     with model.backbone.running(model.adapter):
         found = wrapper(inputs, chosen, torch.ones(8, 1).bfloat16())
-    activation = (inputs.float() @ experts.gate_up_proj[0, :16].float().T).square() * (
-        inputs.float() @ experts.gate_up_proj[0, :16].float().T
-    ).sigmoid()
+    gate = inputs.float() @ experts.gate_up_proj[0, :16].float().T
+    activation = torch.nn.functional.silu(gate) * gate
     down, up = (weight.detach() for name, weight in model.parameters().items() if "layers.0." in name)
     expected = 2 * activation @ down[:8].T @ up[:, ::4].T
     assert (found - expected).norm() < 0.03 * expected.norm()
