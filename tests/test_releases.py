@@ -99,3 +99,12 @@ def test_the_prompts_that_a_model_trained_on_are_still_left_out():
     settings = {"data": data, "out": "report", "max_new_tokens": 2, "judge": lambda completions: [0] * len(completions)}
     report = pipeline.evaluate(model="finished/sft", baseline="base", **settings).results
     assert report["trained_on"] == len(Path("finished/sft/trained_prompts.txt").read_text().split()) > 0
+
+
+@pytest.mark.parametrize("release", ["0.2.0"])
+def test_a_password_that_a_release_wrote_is_not_passed_on():
+    manifest = Path("finished/sft/manifest.json")
+    manifest.write_text(manifest.read_text().replace('"votes.db"', '"postgresql://u:my hunter2 words@host/db"'))
+    exported = pipeline.export(model="finished/sft", out="merged")
+    assert "postgresql://u:***@host/db" in (exported.path / "README.md").read_text()
+    assert [path.name for path in exported.path.iterdir() if b"hunter2" in path.read_bytes()] == []

@@ -8,6 +8,7 @@ from pipeline.data.reading import Dataset, groups_in, read
 from pipeline.data.report import SHOWN_RESPONSES, Report, Span, outline
 from pipeline.data.stats import DataStats
 from pipeline.data.uses import USE_FOR, Purpose
+from pipeline.outputs.output import trained_prompts
 from pipeline.preferences.store.datasets import open_datasets, pinned
 from pipeline.settings.data import CheckSettings
 from pipeline.settings.parts import new_tokens
@@ -33,22 +34,25 @@ def run(settings: CheckSettings) -> Report:
 
     from pipeline.engine.source import locate
     from pipeline.tokenization.corpus import load_corpus
+    from pipeline.training.preparing import ALL_HELD_OUT, held_out_share, require_trainable
 
     model_source = locate(settings.model, settings.trust_remote_code)
-    if model_source.form == "encoder":
-        if settings.stage == "auto" and stage == "dpo":
-            stage = "reward"
-        if stage != "reward":
-            model_source.require_generator()
+    if settings.stage == "auto" and stage == "dpo" and (model_source.form == "encoder" or model_source.is_classifier):
+        stage = "reward"
+    require_trainable(model_source, stage)
     chat = model_source.chat(settings.template).with_kwargs(settings.chat_template_kwargs)
     limit = model_source.length_limit(settings.max_length)
+    reserved = 0 if stage == "reward" else new_tokens(settings, limit)  # this also refuses too many
     if stage == "ppo":
-        limit -= new_tokens(settings, limit)
+        limit -= reserved
     hashes = [dataset.content_hash() for dataset in datasets]
     corpus = load_corpus(datasets, hashes, chat, stage, limit, settings.keep_latest_turns)
     example = marked(chat, corpus[0], stage) if len(corpus) else []
     listed = str(corpus.skipped) if corpus.stats.skipped else None
-    return Report(stage, corpus.stats, corpus.stats.objection(settings.max_skipped), example, limit, listed)
+    objection = corpus.stats.objection(settings.max_skipped)
+    if not objection and held_out_share(corpus, settings.held_out, trained_prompts([model_source.output])).all():
+        objection = f"{ALL_HELD_OUT} Add data, or pass --held-out 0."
+    return Report(stage, corpus.stats, objection, example, limit, listed)
 
 
 def glance(datasets: Sequence[Dataset]) -> Purpose:

@@ -62,12 +62,6 @@ PEFT_CLASSES = {
     "AutoModelForSeq2SeqLM": "AutoPeftModelForSeq2SeqLM",
     "AutoModelForSequenceClassification": "AutoPeftModelForSequenceClassification",
 }
-# For a manifest that does not say how its model is loaded.
-USUAL = {
-    "decoder": {"auto_class": "AutoModelForCausalLM", "classifier": "AutoModelForSequenceClassification", "body": ""},
-    "encoder": {"auto_class": "AutoModel", "classifier": None, "body": ""},
-    "encoder-decoder": {"auto_class": "AutoModelForSeq2SeqLM", "classifier": None, "body": ""},
-}
 OPENING = ("decoder_start_token_id", "forced_bos_token_id")
 STATES = {
     "decoder": """\
@@ -84,11 +78,11 @@ state = output.decoder_hidden_states[-1][0, -1]""",
 
 
 def loading_lines(path: Path, manifest: dict[str, Any], adapter: bool) -> str:
-    reward, base = "offset" in manifest, USUAL[manifest["base"]["form"]] | manifest["base"]
+    reward, base = "offset" in manifest, manifest["base"]
     form, classifier = base["form"], base["classifier"] if reward else None
     loader = classifier or base["auto_class"]
     options = ", num_labels=1, dtype=torch.float32" if classifier else ", dtype=torch.float32"
-    if base.get("attention"):
+    if base["attention"]:
         options += f", attn_implementation={quoted(base['attention'])}"
     if manifest["settings"]["trust_remote_code"]:
         options += ", trust_remote_code=True"

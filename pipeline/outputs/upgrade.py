@@ -6,6 +6,8 @@ The tables are facts about old releases, and never change.
 import re
 from typing import Any
 
+from pipeline.addresses import public
+
 Record = dict[str, Any]
 
 # The defaults of releases 0.1.0 and 0.2.0. Their records do not say which settings were left at these.
@@ -58,14 +60,19 @@ def from_format_1(record: Record) -> Record:
     upgraded: Record = record | {"format": 2, "identity": identity, "defaults": untouched}
     if reminder := upgraded.pop("reminder", ""):  # as in "It read votes.db,labels=human,until=32 more.db,until=7."
         stores = re.findall(r" ?(.+?)(?:,\w+=[^,]*?)*?,until=(\d+)", reminder.removeprefix("It read"))
-        upgraded["votes_until"] = {path: int(until) for path, until in stores}
+        upgraded["votes_until"] = {public(path): int(until) for path, until in stores}
     if record.get("base", {}).get("quantize", "none") != "none":  # only linear modules were quantised
         upgraded["base"] = record["base"] | {"whole_experts": True}
     if "lineage" in record:
-        upgraded["lineage"] = [with_rewards(step) for step in record["lineage"]]
+        upgraded["lineage"] = [without_secrets(with_rewards(step)) for step in record["lineage"]]
     if isinstance(reward := record.get("settings", {}).get("reward"), str):
         upgraded["settings"] = record["settings"] | {"reward": [reward]}
     return upgraded
+
+
+def without_secrets(step: Record) -> Record:
+    """Release 0.2.0 missed some passwords, and a lineage is copied into every later manifest and card."""
+    return step | {"data": [public(name) if "://" in name else name for name in step["data"]]}
 
 
 def with_rewards(step: Record) -> Record:

@@ -29,6 +29,8 @@ class CheckSettings(Responding, Rendering):
     """Also count this model's tokens, and show an example."""
     stage: Literal["auto", "sft", "reward", "dpo", "ppo"] = "auto"
     """The stage to check for. `auto` is dpo for rankings, sft for demonstrations and ppo for prompts."""
+    held_out: float = Field(0.05, ge=0, lt=1)
+    """The share of prompts that the stage would hold out."""
     trust_remote_code: bool = False
     """Run the Python code that comes with a model."""
 

@@ -121,7 +121,7 @@ class Adapting(Settings):
     lora_alpha: float | None = Field(None, gt=0)
     """A new adapter's update is scaled by alpha / rank (default: twice the rank)."""
     lora_targets: Annotated[list[str], BeforeValidator(as_list)] = []
-    """The linear layers that a new adapter changes, by the ends of their names, as in q_proj v_proj. By default all."""
+    """The layers that a new adapter changes, as in q_proj v_proj, or `experts`, or `all-linear`. By default all."""
     dora: bool = False
     """Make a new adapter DoRA, which also trains the length of each row of a layer's weights. It is slower."""
 

@@ -14,6 +14,7 @@ from pipeline.data.sources import Source
 from pipeline.data.uses import Purpose, Use
 from pipeline.distributed.world import World
 from pipeline.engine import cpu_tuning, memory
+from pipeline.engine.architecture import loading_facts
 from pipeline.engine.source import ModelSource
 from pipeline.errors import UserError
 from pipeline.hashing import digest
@@ -62,9 +63,10 @@ class Data:
 
 def provenance(settings: Settings, source: ModelSource, quantize: str) -> dict[str, Any]:
     """How every model's manifest begins."""
+    base = vars(source.base) | {"quantize": quantize, "form": source.form}
     return {
         "settings": settings.model_dump(mode="json"),
-        "base": vars(source.base) | {"quantize": quantize, "form": source.form} | source.generation_start(),
+        "base": base | source.generation_start() | loading_facts(source),
         "parent": {"name": source.name, "hash": source.identity},
     }
 

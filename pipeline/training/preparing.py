@@ -4,8 +4,10 @@ import numpy as np
 
 from pipeline.console import say
 from pipeline.data.conversations import Conversations
+from pipeline.data.uses import Purpose
 from pipeline.engine import structure
 from pipeline.engine.adapter_files import read_adapter
+from pipeline.engine.quantization import stored_format
 from pipeline.engine.source import ModelSource
 from pipeline.engine.weights import empty_model
 from pipeline.errors import UserError
@@ -18,6 +20,13 @@ from pipeline.training.inputs import Data
 from pipeline.training.metrics import require_trackers
 
 KEYS = 2**63
+WEIGHT_FILES = (
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+)
+ALL_HELD_OUT = "Every prompt is held out, so there is nothing to train on."
 TEXT_PIECE = 512  # tokens
 
 
@@ -25,10 +34,21 @@ def target_layers(source: ModelSource, targets: list[str]) -> list[str]:
     return structure.targeted(list(structure.linear_layers(empty_model(source))), targets)
 
 
+def require_trainable(source: ModelSource, stage: Purpose) -> None:
+    """All that can be known of a model without reading its weights."""
+    if stage != "reward":
+        source.require_generator()
+    empty_model(source)
+    stored_format(source)
+    if source.has_adapter:
+        read_adapter(source)
+    if source.base.revision is None and not any(map(source.base.find, WEIGHT_FILES)):
+        raise UserError(f"{source.base.name} holds no weights. Give a whole checkpoint.")
+
+
 def check_model(settings: TrainingSettings, source: ModelSource) -> None:
     require_trackers(settings.trackers)
-    if settings.stage != "reward":
-        source.require_generator()
+    require_trainable(source, settings.stage)
     layers = target_layers(source, settings.lora_targets) if settings.lora_targets else None
     if not source.has_adapter:
         return
@@ -65,14 +85,19 @@ def split(
         held_out = held_out.select(~held_out.conversations.within(seen))
         train = corpus.select(~corpus.conversations.within(held_out.conversations))
     else:
-        seen_keys = corpus.keys[corpus.conversations.within(seen)]
-        keys = corpus.conversations.openings if from_format_1 else corpus.keys
-        is_held_out = (keys < int(settings.held_out * KEYS)) & ~np.isin(corpus.keys, seen_keys)
+        is_held_out = held_out_share(corpus, settings.held_out, seen, from_format_1)
         train, held_out = corpus.select(~is_held_out), corpus.select(is_held_out)
     if not len(train):
         remedy = "Give --eval-data other prompts than --data" if eval_data.sources else "Add data, or pass --held-out 0"
-        raise UserError(f"Every prompt is held out, so there is nothing to train on. {remedy}.")
+        raise UserError(f"{ALL_HELD_OUT} {remedy}.")
     return train, held_out
+
+
+def held_out_share(corpus: Corpus, share: float, seen: Conversations, by_openings: bool = False) -> np.ndarray:
+    """Whether each example is held out."""
+    keys = corpus.conversations.openings if by_openings else corpus.keys
+    seen_keys = corpus.keys[corpus.conversations.within(seen)]
+    return np.asarray((keys < int(share * KEYS)) & ~np.isin(corpus.keys, seen_keys))
 
 
 def text_corpus(name: str, data: Data, chat: Chat, limit: int, settings: TrainingSettings, held_out: Corpus) -> Corpus:

@@ -58,7 +58,7 @@ def run_stage(method: Any, settings: TrainingSettings) -> Output:
         say(f"{train.stats.summary()} Training on {len(train):,} examples; {len(held_out):,} are held out.")
         measured = list(held_out.select(np.argsort(held_out.keys, kind="stable")[: settings.eval_limit]))
         texts = {name: text_corpus(name, text, chat, limit, settings, held_out) for name, text in inputs.texts.items()}
-        job = Job(settings, source, chat, limit, train, measured, reward, texts, ModelLoader(settings, world))
+        job = Job(settings, source, chat, limit, train, measured, reward, texts, ModelLoader(settings, world), folder)
         algorithm: Algorithm = method(settings, job)
         fit_memory(algorithm, job, needs)
 

@@ -1,12 +1,16 @@
 import json
+import shutil
 import subprocess
 import sys
 
 import pytest
 from transformers import LlamaConfig
 
+import pipeline
+from pipeline import UserError
 from pipeline.api import check_data
 from pipeline.cli import main
+from tests import tiny
 from tests.vocabularies import chat_tokenizer
 
 PAIRS = "prompt,chosen,rejected\nq,long,b\nq,long,b\nr,long,b\ns,a,long\nt,same,same\n"
@@ -88,3 +92,34 @@ def test_convert_writes_nothing_from_a_malformed_file(pairs, capsys):
     assert main(["data", "convert", str(pairs), "--to", "groups"]) == 1
     out, err = capsys.readouterr()
     assert (out, "line 7" in err) == ("", True)
+
+
+def edit_config(folder, **changes):
+    config = folder / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | changes))
+
+
+REFUSED = {
+    "no weights": (lambda folder: (folder / "model.safetensors").unlink(), {}),
+    "a classifier": (lambda folder: edit_config(folder, architectures=["LlamaForSequenceClassification"]), {}),
+    "no text model": (lambda folder: edit_config(folder, model_type="vit", architectures=["ViTModel"]), {}),
+    "an unknown format": (lambda folder: edit_config(folder, quantization_config={"quant_method": "new"}), {}),
+    "too few rows for its tokens": (lambda folder: edit_config(folder, vocab_size=10), {}),
+    "no room for a prompt": (lambda folder: None, {"max_length": 40, "max_new_tokens": 40}),
+    "all held out": (lambda folder: None, {"held_out": 0.999}),
+    "an unknown variable": (lambda folder: None, {"chat_template_kwargs": {"mood": 1}}),
+}
+
+
+@pytest.mark.parametrize("case", REFUSED)
+def test_check_refuses_what_the_stage_refuses_in_the_same_words(case, base, tmp_path):
+    spoil, settings = REFUSED[case]
+    spoil(folder := shutil.copytree(base, tmp_path / "model"))
+    data = tiny.write_rows(tmp_path / "rows.jsonl", tiny.demonstrations(2))
+    with pytest.raises(UserError) as refusal:
+        pipeline.sft(model=folder, data=data, out=tmp_path / "out", device="cpu", **settings)
+    try:
+        objection = check_data(data, model=folder, **settings).objection
+    except UserError as error:
+        objection = str(error)
+    assert objection == str(refusal.value)
