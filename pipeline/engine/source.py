@@ -4,7 +4,7 @@ import json
 import os
 import re
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
 
@@ -14,7 +14,6 @@ from transformers.utils import cached_file
 
 from pipeline.cache import file_hash
 from pipeline.engine.structure import has_experts
-from pipeline.engine.vocabulary import BoundedChat
 from pipeline.errors import UserError, first_line, suggest
 from pipeline.hashing import digest
 from pipeline.outputs.output import RUN, Output, read_output
@@ -143,9 +142,8 @@ class ModelSource:
             give_two_parts(tokenizer)
         path = self.own.find("generation_config.json") or self.base.find("generation_config.json")
         stops = (json.loads(path.read_bytes()) if path else {}).get("eos_token_id")
-        rows = getattr(self.config.get_text_config(), "vocab_size", None) or len(tokenizer)
-        make = partial(BoundedChat, rows) if len(tokenizer) > rows else Chat
-        chat = make(tokenizer, template, [] if stops is None else np.ravel(stops).tolist())
+        rows = getattr(self.config.get_text_config(), "vocab_size", None)
+        chat = Chat(tokenizer, template, [] if stops is None else np.ravel(stops).tolist(), rows)
         if self.output and chat.template != trained_with:
             raise UserError(f"{self.name} was trained with another chat template. Leave --template out to keep it.")
         return chat

@@ -125,7 +125,8 @@ def load_corpus(
     """Tokenise the sources, or reuse the result of doing so. Rows over `limit` tokens are shortened or skipped."""
     packages = Path(pipeline.data.__file__).parent, Path(__file__).parent
     code = digest_files(sorted(file for package in packages for file in package.glob("*.py")))
-    key = [dataset.names() for dataset in datasets], hashes, chat.fingerprint, purpose, limit, shorten, code
+    renderer = chat.fingerprint, chat.vocabulary.rows
+    key = [dataset.names() for dataset in datasets], hashes, renderer, purpose, limit, shorten, code
     build = partial(write, datasets=datasets, chat=chat, purpose=purpose, limit=limit, shorten=shorten)
     return folder_entry("tokens", key, build, partial(open_corpus, purpose=purpose))
 

@@ -68,7 +68,10 @@ def give_two_parts(tokenizer: Any) -> None:
 
 
 class Chat:
-    def __init__(self, tokenizer: Any, template: str = "auto", stop_tokens: Iterable[int] = ()) -> None:
+    def __init__(
+        self, tokenizer: Any, template: str = "auto", stop_tokens: Iterable[int] = (), rows: int | None = None
+    ) -> None:
+        """`rows` is the number of tokens that the model has embeddings for."""
         if not hasattr(tokenizer, "backend_tokenizer"):
             raise UserError(f"{tokenizer.name_or_path} has no tokenizer.json. Save its fast tokenizer beside it.")
         self.tokenizer = tokenizer
@@ -85,7 +88,8 @@ class Chat:
             for index, token in self.backend.get_added_tokens_decoder().items()
             if token.special or index in self.declared_stops or self.marks_turns(token.content)
         }
-        self.vocabulary = vocabulary = Vocabulary(tokenizer, self.control)
+        rows = rows if rows and rows < len(tokenizer) else None
+        self.vocabulary = vocabulary = Vocabulary(tokenizer, self.control, rows)
         self.encode, self.decode, self.protect = vocabulary.encode, vocabulary.decode, vocabulary.protect
         self.reasoning_marks = find_marks(self.jinja)
         self.writer = Writer(self.jinja, vocabulary, self.reasoning_marks, verbatim=self.continues_text)
@@ -98,6 +102,7 @@ class Chat:
         self.markers = sorted({*vocabulary.controls_in(self.jinja.sample), self.end_of_turn})
         self.unknown = tokenizer.unk_token_id if self.has_two_parts else None  # decoders fall back on bytes
         self.choose_padding()
+        vocabulary.require_rows([self.pad, *(token for token in self.stop_tokens if token < len(tokenizer))])
 
     def with_kwargs(self, kwargs: dict[str, Any]) -> "Chat":
         """With these as the template's defaults. They are in its text, so whatever is saved with it inherits them."""
@@ -107,7 +112,7 @@ class Chat:
             raise UserError("A value of --chat-template-kwargs spells a control token. Take that out of it.")
         tokenizer = copy.copy(self.tokenizer)
         tokenizer.chat_template = with_defaults(self.jinja, kwargs)
-        return Chat(tokenizer, "auto", self.declared_stops)
+        return Chat(tokenizer, "auto", self.declared_stops, self.vocabulary.rows)
 
     def marks_turns(self, spelling: str) -> bool:
         """Whether a token is a role marker, which some vocabularies do not flag as special.

@@ -10,6 +10,7 @@ from typing import Any
 from tokenizers import AddedToken
 
 from pipeline.data.group import Unusable
+from pipeline.errors import UserError
 
 # Unicode non-characters. Where a message spells a control token, BREAK is inserted so that it stays plain text.
 BREAK = "\ufdd0\ufdd1\ufdd0"
@@ -23,7 +24,9 @@ def broken(match: re.Match[str]) -> str:
 
 
 class Vocabulary:
-    def __init__(self, tokenizer: Any, control: dict[int, AddedToken]) -> None:
+    def __init__(self, tokenizer: Any, control: dict[int, AddedToken], rows: int | None = None) -> None:
+        """`rows` is the number of the model's embeddings, if the tokenizer has more tokens than that."""
+        self.name, self.rows = tokenizer.name_or_path, rows
         self.backend, self.unknown, self.control = tokenizer.backend_tokenizer, tokenizer.unk_token_id, control
         spellings = sorted((token.content for token in control.values()), key=len, reverse=True)
         self.spelling = re.compile("|".join(map(re.escape, spellings)) or "(?!)")
@@ -41,9 +44,20 @@ class Vocabulary:
         return value
 
     def encode(self, text: str) -> list[int]:
-        if BREAK in text:
-            return self.encode_literally(text)
-        return list(self.backend.encode(text, add_special_tokens=False).ids)
+        tokens = (
+            self.encode_literally(text) if BREAK in text else self.backend.encode(text, add_special_tokens=False).ids
+        )
+        self.require_rows(tokens)
+        return list(tokens)
+
+    def require_rows(self, tokens: Sequence[int]) -> None:
+        """A token without a row is refused only where it is used. Some published tokenizers have one, for images."""
+        if self.rows and (last := max(tokens, default=0)) >= self.rows:
+            raise UserError(
+                f"The tokenizer of {self.name} gives {self.backend.id_to_token(last)} the id {last:,}, but the model "
+                f"has embeddings for only {self.rows:,} tokens. Save the model after "
+                "resize_token_embeddings(len(tokenizer)), or use its original tokenizer."
+            )
 
     def controls_in(self, text: str) -> list[int]:
         return [token for token in self.encode(text) if token in self.control]

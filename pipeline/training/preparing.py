@@ -20,12 +20,6 @@ from pipeline.training.inputs import Data
 from pipeline.training.metrics import require_trackers
 
 KEYS = 2**63
-WEIGHT_FILES = (
-    "model.safetensors",
-    "model.safetensors.index.json",
-    "pytorch_model.bin",
-    "pytorch_model.bin.index.json",
-)
 ALL_HELD_OUT = "Every prompt is held out, so there is nothing to train on."
 TEXT_PIECE = 512  # tokens
 
@@ -42,8 +36,6 @@ def require_trainable(source: ModelSource, stage: Purpose) -> None:
     stored_format(source)
     if source.has_adapter:
         read_adapter(source)
-    if source.base.revision is None and not any(map(source.base.find, WEIGHT_FILES)):
-        raise UserError(f"{source.base.name} holds no weights. Give a whole checkpoint.")
 
 
 def check_model(settings: TrainingSettings, source: ModelSource) -> None:

@@ -100,7 +100,6 @@ def edit_config(folder, **changes):
 
 
 REFUSED = {
-    "no weights": (lambda folder: (folder / "model.safetensors").unlink(), {}),
     "a classifier": (lambda folder: edit_config(folder, architectures=["LlamaForSequenceClassification"]), {}),
     "no text model": (lambda folder: edit_config(folder, model_type="vit", architectures=["ViTModel"]), {}),
     "an unknown format": (lambda folder: edit_config(folder, quantization_config={"quant_method": "new"}), {}),
