@@ -17,6 +17,7 @@ from pipeline.data.text_files import LeftOut, NumberedRow, malformed
 from pipeline.data.trees import FLAT_COLUMNS, grow_trees
 from pipeline.errors import UserError, suggest
 
+LABEL = "label"  # what any column that labels.py obeys is read as
 NUMBER_OR_TIME = re.compile(r"[-+]?\d[-+\d:./TZ ]*")
 MAX_UNREADABLE_ROWS = 100  # opening rows that may lack columns before the whole file is taken to have no known shape
 
@@ -117,7 +118,7 @@ def layout_of(source: Source, header: tuple[str, ...], exported: bool) -> Layout
     unread = {name: in_file for name, in_file in names.items() if shape and not shape.reads(name)}
     others = {name if name in source.columns else in_file: in_file for name, in_file in unread.items()}
     read_as = {in_file: name for name, in_file in names.items() if name not in unread}
-    read_as |= {in_file: name for name, in_file in others.items() if kind_of(name)}
+    read_as |= {in_file: LABEL for name, in_file in others.items() if kind_of(name)}
     is_vague = "edit" not in unread | source.columns and plain_name(names.get("edit", "")) in VAGUE_EDITS
     has_original = any(plain_name(name) in SYNONYMS["response"] for name in header if name != names.get("response"))
     edits = "chosen" if source.columns.get("chosen") else None
@@ -234,7 +235,7 @@ class RowReader:
             if layout.edits == "chosen" and len({response.text.strip() for response in group.responses}) == 1:
                 group = replace(group, edited=False)
             if fields := turn_fields(group):
-                yield from (Column(f"{name} (in a turn)", name if kind_of(name) else None) for name in fields)
+                yield from (Column(f"{name} (in a turn)", LABEL if kind_of(name) else None) for name in fields)
                 group = self.labels.apply_to_turns(group)
             if labels:
                 group = self.labels.apply(group, labels)

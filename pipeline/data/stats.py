@@ -13,8 +13,7 @@ import numpy as np
 from pipeline.console import progress
 from pipeline.data import shapes
 from pipeline.data.group import Group, Malformed, RuledOut, Unusable, agreement
-from pipeline.data.labels import kind_of
-from pipeline.data.reading import Column, Entries, Entry
+from pipeline.data.reading import LABEL, Column, Entries, Entry
 from pipeline.data.text_files import LeftOut, malformed
 from pipeline.data.uses import NO_RANKING, NO_RESPONSE, USES, Use
 from pipeline.errors import UserError
@@ -59,7 +58,7 @@ class Coverage:
             self.unread[column.name] = None
 
     def notes(self) -> dict[str, str]:
-        labels = [name for name, read_as in self.read_as.items() if kind_of(read_as)]
+        labels = [name for name, read_as in self.read_as.items() if read_as == LABEL]
         notes = {"Labels": some_of(labels), "Not read": some_of(list(self.unread))}
         return {title: text for title, text in (notes | {"Left out": some_of(self.left_out, "; ")}).items() if text}
 

@@ -29,7 +29,10 @@ def save(tmp_path):
 
 def test_unread_columns_are_listed(save, capsys):
     turns = [{"role": "user", "content": "q", "sent_at": 1}, {"role": "assistant", "content": "a"}]
-    rows = [{"messages": turns, "thumbs": "up", "Topic": "x"}, {"question": "q", "answer": "a", "ranks": 1}]
+    rows = [
+        {"messages": turns, "thumbs": "up", "Topic": "x"},
+        {"prompt": "q", "chosen": "a", "rejected": "b", "ranks": 1},
+    ]
     path = save("a.json", json.dumps(rows))
     report = check_data(path)
     assert report.to_json()["unread"] == ["Topic", "sent_at (in a turn)", "ranks"]
