@@ -50,7 +50,9 @@ class Data:
 
     def corpus(self, purpose: Purpose, chat: Chat, limit: int, settings: Rendering) -> Corpus:
         def load() -> Corpus:
-            return load_corpus(self.datasets, self.hashes, chat, purpose, limit, settings.keep_latest_turns)
+            # Another node's copy of a file may differ, and must not be cached as this one.
+            hashes = self.hashes if self.world.is_main else [dataset.content_hash() for dataset in self.datasets]
+            return load_corpus(self.datasets, hashes, chat, purpose, limit, settings.keep_latest_turns)
 
         if self.world.size > 1:
             self.world.once(lambda: len(load()))  # the others then find it in the cache

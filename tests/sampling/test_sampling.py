@@ -53,7 +53,8 @@ def test_a_sample_depends_on_its_seed_and_not_on_its_batch_or_layout(tmp_path):
 def test_temperature_zero_is_greedy(tmp_path):
     loaded, stock = pair(tmp_path, "llama")
     prompt = REQUESTS[0].prompt
-    expected = stock.generate(input_ids=torch.tensor([prompt]), max_new_tokens=8, do_sample=False, eos_token_id=0)
+    greedy = {"do_sample": False, "use_cache": False}  # the stock cache would obey a window that Llama's layers ignore
+    expected = stock.generate(input_ids=torch.tensor([prompt]), max_new_tokens=8, eos_token_id=0, **greedy)
     ((drawn,),) = LocalSampler(loaded).sample([Request(prompt, [0])], Decoding(8, [0], temperature=0))
     assert prompt + drawn.tokens == expected[0].tolist()
 
