@@ -76,7 +76,14 @@ def main() -> None:
     parser.add_argument("--out", type=Path, default=Path("runs/queue-order"))
     given = parser.parse_args()
     train, validation = (given.data / f"hh_helpful/{name}.jsonl.gz" for name in ("train", "validation"))
-    values = {"model": MODEL, "probe": True, "eval_data": validation, "eval_limit": 1000, "overwrite": True}
+    values = {
+        "model": MODEL,
+        "probe": True,
+        "length": "learn",
+        "eval_data": validation,
+        "eval_limit": 1000,
+        "overwrite": True,
+    }
     for count in (POOL - 16, POOL):  # the second is a refit, after 16 more votes
         started = time.perf_counter()
         options = values | {"data": f"{train},limit={count}", "out": given.out / str(count)}

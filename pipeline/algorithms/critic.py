@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from pipeline.algorithms.advantages import value_loss
-from pipeline.algorithms.rollouts import Experience, Rollout, ScoreMoments
+from pipeline.algorithms.rollouts import Experience, Rollout
+from pipeline.algorithms.score_scale import Scale
 from pipeline.console import say
 from pipeline.settings.training import PpoSettings
 from pipeline.tensors import to_device
@@ -26,7 +27,7 @@ class Critic:
         say(f"The critic starts from {start.name if start else 'the policy, with a new head'}.")
 
     @torch.no_grad()
-    def standardise(self, groups: Sequence[Sequence[Rollout]], scores: ScoreMoments) -> None:
+    def standardise(self, groups: Sequence[Sequence[Rollout]], scale: Scale) -> None:
         """Sets the inputs' mean and deviation. A reward model's head is rewritten to predict standardised scores."""
         model = self.model
         assert model.score is not None and model.bias is not None and model.features is not None
@@ -36,8 +37,8 @@ class Critic:
         model.features.copy_(torch.stack([states.mean(0), (states.var(0, correction=0) + floor).sqrt()]))
         if self.offset is not None:
             centre, deviation = model.features
-            model.bias += (model.score @ centre - self.offset - scores.mean) / scores.deviation
-            model.score *= deviation / scores.deviation
+            model.bias += (model.score @ centre - self.offset - scale.mean) / scale.deviation
+            model.score *= deviation / scale.deviation
 
     def values(self, groups: Sequence[Sequence[Rollout]]) -> list[list[Tensor]]:
         """[tokens] for each rollout: the value before each."""

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from pipeline.algorithms.held_out import held_out_accuracy, preview
+from pipeline.algorithms.length import LengthOffset
 from pipeline.algorithms.losses import PREFERENCE_LOSSES, preference_terms
 from pipeline.data.group import standings
 from pipeline.settings.training import DpoSettings
@@ -43,6 +44,7 @@ class Dpo(Algorithm):
         self.settings, self.job, self.state = settings, job, DpoState()
         self.variant = PREFERENCE_LOSSES[settings.loss]
         self.loss = partial(self.variant.loss, **{name: getattr(settings, name) for name in self.variant.settings})
+        self.length = LengthOffset.fit(job.train, self.loss) if settings.length == "neutral" else None
         self.policy = job.policy()
         self.reference = job.reference() if self.variant.has_reference else None
         self.models = [self.policy]
@@ -67,8 +69,8 @@ class Dpo(Algorithm):
         logprobs = torch.stack([response.sum() for response in by_token])
         rewards = self.implicit_rewards(logprobs, [reference for _, reference in batch], examples)
 
-        # 4. Each prompt's loss on its comparisons (eq. 7), plus any SFT term on its best responses.
-        terms = preference_terms(rewards, examples, self.loss)
+        # 4. Each prompt's loss (eq. 7) on what length leaves unexplained, plus any SFT term on its best responses.
+        terms = preference_terms(rewards, examples, self.loss, self.length.of(examples) if self.length else ())
         if sft_scale:
             is_best = to_device([flag for example in examples for flag in imitated(example)], logprobs.device)
             by_prompt = (logprobs * is_best).split([len(example.responses) for example in examples])
@@ -96,6 +98,6 @@ class Dpo(Algorithm):
         held_out = self.job.held_out
         logprobs = torch.tensor(list(chain(*self.policy.response_logprobs(held_out))))
         rewards = self.implicit_rewards(logprobs, self.reference_logprobs(held_out), held_out)
-        ranked = held_out_accuracy(rewards.tolist(), held_out, self.loss)
+        ranked = held_out_accuracy(rewards.tolist(), held_out, self.length, self.loss)
         answers = preview(self.job, self.settings, self.policy, self.reference)
         return Findings(ranked.results | answers.results, ranked.summary + answers.summary, answers.samples)

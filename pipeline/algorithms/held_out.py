@@ -7,11 +7,12 @@ from typing import Any
 
 import torch
 
-from pipeline.algorithms.losses import VoteLoss, bradley_terry, preference_terms
+from pipeline.algorithms.length import LengthOffset
+from pipeline.algorithms.losses import VoteLoss, bradley_terry, preference_accuracy, preference_terms
 from pipeline.console import excerpt
-from pipeline.data.group import agreement
+from pipeline.data.group import Comparison, agreement
 from pipeline.engine.model import Model
-from pipeline.evaluation.statistics import proportion
+from pipeline.evaluation.statistics import Estimate, mean_of_two, proportion
 from pipeline.hashing import number
 from pipeline.sampling.kl import sampled_logprobs, token_logprobs
 from pipeline.sampling.sampler import Request, Sample
@@ -27,20 +28,43 @@ NOTHING_HELD_OUT = "No held-out prompt was measured, so there is no figure for n
 
 
 def held_out_accuracy(
-    rewards: Sequence[float], examples: Sequence[Example], loss: VoteLoss = bradley_terry
+    rewards: Sequence[float], examples: Sequence[Example], length: LengthOffset | None, loss: VoteLoss = bradley_terry
 ) -> Findings:
+    """With a `length` offset, accuracy is the mean of where the longer and where the shorter response won."""
+    results: dict[str, float | None] = {"length_offset": length.slope} if length else {}
+    notes = length.describe() if length else []
     if not examples:
-        return Findings({}, [NOTHING_HELD_OUT])
-    terms = preference_terms(torch.tensor(rewards), examples, loss)
-    results = {"loss": float(terms["loss"].mean())}
+        return Findings(results, [NOTHING_HELD_OUT, *notes])
+    terms = preference_terms(torch.tensor(rewards), examples, loss, length.of(examples) if length else ())
+    results["loss"] = float(terms["loss"].mean())
     if not len(terms["accuracy"]):
-        return Findings(results, ["Every held-out comparison is a tie, so there is no accuracy."])
+        return Findings(results, ["Every held-out comparison is a tie, so there is no accuracy.", *notes])
     accuracy = proportion(terms["accuracy"].tolist())
     lengths = [agreement(example.characters, example.comparisons) for example in examples]
-    longer = fmean(hit for hit in lengths if hit is not None)
-    line = f'Accuracy on {accuracy.count} held-out prompts: {accuracy}. "The longer reply wins" gets {longer:.1%}.'
-    interval = {"accuracy_low": accuracy.low, "accuracy_high": accuracy.high}
-    return Findings(results | {"accuracy": accuracy.value, "longer_wins": longer} | interval, [line])
+    results["longer_wins"] = fmean(hit for hit in lengths if hit is not None)
+    detail = f'. "The longer reply wins" gets {results["longer_wins"]:.1%}.'
+    if length:
+        longer, shorter = (accuracy_where(rewards, examples, sign) for sign in (1, -1))
+        results |= {"accuracy_longer": longer.value if longer else None}
+        results |= {"accuracy_shorter": shorter.value if shorter else None}
+        results["accuracy_all"] = accuracy.value
+        if longer and shorter and (longer != accuracy or shorter != accuracy):
+            accuracy = mean_of_two(longer, shorter, accuracy.count)
+            detail = f", the mean of {longer.value:.1%} where the longer reply won and {shorter.value:.1%} where not."
+    results |= {"accuracy": accuracy.value, "accuracy_low": accuracy.low, "accuracy_high": accuracy.high}
+    return Findings(results, [f"Accuracy on {accuracy.count} held-out prompts: {accuracy}{detail}", *notes])
+
+
+def accuracy_where(rewards: Sequence[float], examples: Sequence[Example], sign: int) -> Estimate | None:
+    """On the comparisons that the longer response won (1), or the shorter (-1). Equal lengths count for both."""
+
+    def chosen(example: Example) -> list[Comparison]:
+        votes, length = example.comparisons, example.characters
+        return [vote for vote in votes if sign * (length[vote.first] - length[vote.second]) * (vote.share - 0.5) >= 0]
+
+    sizes = [len(example.responses) for example in examples]
+    hits = preference_accuracy(torch.tensor(rewards), list(map(chosen, examples)), sizes).tolist()
+    return proportion(hits) if hits else None
 
 
 def describe(chat: Chat, prompts: Sequence[Tokens], samples: Sequence[Sample], kl: Sequence[float] = ()) -> Findings:

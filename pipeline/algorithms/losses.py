@@ -85,8 +85,11 @@ def preference_accuracy(rewards: Tensor, groups: Groups, sizes: Sequence[int]) -
     return group_means((1 + leads.sign() * (shares - 0.5).sign()) / 2, decided)
 
 
-def preference_terms(rewards: Tensor, examples: Sequence[Example], loss: VoteLoss = bradley_terry) -> dict[str, Tensor]:
-    """rewards [responses] holds example after example."""
+def preference_terms(
+    rewards: Tensor, examples: Sequence[Example], loss: VoteLoss = bradley_terry, offsets: Sequence[float] = ()
+) -> dict[str, Tensor]:
+    """rewards [responses] holds example after example. `offsets` are added to them inside the loss alone."""
     groups, sizes = [example.comparisons for example in examples], [len(example.responses) for example in examples]
-    losses = preference_loss(rewards, groups, sizes, loss)
+    in_loss = rewards + to_device(list(offsets), rewards.device, rewards.dtype) if any(offsets) else rewards
+    losses = preference_loss(in_loss, groups, sizes, loss)
     return {"loss": losses, "accuracy": preference_accuracy(rewards, groups, sizes)}

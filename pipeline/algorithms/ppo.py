@@ -20,13 +20,14 @@ from pipeline.algorithms.rollouts import (
     Actor,
     Experience,
     Rollout,
-    ScoreMoments,
     critic_experiences,
     group_experience,
     mean_rewards,
     measure,
 )
+from pipeline.algorithms.score_scale import ScoreMoments
 from pipeline.console import say
+from pipeline.errors import UserError
 from pipeline.hashing import number
 from pipeline.settings.training import PpoSettings
 from pipeline.tensors import to_device
@@ -38,11 +39,13 @@ from pipeline.training.model import Objective, Terms
 
 KL_RESPONSES, KL_ROUNDS = 256, 8  # for --final-kl
 FULL_SNAPSHOT_EVERY = 16  # steps
+PATIENCE = 2048  # responses, after which a reward that has told none apart stops the run
 
 
 class PpoState(State):
     kl_coefficient: float
     scores: ScoreMoments = ScoreMoments()
+    has_signal: bool = True  # the reward has told two responses apart. Checkpoints of 0.2.0 do not say
     good_step: int = 0  # after which the weights to fall back on were copied
     rewards_before: dict[str, float | None] = {}
 
@@ -57,7 +60,11 @@ class Ppo(Algorithm):
 
     def __init__(self, settings: PpoSettings, job: Job) -> None:
         assert job.reward
-        self.settings, self.job, self.state = settings, job, PpoState(kl_coefficient=settings.kl_coefficient)
+        self.settings, self.job, self.state = (
+            settings,
+            job,
+            PpoState(kl_coefficient=settings.kl_coefficient, has_signal=False),
+        )
         scorers = job.scorers()
         self.policy, reference = job.policy(), job.reference()
         self.critic = Critic(settings, job) if settings.advantages == "gae" else None
@@ -99,17 +106,17 @@ class Ppo(Algorithm):
                 "the reward scored no response", "Check what it returns, and how much text it can read"
             )
             return metrics
-        is_first = not state.scores.count
-        for rollout in (rollout for group in groups for rollout in group):
-            state.scores.add(rollout.score or 0.0)
+        is_first = not state.scores.total
+        scale = state.scores.add(rollout.score or 0.0 for group in groups for rollout in group)
+        metrics["flat_groups"] = self.note_signal(groups)
 
         # 4. Advantages, with the KL penalty: from the critic's values, or else from a prompt's other responses.
         if self.critic:
             if is_first:
-                self.critic.standardise(groups, state.scores)
-            batch = critic_experiences(groups, self.critic.values(groups), state.scores, state.kl_coefficient, settings)
+                self.critic.standardise(groups, scale)
+            batch = critic_experiences(groups, self.critic.values(groups), scale, state.kl_coefficient, settings)
         else:
-            batch = [group_experience(group, state.scores, state.kl_coefficient, settings) for group in groups]
+            batch = [group_experience(group, scale, state.kl_coefficient, settings) for group in groups]
 
         # 5. Several epochs of minibatches. A prompt's responses stay together, so that it is computed once.
         updates: list[dict[str, float]] = []
@@ -124,6 +131,25 @@ class Ppo(Algorithm):
         # Before the first update the trainer's probabilities should be the sampler's.
         means = {name: fmean(update[name] for update in updates) for name in updates[0]}
         return metrics | means | {"sampler_gap": updates[0]["drift"]}
+
+    def note_signal(self, groups: list[list[Rollout]]) -> float:
+        """Returns the share of the prompts whose responses all got one score. A lone response is compared with all."""
+        state = self.state
+        flat = [len({rollout.score for rollout in group}) == 1 for group in groups]
+        if self.settings.responses == 1:
+            flat = [len(set(state.scores.recent)) == 1]
+        state.has_signal |= not all(flat)
+        if state.scores.total >= PATIENCE:
+            self.require_signal()
+        return fmean(flat)
+
+    def require_signal(self) -> None:
+        if not self.state.has_signal:
+            raise UserError(
+                f"There was nothing to learn from: in {self.state.scores.total:,} responses, the reward never told "
+                "two answers to a prompt apart. Check it with `align score`, or start from a model that sometimes "
+                "earns it."
+            )
 
     def update(self, minibatch: list[Experience], *place: int) -> dict[str, float]:
         surrogate = Objective(minibatch, lambda experience: experience.sequences, self.policy_terms)
@@ -209,6 +235,7 @@ class Ppo(Algorithm):
         return f"{within[0]:.0%} of the weights' change is kept, for a KL of {within[1]:.2f} on training prompts."
 
     def conclude(self) -> Findings:
+        self.require_signal()
         kept = [self.draw_back(self.settings.final_kl)] if self.settings.final_kl else []
         rollouts = self.held_out() if self.job.held_out else []
         if rollouts and not self.state.stopped and self.ran_away(measure(rollouts)["kl"]):

@@ -13,14 +13,18 @@ FOLDS = 5
 PENALTIES = 10 ** np.arange(5, -2.5, -0.5)  # on standardised features, against a loss that is summed over prompts
 
 
-def fit(features: Sequence[np.ndarray], groups: Groups) -> tuple[np.ndarray, float]:
-    """features holds [responses, H] for each group. Returns the head's weights [H] and the penalty."""
+def fit(features: Sequence[np.ndarray], groups: Groups, offsets: Sequence[float] = ()) -> tuple[np.ndarray, float]:
+    """features holds [responses, H] for each group, and `offsets` a fixed part of each response's score.
+
+    Returns the head's weights [H] and the penalty.
+    """
     inputs = np.concatenate([states - states.mean(0) for states in features]).astype(
         np.float64
     )  # only differences count
     deviation = inputs.std(0)
     deviation += 0.05 * np.median(deviation) + 1e-12
     inputs /= deviation
+    fixed = np.array(offsets or 0.0)
     starts = accumulate(map(len, features), initial=0)
     table = [
         (start + i, start + j, place % FOLDS, share, 1 / len(votes))
@@ -30,7 +34,7 @@ def fit(features: Sequence[np.ndarray], groups: Groups) -> tuple[np.ndarray, flo
     first, second, folds, shares, counts = map(np.array, zip(*table, strict=True))
 
     def loss(weights: np.ndarray, counts: np.ndarray, penalty: float) -> tuple[float, np.ndarray]:
-        scores = inputs @ weights
+        scores = inputs @ weights + fixed
         leads = scores[first] - scores[second]
         errors = counts * (expit(leads) - shares)
         slopes = np.bincount(first, errors, len(inputs)) - np.bincount(second, errors, len(inputs))

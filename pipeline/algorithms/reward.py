@@ -8,6 +8,7 @@ import torch
 
 from pipeline.algorithms import probe
 from pipeline.algorithms.held_out import held_out_accuracy
+from pipeline.algorithms.length import LengthOffset
 from pipeline.algorithms.losses import preference_terms
 from pipeline.settings.training import RewardSettings
 from pipeline.tokenization.examples import Example
@@ -23,13 +24,17 @@ class RewardModelling(Algorithm):
     def __init__(self, settings: RewardSettings, job: Job) -> None:
         self.job, self.state, self.model = job, State(), job.reward_model()
         self.models = [self.model]
+        self.length = LengthOffset.fit(job.train) if settings.length == "neutral" else None
 
     def step(self, step: Step) -> dict[str, float]:
         return self.model.update(Objective(step.examples, lambda example: example.sequences, self.terms))
 
     def terms(self, batch: list[Example]) -> Terms:
         rows = [row for example in batch for row in whole_rows(example.sequences)]
-        return preference_terms(self.model.scores(rows), batch)
+        return preference_terms(self.model.scores(rows), batch, offsets=self.offsets(batch))
+
+    def offsets(self, examples: Sequence[Example]) -> list[float]:
+        return self.length.of(examples) if self.length else []
 
     def scores(self, examples: Sequence[Example]) -> list[float]:
         groups = self.model.sequence_scores([example.sequences for example in examples])
@@ -39,7 +44,8 @@ class RewardModelling(Algorithm):
         train, held_out = self.job.train, self.job.held_out
         # The loss sees only differences, so the scores' level is arbitrary until it is set here.
         centring = list(train.select(np.argsort(train.keys, kind="stable")[:CENTRING_PROMPTS]))
-        return held_out_accuracy(self.scores(held_out), held_out)._replace(offset=fmean(self.scores(centring)))
+        findings = held_out_accuracy(self.scores(held_out), held_out, self.length)
+        return findings._replace(offset=fmean(self.scores(centring)))
 
 
 class LinearProbe(RewardModelling):
@@ -51,12 +57,13 @@ class LinearProbe(RewardModelling):
     def conclude(self) -> Findings:
         job = self.job
         train, held_out = job.starting_states(job.train), job.starting_states(job.held_out)
-        weights, penalty = job.once(lambda: probe.fit(train, [example.comparisons for example in job.train]))
+        groups, offsets = [example.comparisons for example in job.train], self.offsets(list(job.train))
+        weights, penalty = job.once(lambda: probe.fit(train, groups, offsets))
         assert self.model.score is not None
         self.model.score.copy_(torch.from_numpy(weights).float())
 
         def scores(groups: Sequence[np.ndarray]) -> list[float]:
             return [score for states in groups for score in (states @ weights).tolist()]
 
-        findings = held_out_accuracy(scores(held_out), job.held_out)
+        findings = held_out_accuracy(scores(held_out), job.held_out, self.length)
         return findings._replace(results=findings.results | {"penalty": penalty}, offset=fmean(scores(train)))

@@ -6,10 +6,10 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
-from pydantic import BaseModel
 from torch import Tensor
 
 from pipeline.algorithms.advantages import gae, group_relative, leave_one_out, token_rewards, whiten
+from pipeline.algorithms.score_scale import Scale
 from pipeline.engine.model import Model
 from pipeline.evaluation.statistics import known_mean
 from pipeline.judges.rewards import Scorer
@@ -85,38 +85,20 @@ class Actor:
         return [[rollout(i, k) for k in range(len(drawn))] for i, drawn in enumerate(samples)]
 
 
-class ScoreMoments(BaseModel):
-    """Of all the scores so far."""
-
-    count: int = 0
-    mean: float = 0
-    squared_error: float = 0
-
-    def add(self, score: float) -> None:
-        self.count += 1
-        earlier, self.mean = self.mean, self.mean + (score - self.mean) / self.count
-        self.squared_error += (score - earlier) * (score - self.mean)
-
-    @property
-    def deviation(self) -> float:
-        deviation = math.sqrt(self.squared_error / self.count)
-        return deviation if deviation > 1e-6 * abs(self.mean) else 1.0  # equal rewards have no scale
-
-
-def outcome(rollout: Rollout, scores: ScoreMoments, settings: PpoSettings) -> float:
+def outcome(rollout: Rollout, scale: Scale, settings: PpoSettings) -> float:
     assert rollout.score is not None
-    return (rollout.score - scores.mean) / scores.deviation - (0 if rollout.finished else settings.stop_penalty)
+    return scale.standardised(rollout.score) - (0 if rollout.finished else settings.stop_penalty)
 
 
 def group_experience(
-    group: Sequence[Rollout], scores: ScoreMoments, kl_coefficient: float, settings: PpoSettings
+    group: Sequence[Rollout], scale: Scale, kl_coefficient: float, settings: PpoSettings
 ) -> Experience:
     """With no critic, all of a response's tokens share its advantage over the other responses to its prompt.
 
     The KL penalty stays out of GRPO's standardising, which would blow it up where all the scores are equal.
     """
     relative = group_relative if settings.advantages == "grpo" else leave_one_out
-    advantages = relative(torch.tensor([outcome(rollout, scores, settings) for rollout in group]))
+    advantages = relative(torch.tensor([outcome(rollout, scale, settings) for rollout in group]))
     advantages -= kl_coefficient * leave_one_out(torch.tensor([rollout.kl for rollout in group]))
     by_token = advantages.repeat_interleave(torch.tensor([len(rollout.logprobs) for rollout in group]))
     return Experience([rollout.row for rollout in group], torch.cat([rollout.logprobs for rollout in group]), by_token)
@@ -125,7 +107,7 @@ def group_experience(
 def critic_experiences(
     groups: Sequence[Sequence[Rollout]],
     values: Sequence[Sequence[Tensor]],
-    scores: ScoreMoments,
+    scale: Scale,
     kl_coefficient: float,
     settings: PpoSettings,
 ) -> list[Experience]:
@@ -134,7 +116,7 @@ def critic_experiences(
     for group, group_values in zip(groups, values, strict=True):
         parts = []
         for rollout, rollout_values in zip(group, group_values, strict=True):
-            score = outcome(rollout, scores, settings)
+            score = outcome(rollout, scale, settings)
             rewards = token_rewards(score, rollout.logprobs, rollout.reference, kl_coefficient)
             parts.append(gae(rewards, rollout_values, settings.gamma, settings.gae_lambda))
         logprobs = torch.cat([rollout.logprobs for rollout in group])
@@ -159,4 +141,5 @@ def measure(rollouts: Sequence[Rollout]) -> dict[str, Any]:
         "length": sum(len(rollout.logprobs) for rollout in rollouts) / len(rollouts),
         "stop_rate": sum(rollout.finished for rollout in rollouts) / len(rollouts),
         "unscored": sum(rollout.score is None for rollout in rollouts),
+        "vetoed": sum(rollout.score == -math.inf for rollout in rollouts),
     }

@@ -117,7 +117,7 @@ def figures(groups: Keyed, scores: Sequence[Sequence[float | None]]) -> dict[str
             high, low = group_scores[winner], group_scores[loser]
             if share != 0.5 and high is not None and low is not None:
                 won, lost = (len(answer_text(group.responses[index].message)) for index in (winner, loser))
-                decisions.append(Decision(key, high - low, won - lost, group, (winner, loser)))
+                decisions.append(Decision(key, statistics.lead(high, low), won - lost, group, (winner, loser)))
     if not decisions:
         raise UserError(
             "No held-out comparison has both a winner and scores, so there is no accuracy. Give other data."

@@ -30,7 +30,7 @@ from pipeline.evaluation.judging import (
 )
 from pipeline.evaluation.prompts import PromptedModel, prompt_corpus
 from pipeline.evaluation.publishing import lineage, publish, short_names, shown_pair
-from pipeline.evaluation.statistics import known_mean
+from pipeline.evaluation.statistics import known_mean, lead
 from pipeline.evaluation.verdict import verdict
 from pipeline.hashing import digest
 from pipeline.judges.rewards import find_reward
@@ -198,7 +198,7 @@ def compare(settings: EvalSettings, world: World) -> Output:
         for row, source, model_scores, pairs, shares in zip(
             rows[1:], sources[1:], scores[1:], paired, judged, strict=True
         ):
-            margins = [(a or 0) - (b or 0) for a, b in zip(model_scores, scores[0], strict=True)] or [0.0] * len(pairs)
+            margins = [lead(a or 0, b or 0) for a, b in zip(model_scores, scores[0], strict=True)] or [0.0] * len(pairs)
             row |= contest(pairs, shares, margins) | {"trained_against_judge": judge.trained(source)}
             row |= verdict(row, rows[0], judge.kind)
         report = {

@@ -39,6 +39,14 @@ def proportion(shares: Sequence[float]) -> Estimate:
     return around(float(np.mean(shares)), float(padded.mean()), half, len(shares))
 
 
+def mean_of_two(first: Estimate, second: Estimate, count: int) -> Estimate:
+    """Of independent estimates. Their distances to each end of the interval add in squares."""
+    value = (first.value + second.value) / 2
+    below = math.hypot(first.value - first.low, second.value - second.low) / 2
+    above = math.hypot(first.high - first.value, second.high - second.value) / 2
+    return Estimate(value, value - below, value + above, count)
+
+
 def difference(first: Sequence[float], second: Sequence[float]) -> Estimate:
     """The mean of first minus second, paired by prompt."""
     half = proportion(((np.asarray(first) - second + 1) / 2).tolist())
@@ -128,6 +136,13 @@ def repetition(text: str) -> float:
     return 1 - len(set(runs)) / len(runs) if runs else 0.0
 
 
+def lead(score: float, other: float) -> float:
+    """Of two vetoes, neither leads."""
+    return 0.0 if score == other else score - other
+
+
 def known_mean(values: Iterable[float | None]) -> float | None:
+    """A veto, which is minus infinity, counts as the lowest of the other values, and plus infinity as the highest."""
     known = [value for value in values if value is not None]
-    return fmean(known) if known else None
+    finite = list(filter(math.isfinite, known))
+    return fmean(np.clip(known, min(finite), max(finite)).tolist()) if finite else None

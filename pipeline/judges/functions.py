@@ -97,7 +97,7 @@ def call(name: str, function: Callable[..., Any], groups: Sequence[Group]) -> Sc
         raise UserError(
             f"The reward {name} returned {len(values)} values for {len(pairs)} completions. Return one each."
         )
-    scores = (value if value is not None and math.isfinite(value) else None for value in values)
+    scores = (None if value is None or math.isnan(value) else value for value in values)
     return [[next(scores) for _ in group.responses] for group in groups]
 
 

@@ -1,5 +1,6 @@
 """PPO's reward: a weighted sum of one or more."""
 
+import math
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -57,5 +58,5 @@ class Mixture:
         if any(scores[name] is None for name, reward in self.rewards.items() if reward.source):
             return None
         terms = zip(self.weights, scores.values(), strict=True)
-        given = [weight * score for weight, score in terms if score is not None]
-        return sum(given) if given else None
+        given = [weight * score for weight, score in terms if score is not None and weight]
+        return -math.inf if -math.inf in given else sum(given) if given else None

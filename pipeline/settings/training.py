@@ -5,7 +5,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import BeforeValidator, Field, model_validator
 
 from pipeline.data.uses import Purpose
-from pipeline.settings.parsing import Name, Sources, as_list
+from pipeline.settings.parsing import Name, Settings, Sources, as_list
 from pipeline.settings.parts import (
     OPTIMISER,
     Adapting,
@@ -38,6 +38,11 @@ class Previewing(Generating):
     """Held-out prompts that the trained model answers, to show its length, stop rate and text."""
 
 
+class Comparing(Settings):
+    length: Literal["neutral", "learn"] = "neutral"
+    """`neutral` takes out of the votes what "the longer response wins" explains. `learn` learns that too."""
+
+
 class SftSettings(Previewing, TrainingSettings):
     """Instruction tuning: learn the assistant's turns."""
 
@@ -45,7 +50,7 @@ class SftSettings(Previewing, TrainingSettings):
     rates = (5e-4, 2e-5)
 
 
-class RewardSettings(TrainingSettings):
+class RewardSettings(Comparing, TrainingSettings):
     """Train a reward model on rankings."""
 
     stage = "reward"
@@ -64,7 +69,7 @@ class RewardSettings(TrainingSettings):
         return self
 
 
-class DpoSettings(Previewing, TrainingSettings):
+class DpoSettings(Comparing, Previewing, TrainingSettings):
     """Direct preference optimisation, with the starting model as reference."""
 
     stage = "dpo"

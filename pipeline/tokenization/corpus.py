@@ -36,6 +36,7 @@ SCHEMA = pa.schema(
         "characters": pa.list_(pa.int32()),
         "group": pa.large_string(),
         "sound": pa.list_(pa.bool_()),
+        "lengths": pa.list_(pa.int32()),
         "model_labelled": pa.bool_(),
     }
 )
@@ -82,6 +83,7 @@ def merge(examples: Sequence[Example], model_labelled: Sequence[bool]) -> Exampl
     """Rows about one prompt become one group, so the prompt is computed once and weighs as much as any other."""
     responses: list[list[int]] = []
     characters: list[int] = []
+    lengths: list[int] = []
     by_people: list[Comparison] = []
     by_models: list[Comparison] = []
     for example, by_model in zip(examples, model_labelled, strict=True):
@@ -89,6 +91,7 @@ def merge(examples: Sequence[Example], model_labelled: Sequence[bool]) -> Exampl
         (by_models if by_model else by_people).extend(votes)
         responses += example.responses
         characters += example.characters
+        lengths += example.lengths
     names = [tuple(response) for response in responses]
     decided = {frozenset((names[i], names[j])) for i, j, _ in by_people} if by_models else set()
     undecided = [vote for vote in by_models if frozenset((names[vote.first], names[vote.second])) not in decided]
@@ -100,15 +103,15 @@ def merge(examples: Sequence[Example], model_labelled: Sequence[bool]) -> Exampl
         if not ok
     }
     sound = [tuple(responses[i]) not in unsound for i in kept]
-    return Example(
-        examples[0].prompt, [responses[i] for i in kept], comparisons, (), [characters[i] for i in kept], sound=sound
-    )
+    characters, lengths = [characters[i] for i in kept], [lengths[i] for i in kept]
+    return Example(examples[0].prompt, [responses[i] for i in kept], comparisons, (), characters, None, sound, lengths)
 
 
 def from_row(row: dict[str, Any]) -> Example:
     comparisons = [Comparison(int(first), int(second), share) for first, second, share in row["comparisons"]]
     group = Group(**json.loads(row["group"])) if row["group"] else None
-    return Example(row["prompt"], row["responses"], comparisons, row["trained"], row["characters"], group, row["sound"])
+    plain = {name: row[name] for name in ("prompt", "responses", "trained", "characters", "sound", "lengths")}
+    return Example(**plain, comparisons=comparisons, group=group)
 
 
 def to_row(example: Example) -> dict[str, Any]:

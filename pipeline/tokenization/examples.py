@@ -23,6 +23,7 @@ class Example:
     characters: Sequence[int] = ()  # each response's length, for the "longer reply wins" baseline
     group: Group | None = field(default=None, compare=False)  # for generation, which hands text to a reward
     sound: Sequence[bool] = ()  # which compared responses are fit to be imitated
+    lengths: Sequence[int] = ()  # each compared response's own tokens
 
     @property
     def sequences(self) -> list[list[int]]:
@@ -97,9 +98,8 @@ def encode_preference(chat: Chat, group: Group, whole: bool) -> tuple[list[Examp
         raise Unusable(UNWRITABLE if None in names else "equal responses")
     characters = [len(answer_text(group.responses[index].message)) for index in kept]
     sound = [group.responses[i].finished and not group.responses[i].flags and not group.all_bad for i in kept]
-    example = Example(
-        [] if whole else turns[0].prompt, [responses[i] for i in kept], comparisons, (), characters, sound=sound
-    )
+    prompt, lengths = [] if whole else turns[0].prompt, [len(turns[index].response) for index in kept]
+    example = Example(prompt, [responses[i] for i in kept], comparisons, (), characters, None, sound, lengths)
     return [example], max(max(len(turn.whole), len(turn.prompt) + len(turn.response)) for turn in turns)
 
 

@@ -7,7 +7,8 @@ import torch
 from torch import tensor
 
 from pipeline.algorithms import advantages, losses
-from pipeline.algorithms.rollouts import Rollout, ScoreMoments, critic_experiences
+from pipeline.algorithms.rollouts import Rollout, critic_experiences
+from pipeline.algorithms.score_scale import Scale, ScoreMoments
 from pipeline.data.group import Comparison
 from pipeline.sampling.sampler import Sample
 from pipeline.settings.training import PpoSettings
@@ -70,8 +71,8 @@ def test_reward_statistics_run_over_steps_and_equal_rewards_have_no_scale():
     def observed(*scores):
         moments = ScoreMoments()
         for score in scores:
-            moments.add(score)
-        return moments.mean, moments.deviation
+            scale = moments.add([score])
+        return scale.mean, scale.deviation
 
     assert observed(7, 7) == (7, 1)
     assert observed(7, 7, 1, 1) == pytest.approx((4, 3))
@@ -86,7 +87,7 @@ def test_returns_and_advantages_of_a_finished_and_a_cut_response():
     group = [rollout([1], True, 5.0, [-1.0], [-2.0]), rollout([4, 4], False, 1.0, [-1.0, -1.0], [-1.0, -3.0])]
     settings = PpoSettings(model="m", data="d", out="o", reward="r", gae_lambda=1, stop_penalty=0.5)
     (found,) = critic_experiences(
-        [group], [[tensor([0.4]), tensor([-0.2, -1.2])]], ScoreMoments(count=1, mean=3, squared_error=4), 0.1, settings
+        [group], [[tensor([0.4]), tensor([-0.2, -1.2])]], Scale(mean=3, deviation=2), 0.1, settings
     )
     # Scores become 1 and -1. The first pays 0.1 for KL. The second pays 0.2 for KL and 0.5 for not stopping.
     assert found.returns.tolist() == pytest.approx([0.9, -1.7, -1.7])
@@ -101,3 +102,24 @@ def test_accuracy_leaves_out_ties_and_counts_equal_rewards_half():
     ]
     assert losses.preference_accuracy(tensor([9.0, 0, 3, 1, 1]), groups, [2, 3]).tolist() == [0.5]
     assert losses.preference_accuracy(tensor([9.0, 0]), groups[:1], [2]).tolist() == []
+
+
+@pytest.mark.parametrize("ones", [0.02, 0.5, 1])
+@pytest.mark.parametrize("at", [0, 700, 1270])
+def test_one_stray_score_does_not_set_the_scale(ones, at):
+    generator = torch.Generator().manual_seed(0)
+    scores = [0.0, 1.0] * 16 + (torch.rand(1248, generator=generator) < ones).float().tolist()
+    clean, with_stray = ScoreMoments(), ScoreMoments()
+    for start in range(0, 1280, 32):
+        part = scores[start : start + 32]
+        expected = clean.add(part)
+        scale = with_stray.add([-1000.0 if start + place == at else score for place, score in enumerate(part)])
+        assert expected.deviation / 2 < scale.deviation < 2 * expected.deviation
+    assert expected.mean == pytest.approx(sum(scores) / 1280, abs=0.005)
+
+
+@pytest.mark.parametrize("others", [[], [0.0, 0.0], [0.0, 1.0, 1.0], [-50.0, 3.0, 9.0]])
+def test_a_veto_is_the_worst_score(others):
+    scale = ScoreMoments().add([*others, float("-inf")])
+    veto = scale.standardised(float("-inf"))
+    assert -10 < veto < min((scale.standardised(score) for score in others), default=1)

@@ -1,6 +1,7 @@
 """Chat models as judges, here and behind a server on the loopback, and people through a store."""
 
 import json
+import math
 import re
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -226,3 +227,8 @@ def test_a_key_in_the_endpoint_is_sent_and_never_shown(evaluate, server, capfd):
     written = evaluate(**settings)["output"].path.iterdir()
     assert {request["path"] for request in server.requests} == {"/v1/chat/completions?api-key=hunter2"}
     assert "hunter2" not in "".join([*capfd.readouterr(), *(path.read_text() for path in written)])
+
+
+def test_a_veto_loses(evaluate, by_rule):
+    report = evaluate(judge=lambda completions: [0 if good else -math.inf for good in tiny.says_yes(completions)])
+    assert shares(report) == shares(by_rule)

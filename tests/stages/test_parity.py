@@ -33,6 +33,7 @@ def ours(stage, tmp_path, monkeypatch):
 
         monkeypatch.setattr(Optimizer, "combine", watched)
         settings = {"max_steps": STEPS, "learning_rate": RATE, "schedule": "constant", "warmup": 0, "held_out": 0}
+        settings |= {} if name == "sft" else {"length": "learn"}
         data = tiny.write_rows(tmp_path / "rows.jsonl", rows)
         output = stage(name, model, data=data, token_budget=70, **settings, **changes)
         return [row["loss"] for row in output.metrics], gradients

@@ -156,7 +156,7 @@ def test_unscored_and_empty_responses_do_not_poison_a_step(ppo, base):
 
     output = ppo(patchy, base, max_new_tokens=1, temperature=5, batch_size=16, responses=8)
     assert "" in seen
-    assert [row["unscored"] for row in output.metrics] == [96, 96]
+    assert [row["unscored"] for row in output.metrics] == [64, 64]
     assert all(math.isfinite(row["loss"]) for row in output.metrics)
     assert all(each.isfinite().all() for each in tiny.weights(output).values())
 
@@ -210,3 +210,32 @@ def test_a_final_kl_draws_the_weights_back_along_their_change(ppo, sft):
 def test_the_kl_coefficient_adapts_only_when_given_a_target(ppo):
     fixed, adaptive = (ppo(tiny.says_yes, **target).metrics[1]["kl_coefficient"] for target in ({}, {"kl_target": 6}))
     assert (fixed, adaptive) == pytest.approx((0.05, 0.049))
+
+
+def test_one_stray_score_does_not_spoil_a_run(ppo):
+    calls = iter(range(100))
+
+    def with_stray(completions):
+        first, *rest = tiny.says_yes(completions)
+        return [-1000 if next(calls) == 2 else first, *rest]
+
+    settings = {"max_steps": 20, "batch_size": 8, "eval_limit": 32, "learning_rate": 1e-3}
+    clean, spoilt = (ppo(reward, **settings).metrics for reward in (tiny.says_yes, with_stray))
+    assert min(row["reward"] for row in spoilt) < -30
+    final = [sum(row["reward"] for row in rows[-5:]) / 5 for rows in (clean, spoilt)]
+    assert final[0] > 0.9 and final[1] == pytest.approx(final[0], abs=0.05)
+
+
+def test_a_veto_is_learnt_from(ppo):
+    def no_no(completions):
+        return [0 if text.startswith("yes") else -math.inf for text in completions]
+
+    vetoed = [row["vetoed"] for row in ppo(no_no, max_steps=12, batch_size=8, learning_rate=1e-3).metrics]
+    assert vetoed[0] > 8 and sum(vetoed[-3:]) < vetoed[0]
+
+
+@pytest.mark.parametrize("reward", [lambda prompts: [0] * len(prompts), lambda prompts: list(map(len, prompts))])
+def test_a_reward_that_tells_no_answers_apart_saves_no_model(reward, ppo, tmp_path):
+    with pytest.raises(UserError, match="nothing to learn from"):
+        ppo(reward, out=tmp_path / "out")
+    assert not (tmp_path / "out/manifest.json").exists()

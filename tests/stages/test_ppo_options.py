@@ -6,7 +6,8 @@ from peft import AutoPeftModelForCausalLM
 from transformers import AutoTokenizer
 
 import pipeline
-from pipeline.algorithms.rollouts import Rollout, ScoreMoments, group_experience
+from pipeline.algorithms.rollouts import Rollout, group_experience
+from pipeline.algorithms.score_scale import Scale
 from pipeline.engine.source import locate
 from pipeline.evaluation.judging import Judge
 from pipeline.judges.mixture import Mixture
@@ -46,7 +47,7 @@ def test_advantages_among_a_prompts_responses(kind, scores, expected):
     settings = PpoSettings(model="m", data="d", out="o", reward="r", advantages=kind)
     found = group_experience(
         [rollout(*each) for each in zip(scores, [3, 0, 0], strict=False)],
-        ScoreMoments(count=1, mean=3, squared_error=4),
+        Scale(mean=3, deviation=2),
         0.1,
         settings,
     )
