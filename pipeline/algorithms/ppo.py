@@ -144,7 +144,8 @@ class Ppo(Algorithm):
         return fmean(flat)
 
     def require_signal(self) -> None:
-        if not self.state.has_signal:
+        only_stopping = "stop_penalty" in self.settings.model_fields_set and self.settings.stop_penalty > 0
+        if not self.state.has_signal and not only_stopping:  # someone who sets that penalty may want nothing else
             raise UserError(
                 f"There was nothing to learn from: in {self.state.scores.total:,} responses, the reward never told "
                 "two answers to a prompt apart. Check it with `align score`, or start from a model that sometimes "

@@ -12,18 +12,27 @@ STRAY_SHARE = 0.01  # of those, at most this share, or one, is taken for strays
 REACH = 3  # times the distance from the median within which the others lie
 
 
-class Scale(NamedTuple):
-    mean: float
-    deviation: float
+class Limits(NamedTuple):
     low: float = -math.inf
     high: float = math.inf
 
+    def cut(self, score: float) -> float:
+        """A veto, which is minus infinity, stays below every other score."""
+        if score == -math.inf:
+            return self.low - (self.high - self.low) / (2 * REACH)
+        return min(max(score, self.low), self.high)
+
+
+class Scale(NamedTuple):
+    mean: float
+    deviation: float
+    limits: Limits = Limits()
+
     def standardised(self, score: float) -> float:
-        return (min(max(score, self.low), self.high) - self.mean) / self.deviation
+        return (self.limits.cut(score) - self.mean) / self.deviation
 
 
-def limits(scores: list[float], earlier_deviation: float) -> tuple[float, float]:
-    """Strays are cut back to these. So is minus infinity, which then still lies below every other score."""
+def find_limits(scores: list[float], earlier_deviation: float) -> Limits:
     finite = np.array([score for score in scores if math.isfinite(score)] or [0.0])
     middle = float(np.median(finite))
     distances = np.sort(np.abs(finite - middle))
@@ -31,7 +40,7 @@ def limits(scores: list[float], earlier_deviation: float) -> tuple[float, float]
     if not usual:  # nearly all are equal, so the nearest other shows the scale, unless earlier scores lay closer
         usual = min((size for size in (*distances, earlier_deviation) if size), default=max(1, abs(middle)))
     reach = REACH * float(usual)
-    return middle - reach, middle + reach
+    return Limits(middle - reach, middle + reach)
 
 
 class ScoreMoments(BaseModel):
@@ -54,13 +63,13 @@ class ScoreMoments(BaseModel):
     def add(self, scores: Iterable[float]) -> Scale:
         """Returns the scale with these scores."""
         self.recent = [*self.recent, *scores]
-        low, high = limits(self.recent, self.deviation)
-        cut = [min(max(score, low), high) for score in self.recent]
+        limits = find_limits(self.recent, self.deviation)
+        cut = list(map(limits.cut, self.recent))
         self.settle(cut[:-RECENT])
         self.recent = self.recent[-RECENT:]
         whole = self.model_copy()
         whole.settle(cut[-RECENT:])
-        return Scale(whole.mean, whole.deviation or 1.0, low, high)
+        return Scale(whole.mean, whole.deviation or 1.0, limits)
 
     def settle(self, scores: Iterable[float]) -> None:
         for score in scores:
