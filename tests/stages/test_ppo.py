@@ -66,7 +66,7 @@ def test_a_reward_model_with_another_tokenizer_gets_text(ppo, stage, tmp_path, c
 def test_a_function_in_a_file_gets_the_other_columns(ppo, tmp_path):
     (tmp_path / "rule.py").write_text("def worth(completions, price, **kwargs):\n    return price\n")
     data = tiny.write_rows(tmp_path / "priced.jsonl", [{"prompt": f"Item {n}", "price": n} for n in (1, 2, 3, 6)])
-    assert ppo(f"{tmp_path}/rule.py:worth", data=data, held_out=0).metrics[0]["reward"] == 3
+    assert ppo(f"{tmp_path}/rule.py:worth", data=data, held_out=0, stop_penalty=1).metrics[0]["reward"] == 3
 
 
 def test_a_function_may_use_a_pool_of_processes(ppo):
@@ -78,12 +78,12 @@ def test_a_function_may_use_a_pool_of_processes(ppo):
             worker.join(0.05)
         return [worker.exitcode] * len(completions)
 
-    assert ppo(pooled, max_steps=1, eval_limit=0).metrics[0]["reward"] == -signal.SIGTERM
+    assert ppo(pooled, max_steps=1, eval_limit=0, stop_penalty=1).metrics[0]["reward"] == -signal.SIGTERM
 
 
 def test_the_temperature_applies_to_sampler_policy_and_reference_alike(ppo, tmp_path):
     model = tiny.save_model(tmp_path / "base", "gpt2")  # with dropout in its configuration
-    first = ppo(tiny.says_yes, model, temperature=0.6).metrics[0]
+    first = ppo(lambda completions: list(map(len, completions)), model, temperature=0.6).metrics[0]
     assert first["kl"] == pytest.approx(0, abs=1e-4)
     assert first["sampler_gap"] < 1e-5
 
@@ -138,6 +138,7 @@ def test_the_stop_penalty_alone_teaches_stopping(ppo, stage, base, tmp_path):
     rows = ppo(
         lambda completions: [1.0] * len(completions),
         rambling,
+        stop_penalty=1,
         max_steps=8,
         batch_size=8,
         max_new_tokens=4,
