@@ -42,8 +42,8 @@ RATES = {"sft": (5e-4, 2e-5), "reward": (3e-4, 1e-5), "dpo": (1e-4, 1e-6), "ppo"
 ADAPTER = {"lora_targets": ["all-linear"], "dora": False}  # which leaves experts out
 UNRECORDED: dict[str, Record] = {
     "sft": ADAPTER,
-    "reward": ADAPTER | {"probe": False},
-    "dpo": ADAPTER | {"loss": "dpo", "label_smoothing": 0, "margin": 0.5},
+    "reward": ADAPTER | {"probe": False, "length": "learn"},
+    "dpo": ADAPTER | {"loss": "dpo", "label_smoothing": 0, "margin": 0.5, "length": "learn"},
     "ppo": ADAPTER | {"advantages": "gae", "reward_weights": [], "ptx_data": [], "ptx_weight": 0.5},
 }
 
