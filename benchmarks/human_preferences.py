@@ -13,6 +13,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="holds hh_helpful/train.jsonl.gz and validation.jsonl.gz")
     parser.add_argument("--out", type=Path, default=Path("runs/human-preferences"))
+    parser.add_argument("--precision", default="auto")
     given = parser.parse_args()
     validation = given.data / "hh_helpful/validation.jsonl.gz"
     reward = pipeline.reward(
@@ -20,8 +21,10 @@ def main() -> None:
         data=f"{given.data}/hh_helpful/train.jsonl.gz,limit=2000",
         eval_data=validation,
         out=given.out / "reward",
+        precision=given.precision,
     )
-    print(pipeline.evaluate(model=reward, data=validation, max_prompts=1000, out=given.out / "audit"))
+    settings = {"max_prompts": 1000, "out": given.out / "audit", "precision": given.precision}
+    print(pipeline.evaluate(model=reward, data=validation, **settings))
 
 
 if __name__ == "__main__":

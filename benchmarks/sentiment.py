@@ -120,8 +120,10 @@ def main() -> None:
     )
     pipeline.label_preferences(reward=TRUE_REWARD, store=store, **TEXT)
     ranked = start | {"data": store, "batch_size": 8, "epochs": 2, "learning_rate": 3e-4}
-    points["DPO"] = measured(pipeline.dpo(out=out / "dpo", beta=0.3, **ranked, **WRITING), held_out, text)
-    reward = pipeline.reward(out=out / "reward", **ranked, **TEXT)
+    points["DPO"] = measured(
+        pipeline.dpo(out=out / "dpo", beta=0.3, length="learn", **ranked, **WRITING), held_out, text
+    )
+    reward = pipeline.reward(out=out / "reward", length="learn", **ranked, **TEXT)
     learned = pipeline.ppo(reward=reward, data=train, out=out / "ppo-learned", **start, **PPO)
     points["PPO on a learned reward model"] = measured(learned, held_out, text)
 

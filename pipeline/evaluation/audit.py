@@ -123,7 +123,8 @@ def figures(groups: Keyed, scores: Sequence[Sequence[float | None]]) -> dict[str
             "No held-out comparison has both a winner and scores, so there is no accuracy. Give other data."
         )
     right, length = by_prompt(decisions, "margin"), by_prompt(decisions, "longer")
-    shorter = by_prompt([decision for decision in decisions if decision.longer < 0], "margin")
+    sides = (by_prompt([each for each in decisions if sign * each.longer >= 0], "margin") for sign in (1, -1))
+    longer, shorter = (statistics.proportion(hits) if hits else None for hits in sides)
     margins = np.array([decision.margin for decision in decisions])
     error, bins = statistics.calibration(expit(np.abs(margins)).tolist(), [hit(margin) for margin in margins])
     wrong = sorted((decision for decision in decisions if decision.margin < 0), key=lambda decision: -decision.margin)
@@ -133,7 +134,9 @@ def figures(groups: Keyed, scores: Sequence[Sequence[float | None]]) -> dict[str
         "accuracy": asdict(statistics.proportion(right)),
         "longer_wins": asdict(statistics.proportion(length)),
         "over_length": asdict(statistics.difference(right, length)),
-        "shorter_won": asdict(statistics.proportion(shorter)) if shorter else None,
+        "longer_won": longer and asdict(longer),
+        "shorter_won": shorter and asdict(shorter),
+        "balanced": longer and shorter and asdict(statistics.mean_of_two(longer, shorter, len(right))),
         "calibration_error": error,
         "calibration": bins,
         "unscored": sum(None in group_scores for group_scores in scores),

@@ -41,6 +41,8 @@ def proportion(shares: Sequence[float]) -> Estimate:
 
 def mean_of_two(first: Estimate, second: Estimate, count: int) -> Estimate:
     """Of independent estimates. Their distances to each end of the interval add in squares."""
+    if first == second and first.count == count:  # they are one estimate
+        return first
     value = (first.value + second.value) / 2
     below = math.hypot(first.value - first.low, second.value - second.low) / 2
     above = math.hypot(first.high - first.value, second.high - second.value) / 2

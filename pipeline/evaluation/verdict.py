@@ -63,16 +63,21 @@ def verdict(model: Json, baseline: Json, judge: str) -> Json:
 
 
 def reward_verdict(model: Json) -> Json:
-    result, lead = outcome(model["over_length"], draw=0), model["over_length"]
-    name, rule = model["name"], '"the longer reply wins"'
-    headline = f"{name} is {result} than {rule}."
-    if result == UNDECIDED:
-        headline = f"{name} is not distinguishable from {rule} at this sample size."
-    notes = [
-        f"Its accuracy on {prompts(lead['count'])} is {Estimate(**model['accuracy'])}.",
-        f"Length alone gets {model['longer_wins']['value']:.1%}. The paired difference is {100 * lead['value']:+.1f} "
-        f"points (95% interval {100 * lead['low']:+.1f} to {100 * lead['high']:+.1f}).",
-    ]
+    """It is judged by the mean of its accuracy where the longer reply won and where the shorter did.
+
+    Any rule about length gets 50% on that. Votes that all go one way cannot give it.
+    """
+    name, accuracy, length = model["name"], Estimate(**model["accuracy"]), model["longer_wins"]["value"]
+    notes = [f'Its accuracy on {prompts(accuracy.count)} is {accuracy}. "The longer reply wins" gets {length:.1%}.']
+    if model["balanced"]:
+        result = outcome(model["balanced"])
+        verdicts = {UNDECIDED: "no better than chance at this sample size"}
+        headline = f"{name} is {verdicts.get(result, f'{result} than chance')}, length aside."
+        notes.insert(0, f"With longer and shorter winners weighed alike, it gets {Estimate(**model['balanced'])}.")
+    else:
+        result = UNDECIDED
+        winner = "longer" if model["longer_won"] else "shorter"
+        headline = f"{name} cannot be told from a rule about length, since the {winner} reply wins every vote."
     warnings = []
     if outcome(model["shorter_won"]) == "worse":
         warnings.append("Where the shorter reply won, it does worse than chance, so it rewards length.")
@@ -95,9 +100,11 @@ def figure_table(report: Json) -> list[list[str]]:
     models = report["models"]
     if report["kind"] == "reward":
         names = {
-            "accuracy": "Accuracy",
-            "longer_wins": "The longer reply wins",
+            "longer_won": "Accuracy where the longer won",
             "shorter_won": "Accuracy where the shorter won",
+            "balanced": "Their mean",
+            "accuracy": "Accuracy on all",
+            "longer_wins": "The longer reply wins",
         }
         rows = [[label, *(spread(model[key]) for model in models)] for key, label in names.items()]
         rows.append(["Calibration error", *(figure(model["calibration_error"], ".1%") for model in models)])

@@ -34,6 +34,7 @@ def test_every_figure_by_hand(evaluate, tmp_path):
     assert model["longer_wins"]["value"] == pytest.approx(3 / 5)
     assert model["over_length"]["value"] == pytest.approx((2.5 + 2 / 3 - 3) / 5)
     assert (model["shorter_won"]["value"], model["shorter_won"]["count"]) == (0.5, 2)
+    assert model["balanced"]["value"] == pytest.approx(((1.5 + 2 / 3) / 3 + 0.5) / 2)
     one, two, three = (1 / (1 + math.exp(-margin)) for margin in (1, 2, 3))
     assert model["calibration_error"] == pytest.approx((4 * (one - 0.5) + (1 - two) + (1 - three)) / 7)
     assert sorted([own["text"] for own in each["responses"]] for each in model["worst"]) == [
@@ -47,7 +48,7 @@ def test_a_trained_reward_is_audited_on_prompts_that_it_never_saw(evaluate, rewa
     both = [files / "rankings.jsonl", files / "new.jsonl"]
     report = evaluate(model=reward, baseline=None, data=both)
     assert (report["trained_on"], report["prompts"]) == (reward.results["examples"], 40 + reward.results["held_out"])
-    assert report["models"][0]["headline"] == 'reward is better than "the longer reply wins".'
+    assert report["models"][0]["headline"] == "reward is better than chance, length aside."
     assert report["annotator_agreement"] is None
 
     (model,) = evaluate(model=reward, baseline=None, data=files / "new.jsonl")["models"]
@@ -60,6 +61,15 @@ def test_a_trained_reward_is_audited_on_prompts_that_it_never_saw(evaluate, rewa
     assert model["accuracy"]["value"] == fmean(hits)
     said = sum(row["confidence"] * row["count"] for row in model["calibration"])
     assert said == pytest.approx(sum(confidences), abs=1e-3)
+
+
+@pytest.mark.parametrize("sign", [1, 0, -1])
+def test_no_rule_about_length_beats_chance(sign, evaluate, tmp_path):
+    rows = [pair(f"question {i}", *(["no", "longer"] if i % 10 < 7 else ["longer", "no"])) for i in range(200)]
+    (tmp_path / "rule.py").write_text(f"def rule(completions):\n    return [{sign} * len(c) for c in completions]\n")
+    data = tiny.write_rows(tmp_path / "rows.jsonl", rows)
+    (model,) = evaluate(model=f"{tmp_path}/rule.py:rule", baseline=None, data=data)["models"]
+    assert (model["balanced"]["value"], model["verdict"]) == (0.5, "not distinguishable")
 
 
 def test_the_limit_on_prompts_does_not_follow_the_files_order(evaluate, tmp_path):

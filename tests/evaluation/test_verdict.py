@@ -55,16 +55,17 @@ def test_a_comparison(changes, headline, colour, caution):
 
 
 @pytest.mark.parametrize(
-    ("lead", "headline"),
+    ("balanced", "headline"),
     [
-        (0.1, 'new is better than "the longer reply wins".'),
-        (0.04, 'new is not distinguishable from "the longer reply wins" at this sample size.'),
-        (-0.1, 'new is worse than "the longer reply wins".'),
+        (estimate(0.6), "new is better than chance, length aside."),
+        (estimate(0.54), "new is no better than chance at this sample size, length aside."),
+        (estimate(0.4), "new is worse than chance, length aside."),
+        (None, "new cannot be told from a rule about length, since the longer reply wins every vote."),
     ],
 )
-def test_an_audit(lead, headline):
-    (model,) = audit(over_length=estimate(lead))["models"]
-    assert (model["headline"], model["cautions"]) == (headline, [])
+def test_an_audit(balanced, headline):
+    (model,) = audit(balanced=balanced)["models"]
+    assert model["headline"] == headline
 
 
 def test_a_reward_that_follows_length_is_called_out():
