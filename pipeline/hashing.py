@@ -5,9 +5,11 @@ import json
 from collections.abc import Iterable
 from pathlib import Path
 
+ENCODER = json.JSONEncoder(sort_keys=True, default=str)
+
 
 def digest(*values: object) -> str:
-    return hashlib.sha256(json.dumps(values, sort_keys=True, default=str).encode()).hexdigest()
+    return hashlib.sha256(ENCODER.encode(values).encode()).hexdigest()
 
 
 def digest_files(paths: Iterable[Path]) -> str:

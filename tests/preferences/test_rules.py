@@ -120,9 +120,9 @@ class Team:
         self.give([self.row(prompt, answer=answer) for prompt, answer in self.rules.answers.items()], "prompts.csv")
 
     def labels(self):
-        judge, sign = self.rng.choice(["first", "second"]), self.rng.choice([1, -1])
+        judge, sign = self.rng.choice(["first", "second"]), self.rng.choice([1, 1, 1, -1])
         (path := self.folder / f"{judge}.py").write_text(
-            f"# {judge} {self.rng.randrange(2)}\n{JUDGE.format(sign=sign)}"
+            f"# {judge} {self.rng.random() < 0.2}\n{JUDGE.format(sign=sign)}"
         )
         spelt = self.rng.choice([path, f"{path.parent}/./{path.name}"])
         pipeline.label_preferences(store=self.store, reward=f"{spelt}:score", device="cpu")

@@ -4,6 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
@@ -102,10 +103,17 @@ def present(row: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in row.items() if value is not False and value not in (None, "", [])}
 
 
+@lru_cache(maxsize=256)
+def id_columns(header: tuple[str, ...]) -> list[str]:
+    spelling = {plain_name(name): name for name in header}
+    return [spelling[name] for name in ID_COLUMNS if name in spelling]
+
+
 def own_id(group: Group) -> str:
-    columns = {plain_name(name): value for name, value in group.columns.items()}
-    given = next((columns[name] for name in ID_COLUMNS if not values.blank(columns.get(name))), "")
-    return re.sub(r"^(\d+)\.0$", r"\1", values.text(given).strip())  # as pandas writes whole numbers
+    for name in id_columns(tuple(group.columns)):
+        if given := values.text(group.columns[name]).strip():
+            return re.sub(r"^(\d+)\.0$", r"\1", given)  # as pandas writes whole numbers
+    return ""
 
 
 def restored(group: Group, id: str | None) -> tuple[Record, dict[str, Any]]:

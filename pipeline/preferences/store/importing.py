@@ -27,7 +27,7 @@ from pipeline.preferences.store.records import (
     positions,
 )
 from pipeline.preferences.store.rows import to_vote
-from pipeline.preferences.store.sheets import part_of, recognise
+from pipeline.preferences.store.sheets import File, part_of, recognise
 from pipeline.preferences.store.store import PAGE, Store, pages
 
 OTHER_IDS = (
@@ -55,20 +55,20 @@ class Intake:
     def take(self, source: Source) -> None:
         if is_store(source.path):
             return self.take_store(source)
-        file = ""
+        file = "", part_of(source)
         for entry in self.coverage.rows_in(read_source(source)):
             self.rows += 1
-            if entry.file != file:
-                file = entry.file
-                if (reading := (os.path.realpath(file), source.model_dump_json(exclude={"path"}))) in self.files:
-                    raise UserError(f"{file} is among the sources twice, so its votes would be. Give it once.")
+            if entry.file != file[0]:
+                file = entry.file, file[1]
+                if (reading := (os.path.realpath(entry.file), source.model_dump_json(exclude={"path"}))) in self.files:
+                    raise UserError(f"{entry.file} is among the sources twice, so its votes would be. Give it once.")
                 self.files.add(reading)
             try:
                 if isinstance(entry.content, RuledOut) and entry.content.group:
-                    self.take_row(entry, entry.content.group, source)
+                    self.take_row(entry, entry.content.group, file)
                 if isinstance(entry.content, Unusable):
                     raise entry.content
-                self.take_row(entry, entry.content, source)
+                self.take_row(entry, entry.content, file)
             except Unusable as reason:
                 self.unreadable[str(reason)] += 1
                 self.first_unreadable.setdefault(str(reason), f"{entry.file}, line {entry.line}")
@@ -89,7 +89,7 @@ class Intake:
                 offer.is_wanted = True
                 offer.copied += [judgment.renumbered(index) for judgment in record.judgments]
 
-    def take_row(self, entry: Entry, group: Group, source: Source) -> None:
+    def take_row(self, entry: Entry, group: Group, file: File) -> None:
         place, given_id = f"{entry.file}, line {entry.line}", own_id(group) if self.own_ids else ""
         id = self.id_prefix + given_id if given_id else None
         if entry.shape == shapes.EXPORT.name:
@@ -105,8 +105,7 @@ class Intake:
             vote = to_vote(group, "model" if group.model_labelled and self.kind == "human" else self.kind)
             vote.check(len(group.responses))
             offer, index = self.offer(Item.of(group, id), place, is_copy=False)
-            file = entry.file, part_of(source)
-            offer.rows.add((file, person(vote.annotator)))
+            offer.rows.append((file, person(vote.annotator)))
             if isinstance(entry.content, RuledOut):
                 return
             if is_ranked := not vote.is_blank:
@@ -117,7 +116,8 @@ class Intake:
 
     def offer(self, item: Item, place: str, is_copy: bool) -> tuple[Offer, list[int]]:
         """The item's offer, and where each of these responses stands in it."""
-        offer = self.offers.setdefault(item.id, Offer(item, place, is_copy))
+        if not (offer := self.offers.get(item.id)):
+            offer = self.offers[item.id] = Offer(item, place, is_copy)
         try:
             return offer, positions(item, offer.item)
         except IdTaken:

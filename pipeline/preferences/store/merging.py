@@ -30,7 +30,7 @@ class Offer:
     is_copy: bool  # it comes from a store or an export, whose columns may be out of date
     copied: list[Judgment] = field(default_factory=list)  # from a store or an export, with their keys and times
     votes: list[tuple[File, Judgment]] = field(default_factory=list)  # from other rows, each with its file
-    rows: set[tuple[File, str]] = field(default_factory=set)  # each file and person with a row, even a blank one
+    rows: list[tuple[File, str]] = field(default_factory=list)  # each file and person with a row, even a blank one
     is_wanted: bool = False  # some row is not ruled out
 
 
@@ -44,7 +44,8 @@ def vote_digest(item: Item, vote: Judgment) -> str:
 
 def imported_by_format_1(item: Item, judgments: Sequence[Judgment]) -> dict[str, Judgment]:
     """By key. They name no sheet. Their key is a hash of the vote, and of how many equal ones came before it."""
-    found, equal = {}, Counter[str]()
+    found = {}
+    equal: defaultdict[str, int] = defaultdict(int)
     for judgment in judgments:
         if not judgment.sheet and not judgment.shown:
             content = vote_digest(item, judgment)
@@ -83,7 +84,7 @@ class Merger:
         item, earlier = (stored.item, list(stored.judgments)) if stored else (offer.item, [])
         index = positions(offer.item, item)
         copied = [self.spelt(judgment.renumbered(index)) for judgment in offer.copied]
-        added = latest_last(earlier, with_edits(earlier, copied))
+        added = latest_last(earlier, with_edits(earlier, copied)) if copied else []
         votes = [(file, vote if index == sorted(index) else vote.renumbered(index)) for file, vote in offer.votes]
         added += self.changed_votes(item, votes, offer.rows, earlier + added)
         if stored:
@@ -91,20 +92,20 @@ class Merger:
         return Record(item, added)
 
     def changed_votes(
-        self, item: Item, votes: list[tuple[File, Judgment]], rows: set[tuple[File, str]], earlier: list[Judgment]
+        self, item: Item, votes: list[tuple[File, Judgment]], rows: list[tuple[File, str]], earlier: list[Judgment]
     ) -> list[Judgment]:
         """A voter's rows are news if their last one differs from what that voter's rows last said."""
         by_voter: defaultdict[Voter, list[Judgment]] = defaultdict(list)
-        nameless_rows: Counter[File] = Counter()  # in each file, where each is another person's
+        nameless_rows: defaultdict[File, int] = defaultdict(int)  # in each file, where each is another person's
         format_1 = imported_by_format_1(item, earlier)
-        nameless = Counter(vote_digest(item, vote) for vote in format_1.values() if not vote.annotator)
+        nameless = [vote_digest(item, vote) for vote in format_1.values() if not vote.annotator]
         for file, vote in votes:
             sheet = self.sheets[file].id
             if not vote.annotator:
                 nameless_rows[file] += 1
                 sheet += f"-{nameless_rows[file]}"
-                if nameless and nameless[content := vote_digest(item, vote)]:
-                    nameless[content] -= 1
+                if nameless and (content := vote_digest(item, vote)) in nameless:
+                    nameless.remove(content)
                     continue
             vote = replace(self.spelt(vote), sheet=sheet)
             by_voter[vote.voter].append(vote)
@@ -112,15 +113,15 @@ class Merger:
             if vote.voter not in by_voter:
                 by_voter[vote.voter].append(Judgment(vote.annotator, kind=vote.kind, skipped=True, sheet=vote.sheet))
         imported = {vote.voter: vote for vote in earlier if vote.sheet or vote.key in format_1}
-        counts = Counter(vote.voter for vote in earlier)
+        counts = Counter(vote.voter for vote in earlier) if earlier else {}
         return [
-            replace(vote, key=digest(item.id, voter, vote.verdict, counts[voter] + place)[:32])
+            replace(vote, key=digest(item.id, voter, vote.verdict, counts.get(voter, 0) + place)[:32])
             for voter, said in by_voter.items()
             if voter not in imported or imported[voter].verdict != said[-1].verdict
             for place, vote in enumerate(said)
         ]
 
-    def taken_back(self, record: Record, rows: set[tuple[File, str]]) -> list[Judgment]:
+    def taken_back(self, record: Record, rows: list[tuple[File, str]]) -> list[Judgment]:
         """The standing votes that these rows speak for. One that they do not repeat is withdrawn."""
         speakers = {(self.sheets[file].id, name) for file, named in rows for name in ("", named)}
         votes = record.votes("human", "model")

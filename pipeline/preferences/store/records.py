@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Sequence
@@ -16,14 +17,16 @@ from pipeline.data.columns import SYNONYMS, plain_name
 from pipeline.data.group import JUDGE_VERSION, Comparison, Group, Response
 from pipeline.data.values import show
 from pipeline.errors import UserError
-from pipeline.hashing import digest
+from pipeline.hashing import ENCODER, digest
 
 Kind = Literal["human", "model", "gold"]  # a gold judgment is the lead's answer, against which people are checked
 
 Voter = tuple[str, str]
 
+KINDS = get_args(Kind)
 RANKABLE = range(2, 10)  # the page has one digit key for each response
 LABEL_CHARACTERS = 200
+UNPRINTABLE = re.compile("[\x00-\x1f\ud800-\udfff]")
 WRITTEN_CHARACTERS = 100_000
 COMMENT_CHARACTERS = 10_000
 
@@ -72,10 +75,12 @@ def now() -> str:
     return datetime.now(UTC).isoformat(timespec="milliseconds")
 
 
+@lru_cache(maxsize=1 << 14)
 def tidy_name(name: str) -> str:
     return " ".join(unicodedata.normalize("NFKC", name).split())
 
 
+@lru_cache(maxsize=1 << 14)
 def person(name: str) -> str:
     """Names that differ only in capitals or spacing are one person."""
     return tidy_name(name).casefold()
@@ -88,12 +93,12 @@ def voter_of(kind: Kind, name: str) -> Voter:
 
 
 def check_label(what: str, label: str) -> None:
-    if len(label) > LABEL_CHARACTERS or any(mark < " " or "\ud800" <= mark <= "\udfff" for mark in label):
+    if len(label) > LABEL_CHARACTERS or UNPRINTABLE.search(label):
         raise UserError(f"The {what} {show(label)} must be one line of at most {LABEL_CHARACTERS} characters.")
 
 
 def spellings(group: Group) -> list[str]:
-    return [json.dumps([response.message, response.finished], sort_keys=True) for response in group.responses]
+    return [ENCODER.encode([response.message, response.finished]) for response in group.responses]
 
 
 def fingerprint(group: Group) -> str:
@@ -148,7 +153,7 @@ class Item:
 def positions(offered: Item, stored: Item) -> list[int]:
     """Where each response of an offered item stands in the stored item of that id."""
     new, old = offered.group, stored.group
-    in_order = new.responses == old.responses and new.prompt == old.prompt and new.tools == old.tools
+    in_order = new is old or (new.responses == old.responses and new.prompt == old.prompt and new.tools == old.tools)
     if in_order and offered.collection == stored.collection:
         return list(range(len(old.responses)))
     if fingerprint(offered.group) != fingerprint(stored.group) or offered.collection != stored.collection:
@@ -202,12 +207,13 @@ class Judgment:
     def renumbered(self, index: Sequence[int]) -> Self:
         """The same judgment with response i renumbered to index[i], in a canonical order."""
         moved = [(index[first], index[second], float(share)) for first, second, share in self.comparisons]
-        return replace(
-            self,
-            comparisons=sorted(Comparison(i, j, s) if i < j else Comparison(j, i, 1 - s) for i, j, s in moved),
-            flags=sorted({(index[response], flag) for response, flag in self.flags}),
-            shown=[index[response] for response in self.shown],
-        )
+        comparisons = sorted(Comparison(i, j, s) if i < j else Comparison(j, i, 1 - s) for i, j, s in moved)
+        flags = sorted({(index[response], flag) for response, flag in self.flags})
+        shown = [index[response] for response in self.shown]
+        has_floats = all(type(share) is float for _, _, share in self.comparisons)  # 1 and 1.0 hash differently
+        if (comparisons, flags, shown) == (self.comparisons, self.flags, self.shown) and has_floats:
+            return self
+        return replace(self, comparisons=comparisons, flags=flags, shown=shown)
 
     def check(self, count: int) -> None:
         check_label("name", self.annotator)
@@ -219,8 +225,8 @@ class Judgment:
         except ValueError:
             raise UserError(f"The time {show(self.at)} must be written as in 2030-01-31T09:00:00+00:00.") from None
         responses = range(count)
-        if self.kind not in get_args(Kind):
-            raise UserError(f"A judgment's kind is one of {', '.join(get_args(Kind))}, not {show(self.kind)}.")
+        if self.kind not in KINDS:
+            raise UserError(f"A judgment's kind is one of {', '.join(KINDS)}, not {show(self.kind)}.")
         if not all(i in responses and j in responses and i != j and 0 <= s <= 1 for i, j, s in self.comparisons):
             raise UserError(f"A comparison needs two of the item's {count} responses and a share from 0 to 1.")
         if not all(response in responses for response, _ in self.flags):

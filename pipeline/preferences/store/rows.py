@@ -35,7 +35,7 @@ def judged(item: Item, judgment: Judgment) -> Group:
 
 def to_vote(group: Group, kind: Kind) -> Judgment:
     flags = [(index, flag) for index, response in enumerate(group.responses) for flag in response.flags]
-    return Judgment(group.annotator or "", group.comparisons, kind, group.all_bad, flags, key="")
+    return Judgment(group.annotator or "", group.comparisons, kind, group.all_bad, flags, shown=[], key="")
 
 
 def to_row(group: Group) -> dict[str, Any]:
