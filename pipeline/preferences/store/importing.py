@@ -190,6 +190,8 @@ def import_into(store: Store, intake: Intake) -> Imported:
                 if stored and offer.is_wanted and offer.is_copy == is_copy
             ]
             corrected += store.correct([(item, new.group.columns) for item, new in known], only_unseen=is_copy)
+        if added.items or added.judgments:
+            store.give_way()
         if items + judgments > 2 * analysed + PAGE:
             store.analyse()
             analysed = items + judgments

@@ -9,7 +9,7 @@ from dataclasses import asdict, replace
 from itertools import islice
 from typing import Any, NamedTuple, Self, TypeVar
 
-from sqlalchemy import ColumnElement, Connection, delete, func, insert, select, update
+from sqlalchemy import ColumnElement, Connection, delete, exists, func, insert, select, update
 
 from pipeline.hashing import digest
 from pipeline.preferences.store import assignment, corrections
@@ -62,6 +62,13 @@ class Store:
         if len(counts) > 1:
             self.analyse()
         return Added(sum(count.items for count in counts), sum(count.judgments for count in counts))
+
+    def give_way(self) -> None:
+        """Between the turns of a long job. A writer that waits for a file only tries it ten times a second."""
+        with self.database.connect() as connection:
+            anyone_at_work = connection.scalar(select(exists().where(annotators.c.held_until > time.time())))
+        if anyone_at_work and self.database.is_file:
+            time.sleep(0.12)
 
     def analyse(self) -> None:
         """After many new rows, for which PostgreSQL would go on planning queries as if the tables were empty."""
