@@ -2,6 +2,7 @@
 
 import re
 import zipfile
+from collections import defaultdict
 from collections.abc import Iterator
 from datetime import datetime, time
 from pathlib import Path
@@ -9,6 +10,7 @@ from typing import Any
 
 import openpyxl
 from babel.numbers import format_decimal
+from openpyxl.utils import range_boundaries
 
 from pipeline.data import limits
 from pipeline.data.tables import Cells, HeaderRule, opening_rows, under_header
@@ -16,14 +18,23 @@ from pipeline.data.text_files import LeftOut, Rows, malformed, open_binary
 from pipeline.data.values import CellError, NumberCell
 from pipeline.errors import UserError, first_line, suggest
 
+MERGED = re.compile(rb'mergeCell ref="([A-Z]+\d+:[A-Z]+\d+)"')
 DIGIT_PATTERN = re.compile(r"(#,##)?0+(\.[0#]+)?%?")  # the number formats that mean the same to Excel and to Babel
 
 
 def read_workbook(path: Path, rule: HeaderRule, sheet: str | None) -> Rows:
     def rows(name: str) -> Iterator[Cells]:
         book[name].reset_dimensions()  # some writers state a wrong size, which would cut the sheet short
+        merged = merged_down(book[name])
+        held: dict[int, tuple[int, str]] = {}  # by column: the last line of a merged cell, and its text
         for line, row in enumerate(book[name].iter_rows(), 1):
             cells = [displayed(cell) for cell in row]
+            for column, last in merged.get(line, {}).items():
+                held[column] = last, cells[column] if column < len(cells) else ""
+            for column, (last, text) in held.items() if any(cells) else ():
+                if line <= last:
+                    cells += [""] * (column + 1 - len(cells))
+                    cells[column] = text
             if sum(map(len, cells)) > limits.ROW_CHARACTERS:
                 raise malformed(path, line, limits.ROW_TOO_LARGE)
             yield Cells(line, cells)
@@ -46,6 +57,23 @@ def read_workbook(path: Path, rule: HeaderRule, sheet: str | None) -> Rows:
                 yield from under_header(path, header, rows(chosen))
         except (zipfile.BadZipFile, LookupError, SyntaxError, TypeError, ValueError) as error:
             raise UserError(f"{path} is not a readable xlsx workbook: {first_line(error)}.") from error
+
+
+def merged_down(sheet: Any) -> dict[int, dict[int, int]]:
+    """The cells that span several rows, and so hold for each: by first line and column, their last line.
+
+    A streamed sheet does not list them, so they are looked up in its XML.
+    """
+    spans: defaultdict[int, dict[int, int]] = defaultdict(dict)
+    with sheet._get_source() as xml:
+        text = b""
+        while block := xml.read(1 << 20):
+            text = text[-200:] + block  # a tag may lie across two blocks
+            for cells in MERGED.findall(text):
+                left, top, _, bottom = range_boundaries(cells.decode())
+                if bottom > top:
+                    spans[top][left - 1] = bottom
+    return spans
 
 
 def displayed(cell: Any) -> str:

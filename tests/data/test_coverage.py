@@ -126,6 +126,17 @@ def test_a_workbook_ranks_by_values_and_skips_its_totals(tmp_path):
     assert check_data(path).objection is None
 
 
+def test_a_merged_cell_holds_for_each_of_its_rows(tmp_path):
+    book = openpyxl.Workbook()
+    for row in (["Title"], ["prompt", "response", "label"], ["q", "a", 1], [None, "b", 0], ["r", "c"], ["s", "d"]):
+        book.active.append(row)
+    for cells in ("A1:C1", "A3:A4", "C4:C5"):
+        book.active.merge_cells(cells)
+    book.save(path := tmp_path / "a.xlsx")
+    rows = convert_data(path, to="groups")
+    assert [(row["prompt"], row.get("all_bad")) for row in rows] == [("q", None), ("q", True), ("r", True), ("s", None)]
+
+
 @pytest.mark.parametrize("indent", [None, 1])
 @pytest.mark.parametrize("piece", [3, 16, 1000])
 def test_an_array_reads_as_python_wrote_it(indent, piece, save, monkeypatch):
