@@ -89,7 +89,6 @@ def test_the_experts_that_a_token_meets_share_the_rank_and_the_stage_says_what_i
         (["q_proj", "up_proj"], {"gate_up_proj"}, {"q_proj"}),
         (["all-linear"], set(), {"q_proj", "k_proj", "v_proj", "o_proj"}),
     ],
-    ids=str,
 )
 def test_targets_choose_among_experts_too(stage, mixture, targets, stacks, modules):
     sft = stage("sft", mixture, lora_targets=targets, **ONE_STEP)
