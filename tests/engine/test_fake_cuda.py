@@ -9,6 +9,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 
 from pipeline.algorithms.critic import Critic
 from pipeline.algorithms.dpo import Dpo
+from pipeline.algorithms.length import LengthOffset
 from pipeline.algorithms.losses import PREFERENCE_LOSSES
 from pipeline.algorithms.ppo import Ppo
 from pipeline.algorithms.reward import RewardModelling
@@ -32,7 +33,7 @@ CUDA, PRECISION = (
 GRADIENTS = CUDA.type == "meta" or torch.cuda.is_available()  # autograd needs a real card even for fake CUDA tensors
 NAMES = {"model": "m", "data": "d", "out": "o"}
 PROMPT, RESPONSES = list(range(5, 20)), [[30, 31, 32], [40, 41]]
-GROUP = Example(PROMPT, RESPONSES, [Comparison(0, 1, 1)], [True] * 3, sound=[True, True])
+GROUP = Example(PROMPT, RESPONSES, [Comparison(0, 1, 1)], [True] * 3, sound=[True, True], lengths=[3, 2])
 
 
 def as_with_a_card(*arguments, **options):
@@ -79,10 +80,11 @@ def test_the_fakes_catch_a_stray_tensor_and_a_read(model):
 def test_each_algorithms_pass_stays_on_the_card_and_reads_nothing_back(model):
     variant, tokens = PREFERENCE_LOSSES["simpo"], torch.zeros(5)
     dpo = built(Dpo, policy=model, settings=DpoSettings(**NAMES), variant=variant, loss=torch.nn.functional.softplus)
+    dpo.length = LengthOffset(0.5)
     experience = Experience(response_rows(PROMPT, RESPONSES), tokens, tokens, tokens, tokens)
     for terms in (
         built(Sft, policy=model).terms([GROUP]),
-        built(RewardModelling, model=model).terms([GROUP]),
+        built(RewardModelling, model=model, length=LengthOffset(0.5)).terms([GROUP]),
         dpo.terms(0.5, [(GROUP, [-1.0, -2.0])]),
         built(Ppo, policy=model, settings=PpoSettings(**NAMES, reward="r")).policy_terms([experience]),
         built(Critic, model=model, clip=0.2).terms([experience]),

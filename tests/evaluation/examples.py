@@ -45,7 +45,7 @@ def comparison(text="text", name="new", judge="reward", **changes):
 
 def audit(text="text", name="new", **changes):
     model = {"name": name, "accuracy": estimate(0.7), "longer_wins": estimate(0.6), "over_length": estimate(0.1)}
-    model |= {"longer_won": estimate(0.8), "balanced": estimate(0.665)}
+    model |= {"longer_won": estimate(0.7), "balanced": estimate(0.615)}
     model |= {"shorter_won": estimate(0.53), "calibration_error": 0.04, "unscored": 0, "worst": [pair(text)]}
     model |= {"calibration": [{"confidence": 0.74, "accuracy": 0.7, "count": 200}]} | changes
     report = {"kind": "reward", "prompts": 200, "trained_on": 0, "unlisted": [], "data": [{"path": text}]}
