@@ -19,7 +19,8 @@ CLASSIFIER = "AutoModelForSequenceClassification"
 
 def built_class(auto_class: str, config: Any) -> Any:
     """The class that an auto class makes of a config, or None."""
-    return getattr(transformers, auto_class)._model_mapping.get(type(config), None)
+    with loading_weights():  # looking it up imports its module, which may try to fetch a kernel
+        return getattr(transformers, auto_class)._model_mapping.get(type(config), None)
 
 
 def generator_class(source: ModelSource) -> str:
