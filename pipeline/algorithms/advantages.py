@@ -46,8 +46,3 @@ def value_loss(values: Tensor, old_values: Tensor, returns: Tensor, clip: float)
     """Half the squared error, with no credit for moving further than `clip` from the old value. All are [tokens]."""
     clipped = old_values + (values - old_values).clamp(-clip, clip)
     return 0.5 * torch.maximum((values - returns) ** 2, (clipped - returns) ** 2)
-
-
-def adapted_coefficient(coefficient: float, kl: float, target: float) -> float:
-    """The proportional controller of Ziegler et al. 2019, section 2.2."""
-    return coefficient * (1 + 0.1 * min(0.2, max(-0.2, kl / target - 1)))

@@ -22,7 +22,7 @@ class Critic:
     def __init__(self, settings: PpoSettings, job: Job) -> None:
         """It starts from the only reward model, if that fits. Else it starts from the policy, with a zero head."""
         start = next(filter(job.can_continue, job.reward.sources), None) if job.reward and job.reward.sole else None
-        self.model = job.value_model(start or job.source, settings.critic_learning_rate or settings.peak_rate)
+        self.model = job.value_model(start or job.source, settings.critic_learning_rate or job.schedule.peak_rate)
         self.clip, self.offset = settings.value_clip, start.manifest["offset"] if start else None
         say(f"The critic starts from {start.name if start else 'the policy, with a new head'}.")
 

@@ -3,22 +3,26 @@
 from collections.abc import Sequence
 from functools import partial
 from itertools import chain, compress
+from statistics import fmean
 
 import torch
 from torch import Tensor
 
-from pipeline.algorithms.held_out import held_out_accuracy, preview
+from pipeline.algorithms.answers import Answer, answer_figures, describe, sample_answers
+from pipeline.algorithms.held_out import held_out_accuracy, observe_rankings
 from pipeline.algorithms.length import LengthOffset
 from pipeline.algorithms.losses import PREFERENCE_LOSSES, preference_terms
+from pipeline.algorithms.workloads import offline_workload
 from pipeline.data.group import standings
 from pipeline.settings.training import DpoSettings
 from pipeline.tensors import to_device
 from pipeline.tokenization.examples import Example
 from pipeline.tokenization.rows import response_rows
-from pipeline.training.algorithm import Algorithm, Findings, State, Step
+from pipeline.training.algorithm import Algorithm, Findings, Observation, State, Step
+from pipeline.training.health import HealthLimits
 from pipeline.training.job import Job
 from pipeline.training.model import Objective, Terms
-from pipeline.training.schedule import revisits
+from pipeline.training.watch_plan import INFERENCE, Workload
 
 Item = tuple[Example, list[float]]  # with the reference's log-probability of each response
 
@@ -48,10 +52,15 @@ class Dpo(Algorithm):
         self.policy = job.policy()
         self.reference = job.reference() if self.variant.has_reference else None
         self.models = [self.policy]
+        is_sampled = bool(settings.samples and job.held_out)
+        self.decoding = job.decoding(settings, self.policy if is_sampled else None)
+        is_watched = is_sampled and settings.eval_every != 0
+        self.kl_reference = self.reference or (job.free_reference() if is_watched else None)
+        self.health = HealthLimits(data_length=fmean(job.response_lengths) if self.length else None)
 
     def step(self, step: Step) -> dict[str, float]:
         # 1. The reference's log-probabilities, unless an earlier epoch has computed them.
-        known = self.state.reference if revisits(len(self.job.train), self.settings) else {}
+        known = self.state.reference if self.job.schedule.epochs > 1 else {}
         new = {index: example for index, example in zip(step.indices, step.examples, strict=True) if index not in known}
         known.update(zip(new, self.reference_logprobs(list(new.values())), strict=True))
         items = list(zip(step.examples, [known[index] for index in step.indices], strict=True))
@@ -94,10 +103,24 @@ class Dpo(Algorithm):
             return [[0.0] * len(example.responses) for example in examples]
         return self.job.reference_logprobs(self.reference, examples)
 
+    def rewards(self, examples: Sequence[Example]) -> list[float]:
+        logprobs = torch.tensor(list(chain(*self.policy.response_logprobs(examples))))
+        return self.implicit_rewards(logprobs, self.reference_logprobs(examples), examples).tolist()
+
+    def answers(self, count: int) -> list[Answer]:
+        return sample_answers(self.job, count, self.decoding, self.policy, self.kl_reference)
+
+    def workload(self) -> Workload:
+        reference = INFERENCE / max(1, self.job.schedule.epochs) if self.reference else 0
+        return offline_workload(self.job, self.decoding, 1 + reference)
+
+    def observe(self, prompts: int, answers: int) -> Observation:
+        held_out = self.job.held_out[:prompts]
+        ranked = observe_rankings(self.rewards(held_out), held_out, self.length, self.loss)
+        return ranked._replace(answers=answer_figures(self.answers(answers))) if answers else ranked
+
     def conclude(self) -> Findings:
         held_out = self.job.held_out
-        logprobs = torch.tensor(list(chain(*self.policy.response_logprobs(held_out))))
-        rewards = self.implicit_rewards(logprobs, self.reference_logprobs(held_out), held_out)
-        ranked = held_out_accuracy(rewards.tolist(), held_out, self.length, self.loss)
-        answers = preview(self.job, self.settings, self.policy, self.reference)
+        ranked = held_out_accuracy(self.rewards(held_out), held_out, self.length, self.loss)
+        answers = describe(self.job.chat, self.answers(min(len(held_out), self.settings.samples)))
         return Findings(ranked.results | answers.results, ranked.summary + answers.summary, answers.samples)

@@ -1,30 +1,20 @@
-"""What a stage reports of its held-out prompts: how it ranks their responses, and what it writes for them."""
+"""What a stage reports of its held-out prompts: how it ranks their responses, and whether that shows anything."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from statistics import fmean
-from typing import Any
 
 import torch
 
 from pipeline.algorithms.length import LengthOffset
 from pipeline.algorithms.losses import VoteLoss, bradley_terry, preference_accuracy, preference_terms
-from pipeline.console import excerpt
 from pipeline.data.group import Comparison, agreement
-from pipeline.engine.model import Model
 from pipeline.evaluation.statistics import Estimate, mean_of_two, proportion
-from pipeline.hashing import number
-from pipeline.sampling.kl import sampled_logprobs, token_logprobs
-from pipeline.sampling.sampler import Request, Sample
-from pipeline.settings.training import Previewing
 from pipeline.tokenization.examples import Example
-from pipeline.tokenization.messages import answer_text, reasoning
-from pipeline.tokenization.renderer import Chat
-from pipeline.tokenization.rows import Tokens, response_rows
-from pipeline.training.algorithm import Findings
-from pipeline.training.job import Job
+from pipeline.training.algorithm import Findings, Observation
+from pipeline.training.watching import Scores, surely_better
 
 NOTHING_HELD_OUT = "No held-out prompt was measured, so there is no figure for new ones. Add data, or --eval-data."
+ENOUGH_PROMPTS = 100
 
 
 def held_out_accuracy(
@@ -52,7 +42,29 @@ def held_out_accuracy(
             accuracy = mean_of_two(longer, shorter, accuracy.count)
             detail = f", the mean of {longer.value:.1%} where the longer reply won and {shorter.value:.1%} where not."
     results |= {"accuracy": accuracy.value, "accuracy_low": accuracy.low, "accuracy_high": accuracy.high}
-    return Findings(results, [f"Accuracy on {accuracy.count} held-out prompts: {accuracy}{detail}", *notes])
+    lines = [f"Accuracy on {accuracy.count} held-out prompts: {accuracy}{detail}"]
+    if accuracy.low <= 0.5:
+        lines.append(inconclusive(accuracy.count, "that is better than chance"))
+    return Findings(results, [*lines, *notes])
+
+
+def observe_rankings(
+    rewards: Sequence[float], examples: Sequence[Example], length: LengthOffset | None, loss: VoteLoss = bradley_terry
+) -> Observation:
+    results = held_out_accuracy(rewards, examples, length, loss).results
+    losses = preference_terms(torch.tensor(rewards), examples, loss, length.of(examples) if length else ())["loss"]
+    return Observation({name: results.get(name) for name in ("loss", "accuracy")}, (-losses).tolist())
+
+
+def inconclusive(prompts: int, claim: str) -> str:
+    if prompts < ENOUGH_PROMPTS:
+        return f"Too few prompts are held out to show that {claim}. Add data, or raise --held-out."
+    return f"The held-out prompts do not show that {claim}."
+
+
+def unless_surely_better(after: Scores, before: Scores, claim: str) -> list[str]:
+    """Nothing is said if the scores from before are missing, or are those of other prompts."""
+    return [] if len(before) != len(after) or surely_better(after, before) else [inconclusive(len(after), claim)]
 
 
 def accuracy_where(rewards: Sequence[float], examples: Sequence[Example], sign: int) -> Estimate | None:
@@ -65,43 +77,3 @@ def accuracy_where(rewards: Sequence[float], examples: Sequence[Example], sign: 
     sizes = [len(example.responses) for example in examples]
     hits = preference_accuracy(torch.tensor(rewards), list(map(chosen, examples)), sizes).tolist()
     return proportion(hits) if hits else None
-
-
-def describe(chat: Chat, prompts: Sequence[Tokens], samples: Sequence[Sample], kl: Sequence[float] = ()) -> Findings:
-    responses = [chat.response(prompt, sample.tokens) for prompt, sample in zip(prompts, samples, strict=True)]
-    results = {
-        "length": fmean(len(sample.tokens) for sample in samples),
-        "stop_rate": fmean(response.finished for response in responses),
-    }
-    line = f"{len(samples)} sampled answers: {results['length']:.0f} tokens on average, {results['stop_rate']:.0%} stop"
-    if kl:
-        results["kl"] = fmean(kl)
-        line += f", KL {results['kl']:.2f} nats from the reference"
-    rows: list[dict[str, Any]] = [
-        {"prompt": chat.decode(prompt), "response": answer_text(response.message), "finished": response.finished}
-        | ({"reasoning": thought} if (thought := reasoning(response.message)) else {})
-        for prompt, response in zip(prompts, responses, strict=True)
-    ]
-    first = rows[0]["response"]
-    if not first and "reasoning" in rows[0]:
-        first = f"(only reasoning) {rows[0]['reasoning']}"
-    return Findings(results, [f"{line}. The first:", f"  {excerpt(first)}"], rows)
-
-
-def preview(job: Job, settings: Previewing, policy: Model, reference: Model | None = None) -> Findings:
-    """A look at what the model writes, since a loss can improve while the text decays."""
-    prompts = [example.prompt for example in job.held_out[: settings.samples]]
-    if not prompts:
-        return Findings({}, [])
-    sampler, decoding = job.sampler(policy), job.decoding(settings)
-    if job.source.context:
-        room = job.source.context - max(map(len, prompts))
-        decoding = replace(decoding, max_new_tokens=min(decoding.max_new_tokens, room))
-    groups = sampler.sample([Request(prompt, [number(job.settings.seed, prompt)]) for prompt in prompts], decoding)
-    samples, kl = [sample for (sample,) in groups], []
-    if reference and decoding.temperature:
-        rows = [response_rows(prompt, [sample.tokens]) for prompt, sample in zip(prompts, samples, strict=True)]
-        before = token_logprobs(reference, rows, decoding.temperature)
-        after = sampled_logprobs(policy, sampler, rows, groups, decoding.temperature)
-        kl = [float((new - old).sum()) for (new,), (old,) in zip(after, before, strict=True)]
-    return describe(job.chat, prompts, samples, kl)

@@ -13,29 +13,36 @@ import torch
 from accelerate.utils import set_seed
 from torch import Tensor
 
-from pipeline.algorithms.advantages import adapted_coefficient, policy_loss
+from pipeline.algorithms.advantages import policy_loss
+from pipeline.algorithms.answers import answer_figures, describe, held_out_seeds
 from pipeline.algorithms.critic import Critic
-from pipeline.algorithms.held_out import NOTHING_HELD_OUT, describe
+from pipeline.algorithms.held_out import NOTHING_HELD_OUT, unless_surely_better
+from pipeline.algorithms.kl_control import KlController, likely_coefficient, share_to_keep
 from pipeline.algorithms.rollouts import (
     Actor,
     Experience,
     Rollout,
     critic_experiences,
     group_experience,
+    log_row,
     mean_rewards,
     measure,
 )
 from pipeline.algorithms.score_scale import ScoreMoments
+from pipeline.algorithms.workloads import online_workload
 from pipeline.console import say
 from pipeline.errors import UserError
 from pipeline.hashing import number
 from pipeline.settings.training import PpoSettings
 from pipeline.tensors import to_device
 from pipeline.tokenization.corpus import Corpus
+from pipeline.tokenization.messages import answer_text
 from pipeline.tokenization.rows import TokenRow, response_rows, tree_size
-from pipeline.training.algorithm import Algorithm, Findings, Needs, State, Step
+from pipeline.training.algorithm import Algorithm, Findings, Needs, Observation, State, Step
+from pipeline.training.health import HealthLimits
 from pipeline.training.job import Job
 from pipeline.training.model import Objective, Terms
+from pipeline.training.watch_plan import INFERENCE, Workload
 
 KL_RESPONSES, KL_ROUNDS = 256, 8  # for --final-kl
 FULL_SNAPSHOT_EVERY = 16  # steps
@@ -44,10 +51,19 @@ PATIENCE = 2048  # responses, after which a reward that has told none apart stop
 
 class PpoState(State):
     kl_coefficient: float
+    controller: KlController | None = None
     scores: ScoreMoments = ScoreMoments()
     has_signal: bool = True  # the reward has told two responses apart. Checkpoints of 0.2.0 do not say
     good_step: int = 0  # after which the weights to fall back on were copied
     rewards_before: dict[str, float | None] = {}
+    scores_before: list[float | None] = []
+
+
+def healthy_kl(settings: PpoSettings) -> float | None:
+    """The most that is healthy, where the user has named a KL."""
+    if settings.final_kl or ("max_kl" in settings.model_fields_set and not settings.kl_target):
+        return settings.max_kl
+    return max(2 * settings.kl_target, settings.kl_target + 2) if settings.kl_target else None
 
 
 class Ppo(Algorithm):
@@ -56,7 +72,7 @@ class Ppo(Algorithm):
     @staticmethod
     def needs(settings: PpoSettings) -> Needs:
         texts = {"ptx_data": settings.ptx_data} if settings.ptx_data else {}
-        return Needs(settings.reward, settings.reward_weights, texts, settings.responses)
+        return Needs(settings.reward, settings.reward_weights, settings.watch_judge, texts, settings.responses)
 
     def __init__(self, settings: PpoSettings, job: Job) -> None:
         assert job.reward
@@ -65,14 +81,16 @@ class Ppo(Algorithm):
             job,
             PpoState(kl_coefficient=settings.kl_coefficient, has_signal=False),
         )
-        scorers = job.scorers()
+        scorers, self.judge = job.scorers(), job.watch_judge.load(job.loader) if job.watch_judge else None
         self.policy, reference = job.policy(), job.reference()
         self.critic = Critic(settings, job) if settings.advantages == "gae" else None
         self.models = [self.policy, self.critic.model] if self.critic else [self.policy]
-        sampler, decoding = job.sampler(self.policy), job.decoding(settings)
+        sampler, decoding = job.sampler(self.policy), job.decoding(settings, self.policy)
         self.actor = Actor(self.policy, sampler, reference, scorers, job.reward.total, job.chat, decoding)
+        self.criterion = "score from the watched judge" if self.judge else "reward"
+        self.health = HealthLimits(healthy_kl(settings), must_stop=bool(settings.stop_penalty))
         self.good_weights = self.policy.snapshot()
-        self.start_weights = self.policy.snapshot() if settings.final_kl else {}
+        self.start_weights = self.policy.snapshot() if settings.final_kl or settings.kl_target else {}
 
     def tensors(self) -> dict[str, Tensor]:
         tensors = {f"good/{name}": weight for name, weight in self.good_weights.items()}
@@ -81,7 +99,9 @@ class Ppo(Algorithm):
         return tensors
 
     def begin(self) -> None:
-        self.state.rewards_before = mean_rewards(self.held_out()) if self.job.held_out else {}
+        if rollouts := self.held_out(len(self.job.held_out)):
+            self.state.rewards_before = mean_rewards(rollouts)
+            self.state.scores_before = [rollout.score for rollout in rollouts]
 
     def step(self, step: Step) -> dict[str, Any]:
         settings, state = self.settings, self.state
@@ -91,10 +111,12 @@ class Ppo(Algorithm):
         seeds = [[number(settings.seed, step.number, i, k) for k in range(settings.responses)] for i in step.indices]
         groups = self.actor.roll_out(step.examples, seeds)
         metrics: dict[str, Any] = {"loss": None} | measure([rollout for group in groups for rollout in group])
-        metrics |= {"kl_coefficient": state.kl_coefficient, "sample": groups[0][0].text}
+        metrics["sample"] = answer_text(groups[0][0].response.message)
+        metrics["rollouts"] = [log_row(self.job.chat, rollout) for group in groups for rollout in group]
         metrics["tokens"] = sum(tree_size([rollout.row.tokens for rollout in group]) for group in groups)
 
-        # 2. Stop if the policy has run away from the reference.
+        # 2. Answer the KL with the coefficient, or stop if the policy has run away from the reference.
+        metrics["kl_coefficient"] = self.adapt_coefficient(metrics["kl"])
         if self.ran_away(metrics["kl"]):
             return metrics
         self.remember_weights(step.number - 1, metrics["kl"])
@@ -125,12 +147,23 @@ class Ppo(Algorithm):
             for part in np.array_split(order, min(settings.minibatches, len(batch))):
                 updates.append(self.update([batch[index] for index in part], step.number, len(updates)))
 
-        # 6. Adapt the KL coefficient.
-        if settings.kl_target:
-            state.kl_coefficient = adapted_coefficient(state.kl_coefficient, metrics["kl"], settings.kl_target)
+        # 6. If the KL was past its target, take back part of what has been learnt.
+        kls = [rollout.kl for group in groups for rollout in group]
+        if settings.kl_target and (share := share_to_keep(kls, settings.kl_target)) < 1:
+            self.policy.move_towards(self.start_weights, 1 - share)
+
         # Before the first update the trainer's probabilities should be the sampler's.
         means = {name: fmean(update[name] for update in updates) for name in updates[0]}
         return metrics | means | {"sampler_gap": updates[0]["drift"]}
+
+    def adapt_coefficient(self, kl: float) -> float:
+        state, target = self.state, self.settings.kl_target
+        if target:
+            is_given = "kl_coefficient" in self.settings.model_fields_set and state.kl_coefficient
+            start = state.kl_coefficient if is_given else likely_coefficient(target)
+            state.controller = state.controller or KlController(level=start)
+            state.kl_coefficient = state.controller.coefficient(kl, target)
+        return state.kl_coefficient
 
     def note_signal(self, groups: list[list[Rollout]]) -> float:
         """Returns the share of the prompts whose responses all got one score. A lone response is compared with all."""
@@ -200,16 +233,32 @@ class Ppo(Algorithm):
             return False
         self.policy.restore(self.good_weights)
         self.state.stopped = (
-            f"KL reached {kl:.1f} nats, past --max-kl {self.settings.max_kl:g}, so the model is kept as it was after "
+            f"KL reached {kl:.1f} nats, past --max-kl {self.settings.max_kl:g}, so training stopped and went back to "
             f"step {self.state.good_step}. Raise --kl-coefficient or lower --learning-rate."
         )
         say(self.state.stopped)
         return True
 
-    def held_out(self) -> list[Rollout]:
+    def steps_in_weights(self, taken: int) -> int:
+        return self.state.good_step if self.state.stopped else taken
+
+    def held_out(self, count: int) -> list[Rollout]:
+        if not (pairs := held_out_seeds(self.job, count)):
+            return []
         set_seed(self.settings.seed % 2**32)
-        seeds = [[number(self.settings.seed, example.prompt)] for example in self.job.held_out]
-        return [rollout for (rollout,) in self.actor.roll_out(self.job.held_out, seeds)]
+        examples, seeds = [example for example, _ in pairs], [[seed] for _, seed in pairs]
+        return [rollout for (rollout,) in replace(self.actor, judge=self.judge).roll_out(examples, seeds)]
+
+    def workload(self) -> Workload:
+        settings = self.settings
+        # Each trained model makes its epochs and one pass before them. The reference and the reward make one each.
+        passes = len(self.models) * (settings.ppo_epochs + INFERENCE) + 2 * INFERENCE
+        return online_workload(self.job, self.actor.decoding, settings.responses, passes)
+
+    def observe(self, prompts: int, answers: int) -> Observation:
+        rollouts = self.held_out(answers)
+        scores = [rollout.judged if self.judge else rollout.score for rollout in rollouts]
+        return Observation(mean_rewards(rollouts), scores, answer_figures([rollout.answer for rollout in rollouts]))
 
     def draw_back(self, limit: float) -> str:
         """Keep the largest share of the weights' change whose KL is within the limit, found by false position."""
@@ -238,11 +287,11 @@ class Ppo(Algorithm):
     def conclude(self) -> Findings:
         self.require_signal()
         kept = [self.draw_back(self.settings.final_kl)] if self.settings.final_kl else []
-        rollouts = self.held_out() if self.job.held_out else []
+        rollouts, results = self.held_out(len(self.job.held_out)), dict[str, Any]()
         if rollouts and not self.state.stopped and self.ran_away(measure(rollouts)["kl"]):
-            rollouts = self.held_out()
+            rollouts, results["kept_step"] = self.held_out(len(rollouts)), self.state.good_step
         stopped = [self.state.stopped] if self.state.stopped else []
-        results: dict[str, Any] = {"stopped": bool(stopped)}
+        results["stopped"] = bool(stopped)
         if not rollouts:
             return Findings(results, [*stopped, *kept, NOTHING_HELD_OUT])
         lines = []
@@ -250,8 +299,10 @@ class Ppo(Algorithm):
             before = self.state.rewards_before.get(name)
             results |= {f"{name}_before": before, name: after}
             start, end = ("none" if value is None else f"{value:.3f}" for value in (before, after))
-            title = f"Reward on {len(rollouts)} held-out prompts" if name == "reward" else f"{name} alone"
-            lines.append(f"{title}: {start} before, {end} after.")
-        prompts, samples = [example.prompt for example in self.job.held_out], [rollout.sample for rollout in rollouts]
-        answers = describe(self.job.chat, prompts, samples, [rollout.kl for rollout in rollouts])
+            titles = {"reward": f"Reward on {len(rollouts)} held-out prompts", "judge": "The watched judge"}
+            lines.append(f"{titles.get(name, f'{name} alone')}: {start} before, {end} after.")
+        lines += unless_surely_better(
+            [rollout.score for rollout in rollouts], self.state.scores_before, "the reward rose"
+        )
+        answers = describe(self.job.chat, [rollout.answer for rollout in rollouts])
         return Findings(results | answers.results, [*stopped, *lines, *kept, *answers.summary], answers.samples)

@@ -7,17 +7,17 @@ import numpy as np
 import torch
 
 from pipeline.algorithms import probe
-from pipeline.algorithms.held_out import held_out_accuracy
+from pipeline.algorithms.held_out import held_out_accuracy, observe_rankings
 from pipeline.algorithms.length import LengthOffset
 from pipeline.algorithms.losses import preference_terms
+from pipeline.algorithms.workloads import offline_workload
 from pipeline.settings.training import RewardSettings
 from pipeline.tokenization.examples import Example
 from pipeline.tokenization.rows import whole_rows
-from pipeline.training.algorithm import Algorithm, Findings, State, Step
+from pipeline.training.algorithm import Algorithm, Findings, Observation, State, Step
 from pipeline.training.job import Job
 from pipeline.training.model import Objective, Terms
-
-CENTRING_PROMPTS = 128
+from pipeline.training.watch_plan import Workload
 
 
 class RewardModelling(Algorithm):
@@ -40,12 +40,20 @@ class RewardModelling(Algorithm):
         groups = self.model.sequence_scores([example.sequences for example in examples])
         return [score for group in groups for score in group]
 
+    def workload(self) -> Workload:
+        return offline_workload(self.job)
+
+    def observe(self, prompts: int, answers: int) -> Observation:
+        held_out = self.job.held_out[:prompts]
+        return observe_rankings(self.scores(held_out), held_out, self.length)
+
+    def offset(self) -> float:
+        """The loss sees only differences, so the scores' level is arbitrary until it is set here."""
+        return fmean(self.scores(self.job.typical))
+
     def conclude(self) -> Findings:
-        train, held_out = self.job.train, self.job.held_out
-        # The loss sees only differences, so the scores' level is arbitrary until it is set here.
-        centring = list(train.select(np.argsort(train.keys, kind="stable")[:CENTRING_PROMPTS]))
-        findings = held_out_accuracy(self.scores(held_out), held_out, self.length)
-        return findings._replace(offset=fmean(self.scores(centring)))
+        held_out = self.job.held_out
+        return held_out_accuracy(self.scores(held_out), held_out, self.length)._replace(offset=self.offset())
 
 
 class LinearProbe(RewardModelling):

@@ -9,7 +9,9 @@ import torch
 from torch import Tensor
 
 from pipeline.algorithms.advantages import gae, group_relative, leave_one_out, token_rewards, whiten
+from pipeline.algorithms.answers import Answer, answer_row
 from pipeline.algorithms.score_scale import Scale
+from pipeline.data.group import Response
 from pipeline.engine.model import Model
 from pipeline.evaluation.statistics import known_mean
 from pipeline.judges.rewards import Scorer
@@ -17,7 +19,6 @@ from pipeline.sampling.kl import sampled_logprobs, token_logprobs
 from pipeline.sampling.sampler import Decoding, Request, Sample, Sampler
 from pipeline.settings.training import PpoSettings
 from pipeline.tokenization.examples import Example
-from pipeline.tokenization.messages import answer_text
 from pipeline.tokenization.renderer import Chat
 from pipeline.tokenization.rows import TokenRow, Tokens, response_rows
 
@@ -27,16 +28,21 @@ class Rollout(NamedTuple):
 
     row: TokenRow
     sample: Sample
-    text: str
-    finished: bool
+    response: Response
     score: float | None
     logprobs: Tensor
     reference: Tensor
     parts: dict[str, float | None] = {}  # each reward's own score
+    judged: float | None = None  # by the judge that is only watched
 
     @property
     def kl(self) -> float:
         return float((self.logprobs - self.reference).sum())
+
+    @property
+    def answer(self) -> Answer:
+        length = len(self.logprobs)
+        return Answer(self.row.tokens[:-length], self.response, length, self.kl)
 
 
 class Experience(NamedTuple):
@@ -62,6 +68,7 @@ class Actor:
     total: Callable[[dict[str, float | None]], float | None]
     chat: Chat
     decoding: Decoding
+    judge: Scorer | None = None
 
     def roll_out(self, examples: Sequence[Example], seeds: Sequence[Sequence[int]]) -> list[list[Rollout]]:
         requests = [Request(example.prompt, its_seeds) for example, its_seeds in zip(examples, seeds, strict=True)]
@@ -76,18 +83,19 @@ class Actor:
         logprobs = sampled_logprobs(self.policy, self.sampler, rows, samples, self.decoding.temperature)
         reference = token_logprobs(self.reference, rows, self.decoding.temperature)
         scores = {name: scorer(groups) for name, scorer in self.scorers.items()}
+        judged = self.judge(groups) if self.judge else None
 
         def rollout(i: int, k: int) -> Rollout:
             response, parts = groups[i].responses[k], {name: table[i][k] for name, table in scores.items()}
-            written = rows[i][k], samples[i][k], answer_text(response.message), response.finished
-            return Rollout(*written, self.total(parts), logprobs[i][k], reference[i][k], parts)
+            written, verdict = (rows[i][k], samples[i][k], response), judged[i][k] if judged else None
+            return Rollout(*written, self.total(parts), logprobs[i][k], reference[i][k], parts, verdict)
 
         return [[rollout(i, k) for k in range(len(drawn))] for i, drawn in enumerate(samples)]
 
 
 def outcome(rollout: Rollout, scale: Scale, settings: PpoSettings) -> float:
     assert rollout.score is not None
-    return scale.standardised(rollout.score) - (0 if rollout.finished else settings.stop_penalty)
+    return scale.standardised(rollout.score) - (0 if rollout.response.finished else settings.stop_penalty)
 
 
 def group_experience(
@@ -132,14 +140,22 @@ def mean_rewards(rollouts: Sequence[Rollout]) -> dict[str, float | None]:
     """Of the sum, and of each reward where there are several."""
     names = rollouts[0].parts if len(rollouts[0].parts) > 1 else ()
     parts = {f"reward/{name}": known_mean(rollout.parts[name] for rollout in rollouts) for name in names}
-    return {"reward": known_mean(rollout.score for rollout in rollouts)} | parts
+    judged = known_mean(rollout.judged for rollout in rollouts)
+    total = {"reward": known_mean(rollout.score for rollout in rollouts)}
+    return total | parts | ({} if judged is None else {"judge": judged})
+
+
+def log_row(chat: Chat, rollout: Rollout) -> dict[str, Any]:
+    """A line of rollouts.jsonl."""
+    scores = {"reward": rollout.score, "rewards": rollout.parts, "vetoed": rollout.score == -math.inf}
+    return answer_row(chat, rollout.answer) | scores | {"kl": rollout.kl, "length": len(rollout.logprobs)}
 
 
 def measure(rollouts: Sequence[Rollout]) -> dict[str, Any]:
     return mean_rewards(rollouts) | {
         "kl": sum(rollout.kl for rollout in rollouts) / len(rollouts),
         "length": sum(len(rollout.logprobs) for rollout in rollouts) / len(rollouts),
-        "stop_rate": sum(rollout.finished for rollout in rollouts) / len(rollouts),
+        "stop_rate": sum(rollout.response.finished for rollout in rollouts) / len(rollouts),
         "unscored": sum(rollout.score is None for rollout in rollouts),
         "vetoed": sum(rollout.score == -math.inf for rollout in rollouts),
     }

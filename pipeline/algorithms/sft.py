@@ -1,20 +1,25 @@
 """Instruction tuning: cross-entropy on the assistant's tokens."""
 
+from collections.abc import Sequence
 from itertools import compress, count
+from statistics import fmean
 
-import torch
-
-from pipeline.algorithms.held_out import NOTHING_HELD_OUT, preview
+from pipeline.algorithms.answers import answer_figures, describe, sample_answers
+from pipeline.algorithms.held_out import NOTHING_HELD_OUT, unless_surely_better
+from pipeline.algorithms.workloads import offline_workload
+from pipeline.console import figure
 from pipeline.settings.training import SftSettings
 from pipeline.tokenization.examples import Example
 from pipeline.tokenization.rows import TokenRow
-from pipeline.training.algorithm import Algorithm, Findings, State, Step
+from pipeline.training.algorithm import Algorithm, Findings, Observation, State, Step
 from pipeline.training.job import Job
 from pipeline.training.model import Objective, Terms
+from pipeline.training.watch_plan import Workload
 
 
 class SftState(State):
     loss_before: float | None = None
+    scores_before: list[float] = []
 
 
 def trained_row(example: Example) -> TokenRow:
@@ -28,11 +33,15 @@ class Sft(Algorithm):
     def __init__(self, settings: SftSettings, job: Job) -> None:
         self.settings, self.job, self.state = settings, job, SftState()
         # A stop token that the base never learnt starts many nats too low. At LoRA's rate a short run would never stop.
-        self.policy = job.policy(row_rate=min(10 * settings.peak_rate, 5e-3))
-        self.models = [self.policy]
+        self.policy = job.policy(row_rate=min(10 * job.schedule.peak_rate, 5e-3))
+        self.models, self.decoding = [self.policy], job.decoding(settings)
+        is_sampled = settings.samples and job.held_out and settings.eval_every != 0
+        self.reference = job.free_reference() if is_sampled else None
 
     def begin(self) -> None:
-        self.state.loss_before = self.held_out_loss() if self.job.held_out else None
+        if self.job.held_out:
+            self.state.scores_before = self.scores(self.job.held_out)
+            self.state.loss_before = -fmean(self.state.scores_before)
 
     def step(self, step: Step) -> dict[str, float]:
         metrics = self.policy.update(Objective(step.examples, lambda example: example.sequences, self.terms))
@@ -41,15 +50,30 @@ class Sft(Algorithm):
     def terms(self, batch: list[Example]) -> Terms:
         return {"loss": -self.policy.logprobs([trained_row(example) for example in batch])}
 
-    def held_out_loss(self) -> float:
-        groups = self.policy.infer([[trained_row(example)] for example in self.job.held_out], self.policy.logprobs)
-        return -float(torch.cat([logprobs for (logprobs,) in groups]).mean())
+    def scores(self, examples: Sequence[Example]) -> list[float]:
+        """Each example's log-probability, scaled so that minus their mean is the loss for a token."""
+        rows = [trained_row(example) for example in examples]
+        tokens = fmean(len(row.at) for row in rows)
+        groups = self.policy.infer([[row] for row in rows], self.policy.logprobs)
+        return [float(logprobs.sum()) / tokens for (logprobs,) in groups]
+
+    def workload(self) -> Workload:
+        return offline_workload(self.job, self.decoding)
+
+    def observe(self, prompts: int, answers: int) -> Observation:
+        scores = self.scores(self.job.held_out[:prompts])
+        sampled = sample_answers(self.job, answers, self.decoding, self.policy, self.reference)
+        return Observation({"loss": -fmean(scores)}, scores, answer_figures(sampled) if sampled else None)
 
     def conclude(self) -> Findings:
-        if not (count := len(self.job.held_out)):
+        job, before = self.job, self.state.loss_before
+        if not (count := len(job.held_out)):
             return Findings({}, [NOTHING_HELD_OUT])
-        before, after = self.state.loss_before, self.held_out_loss()
-        answers = preview(self.job, self.settings, self.policy)
-        line = f"Loss on {count} held-out examples: {before:.3f} before, {after:.3f} after."
+        scores = self.scores(job.held_out)
+        after = -fmean(scores)
+        lines = [f"Loss on {count} held-out examples: {figure(before, '.3f')} before, {after:.3f} after."]
+        lines += unless_surely_better(scores, self.state.scores_before, "the loss fell")
+        sampled = sample_answers(job, min(count, self.settings.samples), self.decoding, self.policy, self.reference)
+        answers = describe(job.chat, sampled)
         results = {"loss_before": before, "loss": after} | answers.results
-        return Findings(results, [line, *answers.summary], answers.samples)
+        return Findings(results, [*lines, *answers.summary], answers.samples)

@@ -123,7 +123,7 @@ class Conversation:
         self.source = source
         self.chat = source.chat(settings.template).with_kwargs(settings.chat_template_kwargs)
         limit = source.length_limit(None)
-        self.decoding = decoding(settings, self.chat, limit)
+        self.decoding = decoding(settings, self.chat, limit, [source])
         self.room = limit - self.decoding.max_new_tokens
         self.opening = [{"role": "system", "content": settings.system_prompt}] if settings.system_prompt else []
         self.history: list[Message] = []

@@ -104,6 +104,7 @@ def run(settings: ExportSettings) -> Output:
         details["base"] |= loading_facts(source)
         details |= {
             "lineage": source.manifest.get("lineage", []),
+            "chosen": source.manifest.get("chosen", {}),
             "results": {"error": error},
             "summary": [f"Reloaded with plain transformers, its logits are off by {error:.1e} of their spread."],
             **({"offset": source.manifest.get("offset", 0.0)} if source.is_classifier else {}),

@@ -89,7 +89,7 @@ def run(settings: SampleSettings) -> Result:
         raise UserError(f"{len(settings.model)} models need --responses {len(settings.model)} or more.")
     if not settings.temperature and len(settings.model) < settings.responses:
         raise UserError("At temperature 0 a model has only one response. Raise --temperature.")
-    world, models = World(settings), [PromptedModel.named(name, settings) for name in settings.model]
+    world, models = World(settings), PromptedModel.named(settings.model, settings)
     corpus = prompt_corpus(Data(settings.data, "prompts", world), models, settings)
     say(corpus.stats.summary())
     origins = [origin_of(model, settings) for model in models]

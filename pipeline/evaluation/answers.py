@@ -10,13 +10,12 @@ from pipeline.data.group import Group, Response
 from pipeline.engine.loading import ModelLoader
 from pipeline.evaluation.journal import Journal
 from pipeline.evaluation.prompts import PromptedModel
-from pipeline.evaluation.statistics import repetition
+from pipeline.evaluation.repetition import worst_repetition
 from pipeline.hashing import number
 from pipeline.sampling.kl import sampled_logprobs, token_logprobs
 from pipeline.sampling.local import LocalSampler
 from pipeline.sampling.sampler import Request
 from pipeline.tokenization.examples import Example, text_pieces
-from pipeline.tokenization.messages import answer_text, reasoning
 from pipeline.tokenization.rows import TokenRow, response_rows
 
 PERPLEXITY_TOKENS = 100_000
@@ -34,11 +33,6 @@ class Answers:
             "stop_rate": fmean(response.finished for response in self.responses),
             "repetition": fmean(map(worst_repetition, self.responses)),
         }
-
-
-def worst_repetition(response: Response) -> float:
-    """Reasoning can loop without ever reaching an answer, and an answer that restates its reasoning is no loop."""
-    return max(repetition(answer_text(response.message)), repetition(reasoning(response.message)))
 
 
 def fingerprint(model: PromptedModel, loader: ModelLoader) -> object:

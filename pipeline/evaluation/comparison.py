@@ -131,7 +131,7 @@ def held_out_texts(text: Data, groups: Sequence[Group], sources: Sequence[ModelS
 
 
 def compare(settings: EvalSettings, world: World) -> Output:
-    models = [PromptedModel.named(name, settings) for name in [str(settings.baseline), *settings.model]]
+    models = PromptedModel.named([str(settings.baseline), *settings.model], settings)
     sources, continues = [model.source for model in models], models[0].chat.continues_text
     data, text = Data(settings.data, "prompts", world), Data(settings.text, "prompts", world)
     loader, journal = ModelLoader(settings, world), Journal(world, settings.checkpoint_every)

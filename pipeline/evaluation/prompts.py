@@ -21,14 +21,18 @@ class PromptedModel:
     room: int  # tokens that a prompt may have
 
     @classmethod
-    def named(cls, name: str, settings: SampleSettings | EvalSettings) -> "PromptedModel":
-        return cls.of(locate(name, settings.trust_remote_code).require_generator(), settings.template, settings)
+    def named(cls, names: Sequence[str], settings: SampleSettings | EvalSettings) -> list["PromptedModel"]:
+        sources = [locate(name, settings.trust_remote_code).require_generator() for name in names]
+        return [cls.of(source, settings.template, settings, sources) for source in sources]
 
     @classmethod
-    def of(cls, source: ModelSource, template: str, settings: SampleSettings | EvalSettings) -> "PromptedModel":
+    def of(
+        cls, source: ModelSource, template: str, settings: SampleSettings | EvalSettings, rivals: Sequence[ModelSource]
+    ) -> "PromptedModel":
+        """All `rivals` get the room that the wordiest of them needs."""
         chat = source.chat(template).with_kwargs(settings.chat_template_kwargs)
         limit = source.length_limit(settings.max_length)
-        how = decoding(settings, chat, limit)
+        how = decoding(settings, chat, limit, rivals)
         return cls(source, chat, how, limit - how.max_new_tokens)
 
     def prompt(self, group: Group) -> Tokens:

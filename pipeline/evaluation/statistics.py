@@ -131,13 +131,6 @@ def calibration(confidences: Sequence[float], hits: Sequence[float]) -> tuple[fl
     return sum(row["count"] * abs(row["confidence"] - row["accuracy"]) for row in rows) / len(said), rows
 
 
-def repetition(text: str) -> float:
-    """The share of a text's runs of four words that have occurred in it before."""
-    words = text.split()
-    runs = [tuple(words[start : start + 4]) for start in range(len(words) - 3)]
-    return 1 - len(set(runs)) / len(runs) if runs else 0.0
-
-
 def lead(score: float, other: float) -> float:
     """Of two vetoes, neither leads."""
     return 0.0 if score == other else score - other

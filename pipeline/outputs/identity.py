@@ -14,7 +14,7 @@ S = TypeVar("S", bound=Settings)
 Record = dict[str, Any]
 
 # The entries of an identity that may change in the middle of a run, with --resume.
-RESUMABLE = frozenset({"reward", "reward_weights", "data", "eval_data", "ptx_data"})
+RESUMABLE = frozenset({"reward", "reward_weights", "data", "watch_judge", "eval_data", "ptx_data"})
 # Releases up to 0.2.0 hashed less of a reward function. Where that matters, its hash is a pair: `FULL-FORMER`.
 HASH_PAIR = re.compile(r"([0-9a-f]{64})-([0-9a-f]{64})")
 FULL, FORMER = 1, 2
@@ -49,7 +49,6 @@ def new_record(stage: str, settings: Settings, inputs: Mapping[str, Any]) -> Rec
     """
     in_template = {"chat_template_kwargs"}  # they are written into the template, whose hash is among the inputs
     values = settings.model_dump(mode="json", exclude=in_template | OPERATIONAL | settings.ignored())
-    values |= {name: value for name, value in settings.chosen_defaults().items() if name in values}
     given = {name for name in settings.model_fields_set if getattr(settings, name) is not None}
     defaults = sorted(values.keys() - given - inputs.keys())
     identity = json.loads(json.dumps({"stage": stage} | values | dict(inputs)))

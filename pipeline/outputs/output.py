@@ -14,6 +14,9 @@ FORMAT = 2
 MANIFEST = "manifest.json"
 RUN = "run.json"  # stands in a folder from the start of a run until its manifest does
 METRICS = "metrics.jsonl"
+WATCHED = "watched.jsonl"
+ROLLOUTS = "rollouts.jsonl"
+CURVES = "curves.png"
 PROMPTS = "trained_prompts.txt"
 
 
@@ -43,8 +46,11 @@ class Output:
 
     @property
     def metrics(self) -> list[dict[str, Any]]:
-        path = self.path / METRICS
-        return [json.loads(line) for line in path.read_bytes().splitlines()] if path.exists() else []
+        return read_log(self.path / METRICS)
+
+    @property
+    def watched(self) -> list[dict[str, Any]]:
+        return read_log(self.path / WATCHED)
 
     def trained_prompts(self) -> Conversations:
         """Those that this stage or any before it learnt from. Format 1 lists only their first questions."""
@@ -55,6 +61,11 @@ class Output:
             raise UserError(
                 f"{self.path / PROMPTS} is missing or damaged. Restore it, or run that stage again."
             ) from None
+
+
+def read_log(path: Path) -> list[dict[str, Any]]:
+    """A last line that is still being written is left out."""
+    return [json.loads(line) for line in path.read_bytes().split(b"\n")[:-1]] if path.exists() else []
 
 
 def trained_prompts(outputs: Iterable[Output | None]) -> Conversations:

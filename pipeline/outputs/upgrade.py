@@ -40,6 +40,7 @@ RATES = {"sft": (5e-4, 2e-5), "reward": (3e-4, 1e-5), "dpo": (1e-4, 1e-6), "ppo"
 
 # Settings that format 1 leaves out, with the values that such a run behaved by.
 ADAPTER = {"lora_targets": ["all-linear"], "dora": False}  # which leaves experts out
+UNWATCHED = {"eval_every": 0, "keep": "last", "snapshots": False}
 UNRECORDED: dict[str, Record] = {
     "sft": ADAPTER,
     "reward": ADAPTER | {"probe": False, "length": "learn"},
@@ -50,6 +51,8 @@ UNRECORDED: dict[str, Record] = {
 
 def from_format_1(record: Record) -> Record:
     stage, unrecorded = record["stage"], UNRECORDED.get(record["stage"], {})
+    if stage in RATES and not record["identity"].get("probe"):
+        unrecorded = unrecorded | UNWATCHED
     identity = unrecorded | record["identity"]
     defaults = DEFAULTS.get(stage, {}) | unrecorded
     if stage in RATES:

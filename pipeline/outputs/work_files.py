@@ -7,6 +7,7 @@ import shutil
 from contextlib import suppress
 from itertools import count
 from pathlib import Path
+from typing import Any
 
 from pipeline.console import say
 from pipeline.outputs.changes import PROGRESS
@@ -52,9 +53,15 @@ def remove_work(folder: Path) -> None:
         shutil.rmtree(folder / name, ignore_errors=True)
 
 
-def discard_run(folder: Path) -> None:
+def logs_of(record: dict[str, Any] | None) -> list[str]:
+    """The files that a run writes as it goes."""
+    return [METRICS, *(Path(name).name for name in (record or {}).get("logs", ()))]
+
+
+def discard_work(folder: Path) -> None:
+    """Remove all that an unfinished run has made, but its record."""
     remove_work(folder)
-    for name in (METRICS, RUN):
+    for name in logs_of(read_record(folder / RUN)):
         (folder / name).unlink(missing_ok=True)
 
 

@@ -18,13 +18,15 @@ from pipeline.outputs.changes import describe, progress_of, with_changes
 from pipeline.outputs.identity import RESUMABLE, changed_entries
 from pipeline.outputs.output import MANIFEST, METRICS, RUN, Output, read_output, read_record
 from pipeline.outputs.ownership import current_ownership
+from pipeline.outputs.snapshots import remove_snapshots, replace_snapshots
 from pipeline.outputs.work_files import (
     CHECKPOINTS,
     DRAFT,
     FORMER_DRAFT,
     LOCK,
-    discard_run,
+    discard_work,
     is_whole_draft,
+    logs_of,
     remove_work,
     replacement_folder,
     saved_step,
@@ -100,6 +102,13 @@ def require_no_foreign_files(out: Path) -> None:
     clash = next((path for name in OURS for path in out.glob(name)), None)
     if clash and not read_record(out / RUN) and not read_record(out / MANIFEST):
         raise UserError(f"{out} holds {clash.name}, which align did not write. Choose another --out.")
+
+
+def discard_run(folder: Path) -> None:
+    if (folder / RUN).exists():
+        remove_snapshots(folder)
+    discard_work(folder)
+    (folder / RUN).unlink(missing_ok=True)
 
 
 def stored_records(out: Path) -> list[dict[str, Any]]:
@@ -233,8 +242,10 @@ class Workspace:
             if step:
                 changed = differences(unfinished["identity"], self.identity)
                 say(f"{self.out} holds an unfinished run that this one cannot continue ({changed}). It is discarded.")
-            remove_work(self.folder)
-            (self.folder / METRICS).unlink(missing_ok=True)
+            discard_work(self.folder)
+        for name in {*logs_of(self.record)} - {*logs_of(unfinished)}:
+            if os.path.lexists(self.folder / name):
+                set_aside(self.folder / name)
         shutil.rmtree(self.folder / DRAFT, ignore_errors=True)
         self.folder.mkdir(exist_ok=True)
         write_json(self.folder / RUN, self.record | {"is_replacement": self.folder != self.out})
@@ -249,24 +260,26 @@ class Workspace:
         if any(change["what"].endswith("data") for change in changes) and not progress_of(self.folder):
             say("This run began in a release that kept no list of its prompts. Evaluate on none of its earlier data.")
 
-    def finish(self, details: dict[str, Any]) -> Output:
-        """Publish the files in the draft folder, with the metrics, under a manifest of these details."""
-        draft = self.folder / DRAFT
-        if (self.folder / METRICS).exists():
-            shutil.copy(self.folder / METRICS, draft)
-        files = sorted(path.name for path in draft.iterdir())
+    def manifest(self, draft: Path, details: dict[str, Any]) -> dict[str, Any]:
+        """For the files in a draft folder, which this makes sure are on the disk."""
         for path in filter(Path.is_file, draft.iterdir()):
             flush(path)
-        now = datetime.now(UTC).isoformat(timespec="seconds")
-        earlier = read_output(self.out)
-        ours = {*earlier.manifest["files"], MANIFEST} if earlier else {METRICS, RUN}
-        for name in {*files, MANIFEST, RUN} - ours:
+        manifest = self.record | details | {"files": sorted(path.name for path in draft.iterdir())}
+        manifest |= {"finished": datetime.now(UTC).isoformat(timespec="seconds"), "versions": versions()}
+        return manifest | {"summary": [*map(describe, self.record.get("changes", ())), *details["summary"]]}
+
+    def finish(self, details: dict[str, Any]) -> Output:
+        """Publish the files in the draft folder, with the logs, under a manifest of these details."""
+        draft, logs = self.folder / DRAFT, logs_of(self.record)
+        for name in logs:
+            if (self.folder / name).exists():
+                shutil.copy(self.folder / name, draft)
+        manifest, earlier = self.manifest(draft, details), read_output(self.out)
+        ours = {*earlier.manifest["files"], MANIFEST} if earlier else {*logs, RUN}
+        for name in {*manifest["files"], MANIFEST, RUN} - ours:
             if os.path.lexists(self.out / name):
                 set_aside(self.out / name)
-        replaced = sorted(set(earlier.manifest["files"]) - set(files)) if earlier else []
-        manifest = self.record | details | {"files": files, "replaced": replaced}
-        manifest |= {"finished": now, "versions": versions()}
-        manifest["summary"] = [*map(describe, self.record.get("changes", ())), *details["summary"]]
+        manifest["replaced"] = sorted(set(earlier.manifest["files"]) - set(manifest["files"])) if earlier else []
         write_json(draft / MANIFEST, manifest)
         self.started = False
         self.publish(draft)
@@ -283,6 +296,7 @@ class Workspace:
         for name in manifest["files"]:
             if (draft / name).exists():
                 (draft / name).replace(self.out / name)
+        replace_snapshots(self.out, draft.parent, manifest.get("snapshots", ()))
         (draft / MANIFEST).replace(self.out / MANIFEST)
         flush_names(self.out)
         with suppress(OSError):

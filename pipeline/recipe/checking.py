@@ -131,7 +131,7 @@ class Checker:
         prompts = planned.prompts
         if data and extra:
             train, _ = split(settings, needs, chat, limit, data, extra, prompts)
-            if not settings.max_steps and settings.epochs >= 1:  # otherwise training may not reach every prompt
+            if not settings.max_steps and (settings.epochs or 1) >= 1:  # else it may not reach every prompt
                 prompts += train.conversations
         inherited = planned.root.has_adapter and not planned.lora
         return replace(
@@ -150,6 +150,7 @@ class Checker:
                 planned.root,
                 planned.template or "auto",
                 settings.model_copy(update={"chat_template_kwargs": planned.template_kwargs}),
+                [other.root for other in planned_models],
             )
             for planned in planned_models
         ]
@@ -174,7 +175,7 @@ class Checker:
 
     def stage(self, stage: Stage) -> None:
         settings: Any = stage.settings
-        for name in names_in(settings, "reward", "judge", "measure"):
+        for name in names_in(settings, "reward", "judge", "watch_judge", "measure"):
             self.reward(name, settings)
         if hasattr(settings, "out"):
             require_no_foreign_files(settings.out)

@@ -18,7 +18,8 @@ def unfinished_dependant(stage: Stage, later: Sequence[Stage]) -> str:
     for other in later:
         settings: Any = other.settings
         starts_from = affected.intersection(names_in(settings, "model"))
-        if not hasattr(settings, "out") or not (starts_from or affected.intersection(names_in(settings, "reward"))):
+        is_scored_by = affected.intersection(names_in(settings, "reward", "watch_judge"))
+        if not hasattr(settings, "out") or not (starts_from or is_scored_by):
             continue
         if isinstance(settings, TrainingSettings) and unfinished_records(settings.out):
             is_permitted = settings.overwrite or (settings.resume and not starts_from)

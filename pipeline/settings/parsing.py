@@ -20,10 +20,6 @@ class Settings(BaseModel):
     )
     positional: ClassVar[str | None] = None  # the field that a command line gives without a flag
 
-    def chosen_defaults(self) -> dict[str, Any]:
-        """The values in force for settings whose default depends on other settings."""
-        return {}
-
     def ignored(self) -> frozenset[str]:
         """Settings that have no effect, given the others."""
         return frozenset()

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Callable
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BeforeValidator, Field, PlainSerializer, PlainValidator, model_validator
 
@@ -17,7 +17,7 @@ OPERATIONAL = frozenset(
 # What a linear probe has no use for.
 OPTIMISER = frozenset(
     {"epochs", "max_steps", "batch_size", "learning_rate", "schedule", "warmup"}
-    | {"optimizer", "weight_decay", "max_grad_norm"}
+    | {"optimizer", "weight_decay", "max_grad_norm", "eval_every", "keep", "snapshots"}
 )
 
 
@@ -79,14 +79,16 @@ class Rendering(Templating):
 
 
 class Responding(Settings):
-    max_new_tokens: int = Field(256, gt=0)
-    """Most tokens in a sampled response. The default is cut to half of a shorter --max-length."""
+    usual_new_tokens: ClassVar[int] = 256
+
+    max_new_tokens: int | None = Field(None, gt=0)
+    """Most tokens in a sampled response. By default 256, or more for a model that was trained to write more."""
 
 
-def new_tokens(settings: Responding, limit: int) -> int:
-    """`limit` is the most tokens in a prompt and a response together."""
-    if "max_new_tokens" not in settings.model_fields_set:
-        return min(settings.max_new_tokens, limit // 2)
+def new_tokens(settings: Responding, limit: int, needed: int = 0) -> int:
+    """`limit` is the most tokens in a prompt and a response together. A default takes at most half of it."""
+    if not settings.max_new_tokens or "max_new_tokens" not in settings.model_fields_set:
+        return min(settings.max_new_tokens or max(settings.usual_new_tokens, needed), limit // 2)
     if settings.max_new_tokens >= limit:
         raise UserError(f"--max-new-tokens leaves no room for a prompt within the length of {limit:,}. Lower it.")
     return settings.max_new_tokens
@@ -143,14 +145,20 @@ class Optimising(Settings):
     """The share of prompts held out, chosen by their hash and so the same in every stage."""
     eval_limit: int = Field(256, ge=0)
     """Most held-out prompts that are measured."""
-    epochs: float = Field(1, gt=0)
-    """Passes over the data."""
+    eval_every: int | None = Field(None, ge=0)
+    """Measure held-out prompts every so many steps, or with 0 never. By default about ten times, on a few of them."""
+    keep: Literal["best", "last"] = "best"
+    """The result: the best healthy model of those measured, or the last. `best` also stops a run that only worsens."""
+    snapshots: bool = False
+    """Also write each model that is measured to OUT/snapshots/step-N."""
+    epochs: float | None = Field(None, gt=0)
+    """Passes over the data. By default one, and more for a small set."""
     max_steps: int | None = Field(None, gt=0)
-    """Train for exactly this many steps, whatever --epochs says."""
-    batch_size: int = Field(16, gt=0)
-    """Prompts in one step, over all processes."""
+    """Train for this many steps, whatever --epochs says."""
+    batch_size: int | None = Field(None, gt=0)
+    """Prompts in one step, over all processes. By default 4 to 128, by the amount of data."""
     learning_rate: float | None = Field(None, gt=0)
-    """The peak rate. The default depends on the stage, and on --full."""
+    """The peak rate. The default depends on the stage, the number of steps and --full."""
     schedule: Literal["linear", "cosine", "constant"] = "linear"
     """How the rate falls after the warm-up."""
     warmup: float = Field(0.05, ge=0, lt=1)
@@ -171,3 +179,9 @@ class Optimising(Settings):
     """Checkpoints kept while training. With two, a damaged one is never the only one."""
     trackers: Annotated[list[Literal["tensorboard", "wandb", "mlflow"]], BeforeValidator(as_list)] = []
     """Also send metrics to these."""
+
+    @model_validator(mode="after")
+    def watched_if_needed(self) -> Self:
+        if self.snapshots and self.eval_every == 0:
+            raise ValueError("--snapshots are taken when the model is measured. Drop it, or --eval-every 0")
+        return self

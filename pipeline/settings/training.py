@@ -1,6 +1,6 @@
 """The settings of the stages that train."""
 
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
@@ -14,6 +14,7 @@ from pipeline.settings.parts import (
     ModelAndData,
     Optimising,
     Rendering,
+    RewardName,
     RewardNames,
     Writing,
 )
@@ -21,19 +22,13 @@ from pipeline.settings.parts import (
 
 class TrainingSettings(Hardware, Rendering, Adapting, Optimising, Writing, ModelAndData):
     stage: ClassVar[Purpose]
-    rates: ClassVar[tuple[float, float]]  # the default learning rate with LoRA, and with --full
-
-    @property
-    def peak_rate(self) -> float:
-        return self.learning_rate or self.rates[self.full]
-
-    def chosen_defaults(self) -> dict[str, Any]:
-        return {"learning_rate": self.peak_rate}
 
 
 class Previewing(Generating):
-    max_new_tokens: int = Field(128, gt=0)
-    """Most tokens in a sampled response."""
+    usual_new_tokens = 128
+
+    max_new_tokens: int | None = Field(None, gt=0)
+    """Most tokens in a sampled response. By default 128, or as many as normal answers need."""
     samples: int = Field(8, ge=0)
     """Held-out prompts that the trained model answers, to show its length, stop rate and text."""
 
@@ -47,14 +42,12 @@ class SftSettings(Previewing, TrainingSettings):
     """Instruction tuning: learn the assistant's turns."""
 
     stage = "sft"
-    rates = (5e-4, 2e-5)
 
 
 class RewardSettings(Comparing, TrainingSettings):
     """Train a reward model on rankings."""
 
     stage = "reward"
-    rates = (3e-4, 1e-5)
 
     probe: bool = False
     """Fit only a linear head, exactly, on features that are computed once. No optimiser's setting applies."""
@@ -73,7 +66,6 @@ class DpoSettings(Comparing, Previewing, TrainingSettings):
     """Direct preference optimisation, with the starting model as reference."""
 
     stage = "dpo"
-    rates = (1e-4, 1e-6)
 
     loss: Literal["dpo", "ipo", "simpo", "robust"] = "dpo"
     """DPO or a relative. ipo and simpo divide by a response's length, and simpo has no reference."""
@@ -107,12 +99,15 @@ class PpoSettings(Generating, TrainingSettings):
     """PPO against a reward, with the starting model as reference."""
 
     stage = "ppo"
-    rates = (3e-4, 2e-6)
 
     reward: RewardNames = Field(min_length=1)
     """A reward stage's output, a Hub classifier, or a function as module:name or file.py:name. Several are summed."""
     reward_weights: Annotated[list[float], BeforeValidator(as_list)] = []
     """A factor for each reward's score. By default all are 1."""
+    watch_judge: RewardName | None = None
+    """A second reward that is never trained on. It scores held-out answers, and decides which model is the best."""
+    max_new_tokens: int | None = Field(None, gt=0)
+    """Most tokens in a sampled response. By default 256, or as many as the starting model's normal answers need."""
     advantages: Literal["gae", "rloo", "grpo"] = "gae"
     """gae trains a critic. rloo and grpo need none: a response is compared with the others to its prompt."""
     ptx_data: Sources = []
@@ -147,7 +142,7 @@ class PpoSettings(Generating, TrainingSettings):
     """GAE's trade between the critic (0) and the observed return (1)."""
     critic_learning_rate: float | None = Field(None, gt=0)
     """The critic's peak rate. By default it is the policy's."""
-    eval_limit: int = Field(32, ge=0)
+    eval_limit: int = Field(64, ge=0)
     """Most held-out prompts that are measured."""
 
     @model_validator(mode="after")

@@ -11,7 +11,9 @@ from torch import Tensor
 from pipeline.data.sources import Source
 from pipeline.settings.parts import RewardName
 from pipeline.tokenization.examples import Example
+from pipeline.training.health import AnswerFigures, HealthLimits
 from pipeline.training.model import TrainableModel
+from pipeline.training.watch_plan import Workload
 
 
 @dataclass(frozen=True)
@@ -20,6 +22,7 @@ class Needs:
 
     rewards: Sequence[RewardName] = ()
     reward_weights: Sequence[float] = ()
+    watch_judge: RewardName | None = None
     texts: Mapping[str, list[Source]] = field(default_factory=dict)  # plain text, by the name of its setting
     responses: int = 0  # sampled for each prompt during training
 
@@ -37,6 +40,14 @@ class Findings(NamedTuple):
     offset: float | None = None  # a reward model's mean score
 
 
+class Observation(NamedTuple):
+    """What a watch sees of the model on held-out prompts."""
+
+    figures: dict[str, float | None]
+    scores: Sequence[float | None]  # one for each prompt, by which two steps are compared. Higher is better
+    answers: AnswerFigures | None = None
+
+
 class State(BaseModel):
     """The plain values that a method carries from step to step. They are part of each checkpoint."""
 
@@ -49,6 +60,8 @@ class Algorithm(ABC):
     models: Sequence[TrainableModel]  # the first is the stage's result
     state: State
     takes_steps = True
+    criterion = "loss"  # the figure behind an observation's scores
+    health: HealthLimits | None = None  # without them, answers are only reported
 
     @staticmethod
     def needs(settings: Any) -> Needs:
@@ -60,6 +73,22 @@ class Algorithm(ABC):
     @abstractmethod
     def step(self, step: Step) -> dict[str, Any]:
         """Trains on one batch, and returns its metrics."""
+
+    @abstractmethod
+    def workload(self) -> Workload:
+        """How much a step and a watch cost."""
+
+    @abstractmethod
+    def observe(self, prompts: int, answers: int) -> Observation:
+        """Measures the model as it is, on so many held-out examples and sampled answers. It changes nothing."""
+
+    def steps_in_weights(self, taken: int) -> int:
+        """Fewer than were `taken`, if the method has gone back to earlier weights."""
+        return taken
+
+    def offset(self) -> float | None:
+        """A reward model's mean score."""
+        return None
 
     @abstractmethod
     def conclude(self) -> Findings:

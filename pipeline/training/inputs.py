@@ -20,6 +20,7 @@ from pipeline.errors import UserError
 from pipeline.hashing import digest
 from pipeline.outputs.identity import changed_entries
 from pipeline.outputs.output import RUN, Output
+from pipeline.outputs.snapshots import snapshots_in
 from pipeline.outputs.work_files import saved_step
 from pipeline.outputs.workspace import Workspace, differences
 from pipeline.preferences.store.datasets import open_datasets, pinned
@@ -73,8 +74,11 @@ def provenance(settings: Settings, source: ModelSource, quantize: str) -> dict[s
     }
 
 
-def decoding(settings: Generating, chat: Chat, limit: int) -> Decoding:
-    return Decoding(new_tokens(settings, limit), chat.stop_tokens, settings.temperature, getattr(settings, "top_p", 1))
+def decoding(settings: Generating, chat: Chat, limit: int, models: Sequence[ModelSource] = ()) -> Decoding:
+    """By default there is room for the answers of each of these models, as far as its training found their length."""
+    needed = max((model.manifest.get("chosen", {}).get("max_new_tokens", 0) for model in models), default=0)
+    most = new_tokens(settings, limit, needed)
+    return Decoding(most, chat.stop_tokens, settings.temperature, getattr(settings, "top_p", 1))
 
 
 @contextmanager
@@ -85,6 +89,8 @@ def claimed(workspace: Workspace, inputs: Sequence[ModelSource], world: World) -
         for name in (files.name for model in inputs for files in (model.own, model.base) if files.revision is None):
             if os.path.isdir(workspace.out) and os.path.samefile(workspace.out, name):
                 raise UserError(f"{workspace.out} is also an input of this command. Choose another --out.")
+            if any(os.path.samefile(snapshot, name) for snapshot in snapshots_in(workspace.out).values()):
+                raise UserError(f"{name} would be replaced with the rest of {workspace.out}. Choose another --out.")
         return workspace.claim()
 
     def failed(number: int, filename: object = None) -> UserError:

@@ -1,7 +1,7 @@
 """What an algorithm is given: its data, and the means to get models, samplers and rewards."""
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import TypeVar
@@ -15,7 +15,7 @@ from pipeline.engine.loading import ModelLoader
 from pipeline.engine.model import Model
 from pipeline.engine.source import ModelSource
 from pipeline.judges.mixture import Mixture
-from pipeline.judges.rewards import Scorer
+from pipeline.judges.rewards import Reward, Scorer
 from pipeline.outputs.workspace import CHECKPOINTS
 from pipeline.sampling.local import LocalSampler
 from pipeline.sampling.sampler import Decoding, Sampler
@@ -24,14 +24,17 @@ from pipeline.settings.training import TrainingSettings
 from pipeline.tokenization.corpus import Corpus
 from pipeline.tokenization.examples import Example
 from pipeline.tokenization.renderer import Chat
-from pipeline.training import checkpoints
+from pipeline.training import answer_length, checkpoints
+from pipeline.training.choices import Choices
 from pipeline.training.inputs import decoding
 from pipeline.training.memo import remembered
 from pipeline.training.model import TrainableModel
 from pipeline.training.optimizer import Optimizer
 from pipeline.training.probe_features import remembered_states
+from pipeline.training.schedule import Schedule
 
 T = TypeVar("T")
+TYPICAL = 128
 
 
 def used_tokens(corpus: Corpus, candidates: Iterable[int]) -> list[int]:
@@ -53,14 +56,26 @@ class Job:
     reward: Mixture | None
     texts: dict[str, Corpus]  # those of the algorithm's `Needs`
     loader: ModelLoader
-    folder: Path | None = None  # in which the run works
+    folder: Path  # in which the run works
+    choices: Choices
+    watch_judge: Reward | None = None
+
+    @cached_property
+    def schedule(self) -> Schedule:
+        width = getattr(self.source.config.get_text_config(), "hidden_size", 1)
+        return Schedule.of(self.settings, len(self.train), width, self.choices)
+
+    @cached_property
+    def typical(self) -> list[Example]:
+        """Training examples from all over the data, for estimates."""
+        return list(self.train.select(np.argsort(self.train.keys, kind="stable")[:TYPICAL]))
 
     @cached_property
     def added_tokens(self) -> list[int]:
         """Those that the data holds. A resumed run keeps the ones that it began with."""
 
         def find() -> list[int]:
-            begun = checkpoints.added_tokens(self.folder / CHECKPOINTS) if self.folder else None
+            begun = checkpoints.added_tokens(self.folder / CHECKPOINTS)
             return used_tokens(self.train, self.chat.tokenizer.get_added_vocab().values()) if begun is None else begun
 
         return self.once(find)
@@ -73,15 +88,20 @@ class Job:
         model = self.trainable(self.source, scorer=False)
         earlier = read_adapter(self.source)[0].tokens if self.source.has_adapter and row_rate else []
         rate = row_rate if model.adapter and model.adapter.tokens != earlier else 0
-        return TrainableModel(model, Optimizer(model, self.settings, self.settings.peak_rate, rate), self.added_tokens)
+        return TrainableModel(model, Optimizer(model, self.settings, self.schedule.peak_rate, rate), self.added_tokens)
 
     def reference(self) -> Model:
         """The starting model, frozen."""
         return self.loader.reference(self.source, self.settings)
 
+    def free_reference(self) -> Model | None:
+        """The reference, if it needs no second copy of the weights."""
+        needs_copy = self.settings.full or (self.source.has_adapter and read_adapter(self.source)[0].rewrites_base)
+        return None if needs_copy else self.reference()
+
     def reward_model(self) -> TrainableModel:
         model = self.trainable(self.source, scorer=True)
-        return TrainableModel(model, Optimizer(model, self.settings, self.settings.peak_rate), self.added_tokens)
+        return TrainableModel(model, Optimizer(model, self.settings, self.schedule.peak_rate), self.added_tokens)
 
     def value_model(self, start: ModelSource, rate: float) -> TrainableModel:
         """Like a reward model, but its head has a bias, and inputs that can be standardised."""
@@ -100,8 +120,34 @@ class Job:
     def sampler(self, model: Model) -> Sampler:
         return LocalSampler(model)
 
-    def decoding(self, settings: Generating) -> Decoding:
-        return decoding(settings, self.chat, self.limit)
+    def decoding(self, settings: Generating, policy: Model | None = None) -> Decoding:
+        """Unless the user set a limit, it fits the data's responses, and the answers of the untrained `policy`."""
+        given = decoding(settings, self.chat, self.limit)
+        if settings.max_new_tokens or self.chat.continues_text:
+            return given
+
+        def fit() -> int:
+            prompts, sampled = [example.prompt for example in self.typical], []
+            room = self.settings.max_length or self.source.context or self.limit
+            most = max(given.max_new_tokens, min(self.limit // 2, room - self.longest_prompt))
+            if policy:
+                sampled = answer_length.sampled_lengths(self.sampler(policy), prompts, given, most)
+            return answer_length.fitting_limit(self.response_lengths, sampled, given.max_new_tokens, most)
+
+        return replace(given, max_new_tokens=self.choices.choose("max_new_tokens", fit))
+
+    @cached_property
+    def longest_prompt(self) -> int:
+        return int(pyarrow.compute.max(pyarrow.compute.list_value_length(self.train.table["prompt"])).as_py())
+
+    @cached_property
+    def response_lengths(self) -> list[int]:
+        """Of the typical examples' responses. In a demonstration of several turns, that of the first."""
+        return [
+            example.trained.index(False) if False in example.trained else len(response)
+            for example in self.typical
+            for response in example.responses
+        ]
 
     def scorers(self) -> dict[str, Scorer]:
         return {name: reward.load(self.loader) for name, reward in self.reward.rewards.items()} if self.reward else {}

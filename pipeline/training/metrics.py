@@ -1,18 +1,26 @@
-"""The record of a run's steps: metrics.jsonl, and any trackers."""
+"""The logs that grow while a run trains, and any trackers."""
 
 import json
 import math
 import os
-from collections.abc import Callable, Iterator, Sequence
+import time
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from importlib.util import find_spec
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
+from pipeline.console import say
 from pipeline.distributed.launch import accelerate_state
 from pipeline.errors import UserError, first_line
-from pipeline.outputs.output import METRICS
+from pipeline.outputs.output import METRICS, ROLLOUTS, WATCHED
 from pipeline.settings.training import TrainingSettings
+from pipeline.training.curves import draw_curves
+from pipeline.training.watching import Watch
+
+SHOWN = ("loss", "accuracy", "reward", "judge", "kl", "length")
+REDRAW_AFTER = 60  # seconds
 
 
 def require_trackers(names: Sequence[str]) -> None:
@@ -43,27 +51,82 @@ def start_tracker(name: str, settings: TrainingSettings, done: int) -> Any:
     return tracker
 
 
+def shown(figures: dict[str, Any], names: Sequence[str] = SHOWN) -> str:
+    return "  ".join(f"{name} {figures[name]:.3g}" for name in names if figures.get(name) is not None)
+
+
+def as_json(value: Any) -> Any:
+    """JSON has no numbers that are not finite."""
+    if isinstance(value, dict):
+        return {name: as_json(inner) for name, inner in value.items()}
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def append(path: Path, rows: Iterable[dict[str, Any]]) -> None:
+    with path.open("ab") as file:
+        file.writelines(json.dumps(as_json(row)).encode() + b"\n" for row in rows)
+        file.flush()
+        os.fsync(file.fileno())  # a checkpoint must never be ahead of these lines
+
+
+def keep_lines(path: Path, count: int) -> None:
+    if path.exists():
+        with path.open("rb+") as file:
+            file.truncate(sum(len(file.readline()) for _ in range(count)))
+
+
+def lines_until(path: Path, step: int) -> int:
+    if not path.exists():
+        return 0
+    with path.open("rb") as file:
+        return sum(1 for _ in takewhile(lambda line: line.endswith(b"\n") and json.loads(line)["step"] <= step, file))
+
+
+class Log:
+    """Only the main process's has a `folder`."""
+
+    def __init__(self, folder: Path | None = None, trackers: Sequence[Any] = ()) -> None:
+        self.folder, self.trackers, self.drawn_at = folder, trackers, time.monotonic()
+
+    def step(self, metrics: dict[str, Any]) -> None:
+        if not self.folder:
+            return
+        if rollouts := metrics.pop("rollouts", None):
+            append(self.folder / ROLLOUTS, ({"step": metrics["step"]} | rollout for rollout in rollouts))
+        append(self.folder / METRICS, [metrics])
+        self.track(metrics, metrics["step"])
+        if time.monotonic() - self.drawn_at > REDRAW_AFTER:
+            draw_curves(self.folder)
+            self.drawn_at = time.monotonic()
+
+    def watched(self, watch: Watch, done: int, seconds: float) -> None:
+        if not self.folder:
+            return
+        verdict = {"unhealthy": watch.unhealthy or None, "worse_than": watch.worse_than, "seconds": round(seconds, 3)}
+        append(self.folder / WATCHED, [{"step": watch.step} | watch.figures | verdict])
+        self.track({f"held_out/{name}": value for name, value in watch.figures.items()}, done)
+        if watch.figures:
+            problem = f"  Unhealthy: {watch.unhealthy}." if watch.unhealthy else ""
+            say(f"Held out at step {watch.step}: {shown(watch.figures, (*SHOWN, 'stop_rate', 'repetition'))}{problem}")
+
+    def track(self, figures: dict[str, Any], step: int) -> None:
+        numbers = {name: value for name, value in as_json(figures).items() if isinstance(value, int | float)}
+        for tracker in self.trackers:
+            tracker.log(numbers, step=step)
+
+
 @contextmanager
-def recording(folder: Path, settings: TrainingSettings, done: int, active: bool) -> Iterator[Callable[..., None]]:
-    """Yields `log(metrics)`. Lines past step `done` are from work that was lost, and are dropped."""
+def recording(folder: Path, settings: TrainingSettings, done: int, watches: int, active: bool) -> Iterator[Log]:
+    """Lines past step `done`, and past so many `watches`, are from work that was lost, and are dropped."""
     if not active:
-        yield lambda _: None
+        yield Log()
         return
+    keep_lines(folder / METRICS, done)
+    keep_lines(folder / WATCHED, watches)
+    if settings.stage == "ppo":
+        keep_lines(folder / ROLLOUTS, lines_until(folder / ROLLOUTS, done))
     with ExitStack() as stack:
-        file = stack.enter_context((folder / METRICS).open("ab"))
-        with (folder / METRICS).open("rb") as earlier:
-            file.truncate(sum(len(earlier.readline()) for _ in range(done)))
         trackers = [start_tracker(name, settings, done) for name in settings.trackers]
         for tracker in trackers:
             stack.callback(tracker.finish)
-
-        def log(metrics: dict[str, Any]) -> None:
-            numbers = {name: value for name, value in metrics.items() if isinstance(value, int | float)}
-            finite = {name: value for name, value in numbers.items() if math.isfinite(value)}
-            file.write(json.dumps(metrics | dict.fromkeys(numbers.keys() - finite.keys())).encode() + b"\n")
-            file.flush()
-            os.fsync(file.fileno())  # a checkpoint must never be ahead of these lines
-            for tracker in trackers:
-                tracker.log(finite, step=metrics["step"])
-
-        yield log
+        yield Log(folder, trackers)

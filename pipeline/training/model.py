@@ -95,3 +95,9 @@ class TrainableModel(Model):
     def restore(self, weights: Weights) -> None:
         for name, weight in self.parameters().items():
             local(weight).copy_(local(weights[name]))
+
+    @torch.no_grad()
+    def move_towards(self, weights: Weights, share: float) -> None:
+        """By this share of the way."""
+        for name, weight in self.parameters().items():
+            local(weight).lerp_(local(weights[name]).to(local(weight).device), share)

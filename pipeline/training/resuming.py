@@ -16,6 +16,9 @@ from pipeline.training import checkpoints
 from pipeline.training.algorithm import Algorithm
 from pipeline.training.optimizer import Optimizer
 from pipeline.training.upgrade import upgrade_checkpoints
+from pipeline.training.watching import Watcher
+
+KEPT = "kept/"  # the best weights so far
 
 
 def conditions(algorithm: Algorithm) -> dict[str, Any]:
@@ -37,16 +40,17 @@ def moments_of(optimizer: Optimizer, weight: Tensor) -> dict[str, Any]:
     return moments
 
 
-def own_tensors(algorithm: Algorithm) -> dict[str, Tensor]:
-    """Those that exist before any step."""
+def own_tensors(algorithm: Algorithm, watcher: Watcher) -> dict[str, Tensor]:
+    """All but the optimisers'."""
     tensors = {f"algorithm/{name}": tensor for name, tensor in algorithm.tensors().items()}
+    tensors |= {f"{KEPT}{name}": weight for name, weight in watcher.kept.items()}
     for place, model in enumerate(algorithm.models):
         tensors |= {f"{place}/weights/{name}": weight.detach() for name, weight in model.optimizer.weights.items()}
     return tensors
 
 
-def save(algorithm: Algorithm, folder: Path, step: int, keep: int) -> None:
-    world, tensors, counts = algorithm.models[0].backbone.world, own_tensors(algorithm), []
+def save(algorithm: Algorithm, watcher: Watcher, folder: Path, step: int, keep: int) -> None:
+    world, tensors, counts = algorithm.models[0].backbone.world, own_tensors(algorithm, watcher), []
     for place, optimizer in enumerate(model.optimizer for model in algorithm.models):
         for name, weight in optimizer.weights.items():
             moments = moments_of(optimizer, weight)  # every weight's "step" is the number of updates
@@ -57,6 +61,7 @@ def save(algorithm: Algorithm, folder: Path, step: int, keep: int) -> None:
     values = {
         "optimizers": counts,
         "state": algorithm.state.model_dump(),
+        "watching": watcher.state.model_dump(),
         "conditions": conditions(algorithm),
         "added_tokens": algorithm.models[0].added_tokens,
     }
@@ -88,15 +93,18 @@ def restore_counts(optimizer: Optimizer, counts: dict[str, Any]) -> None:
         moments_of(optimizer, weight)["step"] = step
 
 
-def resume(algorithm: Algorithm, folder: Path) -> int:
+def resume(algorithm: Algorithm, watcher: Watcher, folder: Path) -> int:
     """Returns the number of steps that are done already."""
     world = algorithm.models[0].backbone.world
     world.once(lambda: upgrade_checkpoints(folder / CHECKPOINTS, algorithm.models))
     if not (found := checkpoints.newest(folder / CHECKPOINTS, world)):
         return 0
     path, content = found
-    checkpoints.read_into(path, own_tensors(algorithm) | empty_moments(algorithm, checkpoints.shapes(path)), world)
-    values = content["values"]
+    shapes, values = checkpoints.shapes(path), content["values"]
+    if any(name.startswith(KEPT) for name in shapes):
+        watcher.kept = algorithm.models[0].snapshot()  # as room to read them into
+    checkpoints.read_into(path, own_tensors(algorithm, watcher) | empty_moments(algorithm, shapes), world)
+    watcher.state = watcher.state.model_validate(values.get("watching", {}))
     for model, counts in zip(algorithm.models, values["optimizers"], strict=True):
         restore_counts(model.optimizer, counts)
     algorithm.state = algorithm.state.model_validate(values["state"])

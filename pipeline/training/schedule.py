@@ -1,12 +1,16 @@
 """Which examples a step takes, and at what rate. Both follow from the seed and the step's number."""
 
 import math
+from dataclasses import dataclass
 from functools import lru_cache
+from typing import Self
 
 import numpy as np
 
 from pipeline.hashing import number
 from pipeline.settings.training import TrainingSettings
+from pipeline.training import defaults
+from pipeline.training.choices import Choices
 
 
 @lru_cache(maxsize=1)
@@ -14,25 +18,53 @@ def shuffled(count: int, seed: int, epoch: int) -> np.ndarray:
     return np.random.default_rng(number(seed, "order", epoch)).permutation(count)
 
 
-def batch(count: int, step: int, settings: TrainingSettings) -> list[int]:
-    epoch, place = divmod(step - 1, math.ceil(count / settings.batch_size))
-    start = place * settings.batch_size
-    return list(shuffled(count, settings.seed, epoch)[start : start + settings.batch_size].tolist())
+@dataclass(frozen=True)
+class Schedule:
+    settings: TrainingSettings
+    examples: int
+    batch_size: int
+    steps: int
+    peak_rate: float
 
+    @classmethod
+    def of(cls, settings: TrainingSettings, examples: int, width: int, choices: Choices) -> Self:
+        """What the settings leave open follows from the number of examples, and from the model's `width`."""
+        size = settings.batch_size or choices.choose("batch_size", lambda: defaults.batch_size(examples))
+        in_epoch = math.ceil(examples / size)
+        if not (steps := settings.max_steps):
+            epochs = settings.epochs or choices.choose("epochs", lambda: defaults.epochs(settings.stage, in_epoch))
+            steps = math.ceil(round(epochs * in_epoch, 9))
+        rate = settings.learning_rate or choices.choose(
+            "learning_rate", lambda: defaults.learning_rate(settings.stage, steps, settings.full, width)
+        )
+        return cls(settings, examples, size, steps, rate)
 
-def total_steps(count: int, settings: TrainingSettings) -> int:
-    return settings.max_steps or math.ceil(round(settings.epochs * math.ceil(count / settings.batch_size), 9))
+    def __str__(self) -> str:
+        counts = f"Steps: {self.steps:,}. Batch size: {self.batch_size}. Epochs: {self.epochs:.3g}."
+        return f"{counts} Peak rate: {self.peak_rate:.2g}."
 
+    @property
+    def steps_in_epoch(self) -> int:
+        return math.ceil(self.examples / self.batch_size)
 
-def revisits(count: int, settings: TrainingSettings) -> bool:
-    """Whether the run goes past its first epoch."""
-    return total_steps(count, settings) > math.ceil(count / settings.batch_size)
+    @property
+    def epochs(self) -> float:
+        return self.steps / self.steps_in_epoch
 
+    def batch(self, step: int) -> list[int]:
+        epoch, place = divmod(step - 1, self.steps_in_epoch)
+        start = place * self.batch_size
+        return list(shuffled(self.examples, self.settings.seed, epoch)[start : start + self.batch_size].tolist())
 
-def rate_share(step: int, total: int, settings: TrainingSettings) -> float:
-    """The share of the peak rate. It is never 0, which would waste a step."""
-    warmup = int(settings.warmup * total)
-    if step <= warmup:
-        return step / (warmup + 1)
-    passed = (step - 1 - warmup) / (total - warmup)
-    return {"constant": 1.0, "linear": 1 - passed, "cosine": (1 + math.cos(math.pi * passed)) / 2}[settings.schedule]
+    def visited(self, steps: int) -> np.ndarray:
+        """The examples that so many steps take. With no steps it is all of them, as for a probe."""
+        return shuffled(self.examples, self.settings.seed, 0)[: steps * self.batch_size or None]
+
+    def rate_share(self, step: int) -> float:
+        """The share of the peak rate. It is never 0, which would waste a step."""
+        warmup = int(self.settings.warmup * self.steps)
+        if step <= warmup:
+            return step / (warmup + 1)
+        passed = (step - 1 - warmup) / (self.steps - warmup)
+        shares = {"constant": 1.0, "linear": 1 - passed, "cosine": (1 + math.cos(math.pi * passed)) / 2}
+        return shares[self.settings.schedule]

@@ -1,0 +1,37 @@
+"""The batch size, epochs and rate of a run that names none. docs/training.md states the rules, with their evidence."""
+
+import math
+
+import numpy as np
+
+from pipeline.data.uses import Purpose
+
+SMALLEST_BATCH, LARGEST_BATCH = 4, 128
+SHORT_RUN, LONG_RUN = 32, 1000  # steps
+MOST_EPOCHS = 4  # beyond this, a model learns its examples by heart
+WIDTH_OF_8B = 4096
+
+# For a short run and for a long one. The first are measured on small models, and the second are published for large
+# ones: LoRA's by tinker-cookbook, and the others by Lambert et al. 2024 (Tulu 3).
+LORA_RATES = {"sft": (5e-4, 2e-4), "reward": (3e-4, 3e-4), "dpo": (3e-4, 1e-5), "ppo": (3e-4, 2e-5)}
+FULL_RATES = {"sft": (2e-5, 5e-6), "reward": (1e-5, 3e-6), "dpo": (5e-6, 5e-7), "ppo": (5e-6, 3e-7)}
+
+
+def batch_size(examples: int) -> int:
+    """The power of two nearest to half the square root, so that more data buys both more steps and steadier ones."""
+    return int(np.clip(2 ** round(math.log2(math.sqrt(examples) / 2)), SMALLEST_BATCH, LARGEST_BATCH))
+
+
+def epochs(stage: Purpose, steps_in_epoch: int) -> int:
+    """Enough to fill a short run. PPO samples new answers on each visit, so it has none to learn by heart."""
+    needed = math.ceil(SHORT_RUN / steps_in_epoch)
+    return needed if stage == "ppo" else min(needed, MOST_EPOCHS)
+
+
+def learning_rate(stage: Purpose, steps: int, full: bool, width: int) -> float:
+    """A straight line between the two ends, with steps and rate on log scales. `width` is the model's hidden size."""
+    ends = (FULL_RATES if full else LORA_RATES)[stage]
+    rate = math.exp(np.interp(math.log(steps), np.log([SHORT_RUN, LONG_RUN]), np.log(ends)))
+    if full:  # the same change in each weight moves a wider layer's output further
+        rate *= min(1, WIDTH_OF_8B / width)
+    return float(f"{rate:.1e}")

@@ -1,0 +1,56 @@
+"""Whether a policy still writes sound answers, which its loss or its reward does not show."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from statistics import fmean, variance
+
+from pydantic import BaseModel
+from scipy.special import stdtrit
+
+LARGE_CHANGE = 0.15  # in the stop rate, or in the share of an answer that repeats itself
+CONFIDENCE = 0.975
+# Garbage passes both. Sound answers may pass the first if they are long, and the second if they are one word.
+LARGE_KL, LARGE_KL_PER_TOKEN = 10, 0.5
+
+
+class AnswerFigures(BaseModel):
+    """One value for each sampled answer."""
+
+    length: list[float]
+    stop_rate: list[float]
+    repetition: list[float]
+    kl: list[float] = []
+
+    def means(self) -> dict[str, float]:
+        return {name: fmean(values) for name, values in self if values}
+
+
+def surely_exceeds(first: Sequence[float], second: Sequence[float], by: float = 0) -> bool:
+    """Whether the first mean is larger by at least so much, and larger by more than chance explains."""
+    if min(len(first), len(second)) < 2 or (lead := fmean(first) - fmean(second)) < by:
+        return False
+    error = math.sqrt(variance(first) / len(first) + variance(second) / len(second))
+    return bool(lead > stdtrit(len(first) + len(second) - 2, CONFIDENCE) * error)
+
+
+@dataclass(frozen=True)
+class HealthLimits:
+    kl: float | None = None  # in place of the usual rule, where the user has named a KL
+    must_stop: bool = True
+    data_length: float | None = None  # if set, answers may grow to twice this or twice their first length
+
+    def problem(self, now: AnswerFigures, start: AnswerFigures) -> str:
+        """What is wrong with the answers, if anything."""
+        new, old = now.means(), start.means()
+        if self.must_stop and surely_exceeds(start.stop_rate, now.stop_rate, LARGE_CHANGE):
+            return f"the stop rate fell from {old['stop_rate']:.0%} to {new['stop_rate']:.0%}"
+        if surely_exceeds(now.repetition, start.repetition, LARGE_CHANGE):
+            return f"repetition rose from {old['repetition']:.0%} to {new['repetition']:.0%}"
+        if new.get("kl", 0) > (self.kl or max(LARGE_KL, LARGE_KL_PER_TOKEN * new["length"])):
+            return f"the KL reached {new['kl']:.1f} nats on answers of {new['length']:.0f} tokens"
+        if self.data_length is not None:
+            allowed = 2 * max(self.data_length, old["length"])
+            if surely_exceeds(now.length, start.length, allowed - old["length"]):
+                return f"answers grew from {old['length']:.0f} to {new['length']:.0f} tokens"
+        return ""
