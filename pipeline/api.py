@@ -40,6 +40,7 @@ COMMANDS: dict[str, Command] = {}
 
 init = Command("init", data.InitSettings, "commands.init:run")
 run = Command("run", inference.RunSettings, "recipe.running:run")
+runs = Command("runs", data.RunsSettings, "commands.runs:run")
 sft = Command("sft", training.SftSettings, "commands.sft:run")
 reward = Command("reward", training.RewardSettings, "commands.reward:run")
 dpo = Command("dpo", training.DpoSettings, "commands.dpo:run")

@@ -28,9 +28,12 @@ class Answer(NamedTuple):
 
 
 def held_out_seeds(job: Job, count: int) -> list[tuple[Example, int]]:
-    """The prompts of so many answers, each with its seed. Where there are too few, they are answered again."""
-    rounds_and_places = [divmod(index, len(job.held_out)) for index in range(count)]
-    pairs = [(job.held_out[place], round) for round, place in rounds_and_places]
+    """The prompts of so many answers, each with its seed. Where there are too few, they are answered again.
+
+    Where none is held out, training prompts stand in.
+    """
+    examples = job.held_out or job.typical
+    pairs = [(examples[index % len(examples)], index // len(examples)) for index in range(count)]
     return [(example, number(job.settings.seed, example.prompt) + round) for example, round in pairs]
 
 

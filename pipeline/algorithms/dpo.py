@@ -49,10 +49,10 @@ class Dpo(Algorithm):
         self.variant = PREFERENCE_LOSSES[settings.loss]
         self.loss = partial(self.variant.loss, **{name: getattr(settings, name) for name in self.variant.settings})
         self.length = LengthOffset.fit(job.train, self.loss) if settings.length == "neutral" else None
-        self.policy = job.policy()
+        self.policy = job.policy(holds_rows=settings.length == "neutral")
         self.reference = job.reference() if self.variant.has_reference else None
         self.models = [self.policy]
-        is_sampled = bool(settings.samples and job.held_out)
+        is_sampled = bool(settings.samples and settings.eval_limit and (settings.held_out or job.held_out))
         self.decoding = job.decoding(settings, self.policy if is_sampled else None)
         is_watched = is_sampled and settings.eval_every != 0
         self.kl_reference = self.reference or (job.free_reference() if is_watched else None)

@@ -51,6 +51,8 @@ def held_out_accuracy(
 def observe_rankings(
     rewards: Sequence[float], examples: Sequence[Example], length: LengthOffset | None, loss: VoteLoss = bradley_terry
 ) -> Observation:
+    if not examples:
+        return Observation({}, [])
     results = held_out_accuracy(rewards, examples, length, loss).results
     losses = preference_terms(torch.tensor(rewards), examples, loss, length.of(examples) if length else ())["loss"]
     return Observation({name: results.get(name) for name in ("loss", "accuracy")}, (-losses).tolist())

@@ -5,29 +5,29 @@ coefficient also answers the error at once, as in Stooke et al. 2020.
 """
 
 import math
-import os
 from collections.abc import Sequence
 from statistics import fmean, stdev
 
+import numpy as np
 from pydantic import BaseModel
 
 # Each is a power of the ratio between the KL and its target.
-PROPORTIONAL, INTEGRAL = float(os.environ.get("KP", 2)), float(os.environ.get("KI", 0.4))
+PROPORTIONAL, INTEGRAL = 2, 0.25
 LARGEST_RATIO = 2.5
 
 
 def likely_coefficient(target: float) -> float:
     """The best policy's KL is about variance / (2 * coefficient^2), and it controls part of a variance of 1."""
-    return float(os.environ.get("K0", 0.35)) / math.sqrt(2 * target)
+    return 0.35 / math.sqrt(2 * target)
 
 
 def share_to_keep(kls: Sequence[float], target: float) -> float:
     """Of the weights' change, when responses had these KLs. No penalty can undo a jump in time, so this does.
 
-    KL grows about as the share's square. An excess within the estimate's standard error is left alone.
+    KL grows about as the share's square. An excess within half of the estimate's standard error is left alone.
     """
     error = stdev(kls) / math.sqrt(len(kls)) if len(kls) > 1 else math.inf
-    return min(max((fmean(kls) - float(os.environ.get("KE", 1)) * error) / target, 1), LARGEST_RATIO) ** -float(os.environ.get("KS", 0.5))
+    return float(np.clip((fmean(kls) - error / 2) / target, 1, LARGEST_RATIO) ** -0.5)
 
 
 class KlController(BaseModel):

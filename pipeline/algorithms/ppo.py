@@ -82,7 +82,7 @@ class Ppo(Algorithm):
             PpoState(kl_coefficient=settings.kl_coefficient, has_signal=False),
         )
         scorers, self.judge = job.scorers(), job.watch_judge.load(job.loader) if job.watch_judge else None
-        self.policy, reference = job.policy(), job.reference()
+        self.policy, reference = job.policy(holds_rows=True), job.reference()
         self.critic = Critic(settings, job) if settings.advantages == "gae" else None
         self.models = [self.policy, self.critic.model] if self.critic else [self.policy]
         sampler, decoding = job.sampler(self.policy), job.decoding(settings, self.policy)

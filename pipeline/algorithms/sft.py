@@ -33,7 +33,7 @@ class Sft(Algorithm):
     def __init__(self, settings: SftSettings, job: Job) -> None:
         self.settings, self.job, self.state = settings, job, SftState()
         # A stop token that the base never learnt starts many nats too low. At LoRA's rate a short run would never stop.
-        self.policy = job.policy(row_rate=min(10 * job.schedule.peak_rate, 5e-3))
+        self.policy = job.policy(new_row_rate=min(10 * job.schedule.peak_rate, 5e-3))
         self.models, self.decoding = [self.policy], job.decoding(settings)
         is_sampled = settings.samples and job.held_out and settings.eval_every != 0
         self.reference = job.free_reference() if is_sampled else None
@@ -53,17 +53,19 @@ class Sft(Algorithm):
     def scores(self, examples: Sequence[Example]) -> list[float]:
         """Each example's log-probability, scaled so that minus their mean is the loss for a token."""
         rows = [trained_row(example) for example in examples]
-        tokens = fmean(len(row.at) for row in rows)
+        tokens = fmean([len(row.at) for row in rows] or [1])
         groups = self.policy.infer([[row] for row in rows], self.policy.logprobs)
         return [float(logprobs.sum()) / tokens for (logprobs,) in groups]
 
     def workload(self) -> Workload:
-        return offline_workload(self.job, self.decoding)
+        return offline_workload(self.job, self.decoding if self.job.held_out else None)
 
     def observe(self, prompts: int, answers: int) -> Observation:
         scores = self.scores(self.job.held_out[:prompts])
         sampled = sample_answers(self.job, answers, self.decoding, self.policy, self.reference)
-        return Observation({"loss": -fmean(scores)}, scores, answer_figures(sampled) if sampled else None)
+        return Observation(
+            {"loss": -fmean(scores) if scores else None}, scores, answer_figures(sampled) if sampled else None
+        )
 
     def conclude(self) -> Findings:
         job, before = self.job, self.state.loss_before

@@ -1,8 +1,8 @@
 """A report's figures, in words."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
-from pipeline.console import Json, excerpt, figure
+from pipeline.console import Json, aligned, excerpt, figure
 from pipeline.evaluation.statistics import Estimate
 
 UNDECIDED = "not distinguishable"
@@ -128,11 +128,6 @@ def figure_table(report: Json) -> list[list[str]]:
         [name, *(benchmark(model["tasks"].get(name)) for model in with_baseline)] for name in with_baseline[0]["tasks"]
     ]
     return [["", f"{with_baseline[0]['name']} (baseline)", *(model["name"] for model in models)], *rows]
-
-
-def aligned(rows: Sequence[Sequence[str]]) -> list[str]:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return ["  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in rows]
 
 
 def summary(report: Json) -> list[str]:

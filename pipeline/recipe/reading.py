@@ -4,17 +4,18 @@ import os
 import re
 from collections.abc import Container, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, get_origin
 
 import yaml
 
 from pipeline.addresses import Address
 from pipeline.api import COMMANDS, Command
 from pipeline.errors import UserError, suggest
-from pipeline.recipe.rounds import SECTIONS, Aliases, entries, mapping, numbered
+from pipeline.recipe.grid import combinations
+from pipeline.recipe.rounds import SECTIONS, Aliases, Entry, entries, mapping, numbered
 from pipeline.settings.inference import RunSettings
 from pipeline.settings.parsing import Settings, as_list, parse, read_yaml
 
@@ -51,11 +52,16 @@ def about(name: str) -> Iterator[None]:
         raise
 
 
+def target(assignment: str) -> tuple[str, str, str]:
+    """The section, the setting and its value's text."""
+    if not (match := re.fullmatch(r"([\w.-]+)\.([\w-]+)=(.*)", assignment, re.DOTALL)):
+        raise UserError(f"'{assignment}' is not a change such as sft.epochs=2 or shared.seed=1.")
+    return match[1], match[2].replace("-", "_"), match[3]
+
+
 def change(sections: dict[str, list[dict[str, Any]]], assignment: str) -> tuple[str, str]:
     """Returns the section and the setting that it changed."""
-    if not (match := re.fullmatch(r"([\w-]+)\.([\w-]+)=(.*)", assignment, re.DOTALL)):
-        raise UserError(f"'{assignment}' is not a change such as sft.epochs=2 or shared.seed=1.")
-    section, key, text = match.groups()
+    section, key, text = target(assignment)
     if section not in sections:
         raise UserError(f"The recipe has no stage '{section}'. {suggest(section, sections)}")
     try:
@@ -63,7 +69,7 @@ def change(sections: dict[str, list[dict[str, Any]]], assignment: str) -> tuple[
     except yaml.YAMLError:
         value = text  # a glob, for example
     for values in sections[section]:
-        values[key.replace("-", "_")] = value
+        values[key] = value
     return section, key
 
 
@@ -77,7 +83,7 @@ def resolve(value: Any, aliases: Aliases, earlier: dict[str, Stage], stage_names
     name, comma, options = value.partition(",") if isinstance(value, str) else ("", "", "")
     if name in aliases:
         results = [resolve_part(f"{stage_name}{comma}{options}", aliases={}) for stage_name in aliases[name]]
-        return results if name.endswith("*") else results[0]
+        return results if name.endswith("*") or len(results) > 1 else results[0]
     if name in earlier and earlier[name].result:
         return f"{Address(earlier[name].result or '').whole}{comma}{options}"
     if name in stage_names and not os.path.exists(name):
@@ -87,19 +93,47 @@ def resolve(value: Any, aliases: Aliases, earlier: dict[str, Stage], stage_names
     return value
 
 
+def changed_entries(
+    written: list[Entry], sections: dict[str, list[dict[str, Any]]], assignments: list[str]
+) -> tuple[list[Entry], set[tuple[str, str]]]:
+    """The stages after `--set`, with each grid written out, and what was set. Every stage joins the `sections`."""
+    for entry in written:
+        for name in {entry.name, entry.written}:
+            sections.setdefault(name, []).append(entry.values)
+    for_one_run = [assignment for assignment in assignments if target(assignment)[0] not in sections]
+    changed = {change(sections, assignment) for assignment in assignments if assignment not in for_one_run}
+    planned: list[Entry] = []
+    grids: Aliases = {}
+    for entry in written:
+        with about(entry.name):
+            overridden = {key for section, key in changed if section == entry.name}
+            runs = combinations(replace(entry, aliases=entry.aliases | grids), overridden, grids)
+            for run in (run for run in runs if run.suffix):
+                if run.name in sections:
+                    raise UserError(f"its run '{run.name}' has the name of another stage. Rename one.")
+                sections[run.name] = [run.values]
+                grids[entry.name] = grids[f"{entry.name}-*"] = [*grids.get(entry.name, []), run.name]
+        planned += runs
+    return planned, changed | {change(sections, assignment) for assignment in for_one_run}
+
+
+def require_one(values: dict[str, Any], fields: dict[str, Any]) -> None:
+    for key in REFERENCES:
+        if key in fields and isinstance(values.get(key), list) and get_origin(fields[key].annotation) is not list:
+            raise UserError(
+                f"{key} takes one value, and is given {len(values[key])}. Name one, or list them under `grid:`."
+            )
+
+
 def read_recipe(settings: RunSettings) -> Recipe:
     content = read_yaml(settings.recipe)
     for key in content:
         if key not in SECTIONS:
             raise UserError(f"A recipe has no section '{key}'. {suggest(key, SECTIONS)}")
     shared, launch = (mapping(content.get(key), f"`{key}`") for key in ("shared", "launch"))
-    planned = entries(content.get("stages"))
-    listed = {entry.name: entry.values for entry in planned}
     sections = {"shared": [shared], "launch": [launch]}
-    for entry in planned:
-        for name in {entry.name, entry.written}:
-            sections.setdefault(name, []).append(entry.values)
-    changed = {change(sections, assignment) for assignment in settings.set}
+    planned, changed = changed_entries(entries(content.get("stages")), sections, settings.set)
+    listed = {entry.name: entry.values for entry in planned}
     for name, values in listed.items():
         if values["stage"] not in KINDS:
             raise UserError(f"Stage '{name}' needs `stage:` to say its kind. {suggest(str(values['stage']), KINDS)}")
@@ -123,6 +157,7 @@ def read_recipe(settings: RunSettings) -> Recipe:
             merged |= {
                 key: resolve(merged[key], entry.aliases, stages, stage_names) for key in REFERENCES if key in merged
             }
+            require_one(merged, fields)
             stage_settings: Any = parse(command.settings, merged)
             if "out" in fields and any(
                 getattr(stage.settings, "out", None) == stage_settings.out for stage in stages.values()

@@ -20,10 +20,11 @@ class Entry:
     round: int  # from 1, or 0 outside a block
     values: dict[str, Any]
     aliases: Aliases  # the stages that `current`, NAME and NAME-* stand for at this point
+    suffix: str = ""  # its values, if it is one run of a grid
 
     @property
     def name(self) -> str:
-        return f"{self.written}-{self.round}" if self.round else self.written
+        return f"{self.written}-{self.round}" if self.round else self.written + self.suffix
 
 
 def mapping(value: Any, what: str) -> dict[str, Any]:

@@ -18,6 +18,15 @@ class InitSettings(Settings):
     """It is made if there is none. No file in it is replaced."""
 
 
+class RunsSettings(Settings):
+    """List the runs in a folder, with the settings in which they differ and their results."""
+
+    positional = "folder"
+
+    folder: Folder = Path("runs")
+    """It is searched at any depth."""
+
+
 class CheckSettings(Responding, Rendering):
     """Show what a stage would read, skip and train on."""
 

@@ -60,7 +60,7 @@ class Algorithm(ABC):
     models: Sequence[TrainableModel]  # the first is the stage's result
     state: State
     takes_steps = True
-    criterion = "loss"  # the figure behind an observation's scores
+    criterion = "held-out loss"  # the figure behind an observation's scores
     health: HealthLimits | None = None  # without them, answers are only reported
 
     @staticmethod

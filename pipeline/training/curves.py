@@ -43,7 +43,7 @@ def panel(axes: Any, name: str, trained: Rows, watched: Rows, kept_step: int | N
         axes.plot(steps, values, color=TRAINING, alpha=0.25, linewidth=1)
         axes.plot(steps, smoothed(values), color=TRAINING, marker="." if len(steps) < 3 else "", label="training")
     if (points := series(watched, name)).size:
-        axes.plot(*points, "o-", color=HELD_OUT, markersize=4, label="held out")
+        axes.plot(*points, "o-", color=HELD_OUT, markersize=4, label="watched")
     if (points := series([row for row in watched if row["unhealthy"]], name)).size:
         axes.plot(*points, "x", color=UNHEALTHY, markersize=9, label="unhealthy")
     if kept_step is not None:

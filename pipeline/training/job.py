@@ -83,12 +83,17 @@ class Job:
     def trainable(self, start: ModelSource, scorer: bool) -> Model:
         return self.loader.trainable(start, self.settings, self.chat, self.settings.seed, scorer, self.added_tokens)
 
-    def policy(self, row_rate: float = 0) -> TrainableModel:
-        """`row_rate` is for token rows, if any of them starts from scratch in this stage."""
-        model = self.trainable(self.source, scorer=False)
-        earlier = read_adapter(self.source)[0].tokens if self.source.has_adapter and row_rate else []
-        rate = row_rate if model.adapter and model.adapter.tokens != earlier else 0
-        return TrainableModel(model, Optimizer(model, self.settings, self.schedule.peak_rate, rate), self.added_tokens)
+    def policy(self, new_row_rate: float = 0, holds_rows: bool = False) -> TrainableModel:
+        """Token rows learn at `new_row_rate` or more if any starts from scratch here, and else can be held still.
+
+        A stop token's row moves its logit far faster than LoRA moves any other. A loss that does not look after that
+        token then teaches a model to write on for ever.
+        """
+        model, peak = self.trainable(self.source, scorer=False), self.schedule.peak_rate
+        earlier = read_adapter(self.source)[0].tokens if self.source.has_adapter else []
+        has_new_rows = model.adapter and model.adapter.tokens != earlier
+        row_rate = max(new_row_rate, peak) if has_new_rows else 0 if holds_rows else peak
+        return TrainableModel(model, Optimizer(model, self.settings, peak, row_rate), self.added_tokens)
 
     def reference(self) -> Model:
         """The starting model, frozen."""

@@ -107,7 +107,7 @@ class Log:
         self.track({f"held_out/{name}": value for name, value in watch.figures.items()}, done)
         if watch.figures:
             problem = f"  Unhealthy: {watch.unhealthy}." if watch.unhealthy else ""
-            say(f"Held out at step {watch.step}: {shown(watch.figures, (*SHOWN, 'stop_rate', 'repetition'))}{problem}")
+            say(f"Watched at step {watch.step}: {shown(watch.figures, (*SHOWN, 'stop_rate', 'repetition'))}{problem}")
 
     def track(self, figures: dict[str, Any], step: int) -> None:
         numbers = {name: value for name, value in as_json(figures).items() if isinstance(value, int | float)}

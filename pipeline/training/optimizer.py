@@ -34,9 +34,12 @@ def adamw(weights: dict[str, Tensor], settings: TrainingSettings) -> Any:
 
 
 class Optimizer:
-    def __init__(self, model: Model, settings: TrainingSettings, peak_rate: float, row_rate: float = 0) -> None:
-        """`row_rate` is for token rows that an adapter replaces, if it is the higher."""
-        self.peak_rate, self.row_rate, self.max_norm = peak_rate, max(row_rate, peak_rate), settings.max_grad_norm
+    def __init__(
+        self, model: Model, settings: TrainingSettings, peak_rate: float, row_rate: float | None = None
+    ) -> None:
+        """`row_rate` is for token rows that an adapter replaces, if they have a rate of their own."""
+        self.peak_rate, self.max_norm = peak_rate, settings.max_grad_norm
+        self.row_rate = peak_rate if row_rate is None else row_rate
         self.world, self.weights, device = model.backbone.world, model.parameters(), model.backbone.device
         self.whole = {name: weight for name, weight in self.weights.items() if not isinstance(weight, DTensor)}
         self.sharded = {name: weight for name, weight in self.weights.items() if name not in self.whole}

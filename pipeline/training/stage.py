@@ -87,8 +87,6 @@ def new_watcher(algorithm: Algorithm, job: Job) -> Watcher:
         return plan_watches(job.settings, job.schedule.steps, len(held_out), algorithm.workload(), on_cpu)._asdict()
 
     chosen = WatchPlan(**job.choices.choose("watching", plan))
-    if not held_out:  # --resume may have changed the data
-        chosen = WatchPlan(chosen.every if job.settings.snapshots else 0)
     measures = [getattr(judge, "identity", None) for judge in (job.reward, job.watch_judge)]
     examples = [(example.sequences, example.comparisons) for example in held_out]
     return Watcher(algorithm, chosen, job.settings.keep == "best", digest(measures, examples))

@@ -27,16 +27,24 @@ class WatchPlan(NamedTuple):
     prompts: int = 0  # held-out examples that are scored
     answers: int = 0  # that are sampled
 
+    @property
+    def measures(self) -> bool:
+        return bool(self.every and (self.prompts or self.answers))
+
 
 def plan_watches(settings: TrainingSettings, steps: int, held_out: int, work: Workload, on_cpu: bool) -> WatchPlan:
-    """A short run is watched less often, since a watch on very few prompts would show nothing."""
-    fewest_answers = getattr(settings, "samples", FEWEST) if work.answered and held_out else 0
+    """A short run is watched less often, since a watch on very few prompts would show nothing.
+
+    Where the data leaves no prompt to hold out, a policy answers training prompts, which still shows garbage.
+    """
+    has_prompts = held_out or (settings.held_out and settings.eval_limit)
+    fewest_answers = getattr(settings, "samples", FEWEST) if work.answered and has_prompts else 0
+    scored = held_out if work.scored else 0
     if settings.eval_every is not None:
-        answers = fewest_answers if work.scored else max(fewest_answers, held_out)
-        return WatchPlan(settings.eval_every, held_out, answers)
-    if not held_out and not settings.snapshots:
+        return WatchPlan(settings.eval_every, scored, fewest_answers if scored else max(fewest_answers, held_out))
+    if not (scored or fewest_answers or settings.snapshots):
         return WatchPlan()
-    fewest_prompts = min(FEWEST, held_out)
+    fewest_prompts = min(FEWEST, scored)
     # An answer is read three times: by the sampler, by the reference, and by a reward or the 16-bit policy.
     growing = INFERENCE * (fewest_prompts * work.scored + 3 * fewest_answers * work.answered)
     fixed = work.decoded * DECODING_STEP["cpu" if on_cpu else "gpu"] if fewest_answers else 0
@@ -45,4 +53,4 @@ def plan_watches(settings: TrainingSettings, steps: int, held_out: int, work: Wo
     every = -(-steps // count)
     scale = max(1, (budget / (count + 1) - fixed) / max(1, growing))
     answers = max(fewest_answers, min(int(scale * fewest_answers), MOST_ANSWERS))
-    return WatchPlan(every, min(int(scale * fewest_prompts), held_out), answers)
+    return WatchPlan(every, min(int(scale * fewest_prompts), scored), answers)

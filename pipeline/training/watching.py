@@ -61,7 +61,7 @@ class Watcher:
 
     def __init__(self, algorithm: Algorithm, plan: WatchPlan, keeps_best: bool, measured_by: str) -> None:
         self.algorithm, self.plan, self.measured_by = algorithm, plan, measured_by
-        self.keeps_best = keeps_best and bool(plan.prompts)
+        self.keeps_best = keeps_best and plan.measures
         self.state = WatchState()
         self.kept: Weights = {}  # empty once the model's own weights are the ones to keep
 
@@ -76,12 +76,12 @@ class Watcher:
 
     def watch(self, step: int, is_last: bool) -> Watch:
         state, watch = self.state, Watch(step=step, figures={})
-        if self.plan.prompts:
+        if self.plan.measures:
             figures, scores, answers = self.algorithm.observe(self.plan.prompts, self.plan.answers)
             watch.figures = figures | (answers.means() if answers else {})
             state.first_answers = state.first_answers or answers
             if any(score is not None and math.isnan(score) for score in scores):
-                watch.unhealthy = f"the held-out {self.algorithm.criterion} is not a number"
+                watch.unhealthy = f"the {self.algorithm.criterion} is not a number"
             elif step and answers and state.first_answers and self.algorithm.health:
                 watch.unhealthy = self.algorithm.health.problem(answers, state.first_answers)
             if step and not watch.unhealthy:
@@ -105,7 +105,7 @@ class Watcher:
     def finish(self, last_step: int, planned: int) -> Findings:
         """Leaves the model with the kept weights, and says which they are."""
         state = self.state
-        if not self.plan.prompts or not state.history:
+        if not self.plan.measures or not state.history:
             return Findings({}, [])
         last = state.history[-1]
         if not self.keeps_best:
@@ -116,19 +116,24 @@ class Watcher:
         lines = []
         if self.gave_up and last.step < planned:
             lines.append(f"Stopped after step {last.step} of {planned}, since the model only got worse.")
-        if later := [watch for watch in state.history if watch.step > state.kept_step]:
-            kept = f"step {state.kept_step}" if state.kept_step else "the starting model, UNTRAINED"
-            remedy = (
-                "--keep last keeps the last step" if state.kept_step else "Lower --learning-rate, or check the data"
+        later = next((watch for watch in state.history if watch.step > state.kept_step), None)
+        reason = f": at step {later.step}, {self.fault(later)}" if later else ""
+        if not state.kept_step:
+            lines.append(
+                f"The result is the starting model, UNTRAINED{reason}. Lower --learning-rate, or check the data."
             )
-            lines.append(f"The result is {kept}: at step {later[0].step}, {self.fault(later[0])}. {remedy}.")
+        elif later:
+            lines.append(f"The result is step {state.kept_step}{reason}. --keep last keeps the last step.")
         else:
-            healthy = "it is healthy, and " if state.first_answers and self.algorithm.health else ""
-            better = f"no step that was watched had a surely better held-out {self.algorithm.criterion}"
-            lines.append(f"The result is step {state.kept_step}, the last: {healthy}{better}.")
+            reasons = ["it is healthy"] if state.first_answers and self.algorithm.health else []
+            if state.best_scores:
+                reasons.append(f"no earlier one had a surely better {self.algorithm.criterion}")
+            lines.append(
+                f"The result is step {state.kept_step}, the latest: {', and '.join(reasons) or 'it is no worse'}."
+            )
         return Findings({"kept_step": state.kept_step}, lines)
 
     def fault(self, watch: Watch) -> str:
         if watch.worse_than:
-            return f"the held-out {self.algorithm.criterion} was surely worse than at step {watch.worse_than}"
+            return f"the {self.algorithm.criterion} was surely worse than at step {watch.worse_than}"
         return watch.unhealthy

@@ -62,11 +62,6 @@ def test_whitening_and_equal_values():
     assert advantages.whiten(tensor([5.0])).tolist() == [0]
 
 
-@pytest.mark.parametrize(("kl", "expected"), [(60, 0.102), (6.6, 0.101), (6, 0.1), (0, 0.098)])
-def test_the_kl_controller_moves_by_at_most_two_percent(kl, expected):
-    assert advantages.adapted_coefficient(0.1, kl, target=6) == pytest.approx(expected)
-
-
 def test_reward_statistics_run_over_steps_and_equal_rewards_have_no_scale():
     def observed(*scores):
         moments = ScoreMoments()

@@ -16,7 +16,7 @@ from tests.scaling.processes import signal_at
 
 TRAINING = ("sft", "reward", "dpo", "ppo")
 STAGES = (*TRAINING, "sample", "eval")
-MEASURED = ("tokens_per_second", "peak_memory_gb")
+MEASURED = ("tokens_per_second", "peak_memory_gb", "seconds")
 
 
 class Run(NamedTuple):
@@ -45,7 +45,7 @@ def prepare(folder):
     rankings = tiny.write_rows(folder / "rankings.jsonl", tiny.rankings(7))
     new = tiny.write_rows(folder / "new.jsonl", tiny.rankings(3, start=100))
     shared = {"device": "cpu", "batch_size": 3, "max_steps": 5, "learning_rate": 1e-3, "checkpoint_every": 2}
-    shared |= {"data": rankings, "eval_data": new}
+    shared |= {"data": rankings, "eval_data": new, "eval_every": 3}
     writing = {"max_new_tokens": 4}
     sft, reward = folder / "sft", folder / "reward"
     using = writing | {"device": "cpu", "model": sft, "checkpoint_every": 3}
@@ -85,7 +85,10 @@ def outcome(out):
         "weights": tiny.weights(out) if any(out.glob("*.safetensors")) else {},
         "results": json.loads((out / "manifest.json").read_text())["results"],
         "samples": lines("samples.jsonl"),
-        "metrics": [{name: row[name] for name in row if name not in MEASURED} for row in lines("metrics.jsonl")],
+        **{
+            log: [{name: row[name] for name in row if name not in MEASURED} for row in lines(f"{log}.jsonl")]
+            for log in ("metrics", "watched", "rollouts")
+        },
     }
 
 

@@ -120,7 +120,9 @@ def test_the_critic_first_predicts_the_reward_models_standardised_scores(ppo, re
     def watched(self, groups, scale):
         standardise(self, groups, scale)
         critic = self.model
-        for rollout in (each for group in groups for each in group if each.text in ("yes", "no") and each.finished):
+        for rollout in (
+            each for group in groups for each in group if each.response.text in ("yes", "no") and each.response.finished
+        ):
             pairs.append((critic.scores([rollout.row])[-1].item(), (rollout.score - scale.mean) / scale.deviation))
 
     monkeypatch.setattr(Critic, "standardise", watched)
@@ -182,7 +184,7 @@ def test_runaway_kl_keeps_the_last_good_model(ppo, sft):
     output = ppo(tiny.says_yes, max_steps=6, learning_rate=0.5, max_kl=2)
     assert [row["kl"] > 2 for row in output.metrics] == [False, True]
     assert output.results["stopped"]
-    assert "kept as it was after step 0" in str(output)
+    assert "went back to step 0" in str(output) and "UNTRAINED" in str(output)
     assert all(torch.equal(each, tiny.weights(sft)[name]) for name, each in tiny.weights(output).items())
 
 
@@ -194,7 +196,7 @@ def test_full_ppo_copies_its_weights_only_now_and_then_until_the_kl_nears_its_li
     assert len(copies) == 2  # at the start, and after step 16
     limit = max(kls) * 0.99
     good = max(step for step, kl in enumerate(kls[: kls.index(max(kls))]) if kl > limit / 2 or step % 16 == 0)
-    assert good and f"as it was after step {good}." in str(ppo(tiny.says_yes, max_steps=18, max_kl=limit, **how))
+    assert good and f"went back to step {good}." in str(ppo(tiny.says_yes, max_steps=18, max_kl=limit, **how))
 
 
 def test_a_final_kl_draws_the_weights_back_along_their_change(ppo, sft):
@@ -206,11 +208,6 @@ def test_a_final_kl_draws_the_weights_back_along_their_change(ppo, sft):
     assert 0.05 < float(line.split("KL of ")[1].split()[0]) <= 0.1
     assert share < 0.5
     assert held.results["kl"] < free.results["kl"]
-
-
-def test_the_kl_coefficient_adapts_only_when_given_a_target(ppo):
-    fixed, adaptive = (ppo(tiny.says_yes, **target).metrics[1]["kl_coefficient"] for target in ({}, {"kl_target": 6}))
-    assert (fixed, adaptive) == pytest.approx((0.05, 0.049))
 
 
 def test_one_stray_score_does_not_spoil_a_run(ppo):

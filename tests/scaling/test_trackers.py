@@ -38,6 +38,7 @@ def test_tensorboard_shows_each_step_once_after_a_resume(runs, tmp_path, monkeyp
         assert [point.step for point in events.Scalars(name)] == [1, 2, 3, 4, 5]
         assert [point.value for point in events.Scalars(name)] == pytest.approx([row[name] for row in metrics])
         assert all(row[name] > 0 for row in metrics)
+    assert [point.step for point in events.Scalars("held_out/loss")] == [0, 3, 5]
 
 
 def test_by_default_nothing_is_tracked_and_no_connection_is_made(runs, tmp_path, monkeypatch):
@@ -61,7 +62,7 @@ def stand_ins(monkeypatch):
 
 def test_wandb_and_mlflow_are_given_the_settings_and_the_metrics(runs, tmp_path, stand_ins):
     wandb, mlflow = stand_ins
-    metrics = runs["reward"].but(trackers=["wandb", "mlflow"])(tmp_path / "out").metrics
+    metrics = runs["reward"].but(trackers=["wandb", "mlflow"], eval_every=0)(tmp_path / "out").metrics
     calls = [mock.call(row, step=row["step"]) for row in metrics]
     assert wandb.init.return_value.log.call_args_list == mlflow.log_metrics.call_args_list == calls
     assert wandb.config.update.call_args.args[0]["batch_size"] == "3"

@@ -1,0 +1,100 @@
+"""The rules by which a run is planned, and by which a model is called better or unhealthy."""
+
+import math
+
+import numpy as np
+import pytest
+from scipy.stats import ttest_rel
+
+from pipeline.algorithms.kl_control import KlController, share_to_keep
+from pipeline.settings.training import DpoSettings
+from pipeline.training import defaults
+from pipeline.training.answer_length import fitting_limit
+from pipeline.training.health import AnswerFigures, HealthLimits
+from pipeline.training.watch_plan import Workload, plan_watches
+from pipeline.training.watching import surely_better
+
+
+def answers(length=20, stops=8, repetition=0, kl=0):
+    lengths = [length - 1, length + 1] * 4
+    return AnswerFigures(
+        length=lengths, stop_rate=[1] * stops + [0] * (8 - stops), repetition=[repetition] * 8, kl=[kl] * 8
+    )
+
+
+@pytest.mark.parametrize(
+    ("limits", "now", "problem"),
+    [
+        ({}, {"stops": 6}, ""),  # two of eight may be chance
+        ({}, {"stops": 3}, "the stop rate fell from 100% to 38%"),
+        ({"must_stop": False}, {"stops": 0}, ""),
+        ({}, {"repetition": 0.1}, ""),
+        ({}, {"repetition": 0.5}, "repetition rose from 0% to 50%"),
+        ({}, {"kl": 25}, "the KL reached 25.0 nats on answers of 20 tokens"),
+        ({}, {"kl": 25, "length": 300}, ""),
+        ({}, {"kl": 4, "length": 2}, ""),
+        ({"kl": 30}, {"kl": 25}, ""),
+        ({"data_length": 10}, {"length": 50}, "answers grew from 20 to 50 tokens"),
+        ({"data_length": 30}, {"length": 50}, ""),
+    ],
+)
+def test_health(limits, now, problem):
+    assert HealthLimits(**limits).problem(answers(**now), answers()) == problem
+
+
+def test_surely_better_is_a_one_sided_paired_t_test():
+    generator = np.random.default_rng(0)
+    for count in generator.integers(3, 30, 200):
+        second = generator.normal(0, 5, count)
+        first = second + generator.normal(0.4, 1, count)
+        assert surely_better(first.tolist(), second.tolist()) == (
+            ttest_rel(first, second, alternative="greater").pvalue < 0.05
+        )
+
+
+def test_missing_scores_are_left_out_and_vetoes_are_the_worst():
+    assert surely_better([1, 1, 1, None], [0, 0, 0, 9])
+    assert not surely_better([1, 1, None], [0, 0, 0])
+    assert surely_better([0] * 4, [-math.inf] * 4) and not surely_better([-math.inf] * 4, [-math.inf] * 4)
+    assert not surely_better([1000, 0, 0, 0], [0] * 4)
+
+
+@pytest.mark.parametrize(
+    ("examples", "size", "epochs"),
+    [(1, 4, 4), (60, 4, 3), (300, 8, 1), (2000, 16, 1), (15_000, 64, 1), (10**6, 128, 1)],
+)
+def test_batch_and_epochs_follow_the_data(examples, size, epochs):
+    assert defaults.batch_size(examples) == size
+    assert defaults.epochs("dpo", math.ceil(examples / size)) == epochs
+
+
+def test_the_rate_joins_the_measured_end_to_the_published_one():
+    short, long = defaults.LORA_RATES["dpo"]
+    rates = [defaults.learning_rate("dpo", steps, False, 4096) for steps in (4, 32, 179, 1000, 9000)]
+    assert rates == pytest.approx([short, short, math.sqrt(short * long), 1e-5, 1e-5], rel=0.02)
+    assert [defaults.learning_rate("dpo", 2000, True, width) for width in (576, 4096, 8192)] == [5e-7, 5e-7, 2.5e-7]
+
+
+def test_a_short_run_is_watched_less_often_and_a_long_one_on_more_prompts():
+    settings, work = DpoSettings(model="m", data="d", out="o"), Workload(8 * 300, 200, 100, 64)
+    short, long = (plan_watches(settings, steps, 256, work, on_cpu=True) for steps in (40, 4000))
+    assert (short.every, short.prompts, short.answers) == (14, 9, 9)
+    assert tuple(long) == (400, 256, 64)
+
+
+def test_the_limit_on_new_tokens_fits_normal_answers(capsys):
+    assert fitting_limit([10] * 20, [], 128, 2048) == 128
+    assert fitting_limit([400] * 19 + [3000], [], 128, 2048) == 600
+    assert fitting_limit([10], [500] * 15 + [math.inf], 256, 2048) == 750
+    assert not capsys.readouterr().err
+    assert fitting_limit([], [1500] * 8 + [math.inf] * 8, 256, 2048) == 2048
+    assert fitting_limit([], [math.inf] * 16, 256, 2048) == 256
+    assert "Only 0 of 16 answers" in capsys.readouterr().err
+
+
+def test_the_kl_coefficient_answers_at_once_and_does_not_wind_down_on_the_way_up():
+    controller = KlController(level=0.1)
+    assert [controller.coefficient(kl, 4) for kl in (0, 2, 4)] == pytest.approx([0.1 / 2.5**2, 0.1 / 4, 0.1])
+    assert controller.coefficient(8, 4) == pytest.approx(0.1 * 2**0.25 * 4)
+    assert share_to_keep([8, 8], 4) == pytest.approx(math.sqrt(0.5))
+    assert share_to_keep([3, 3], 4) == share_to_keep([-5, 15], 4) == 1

@@ -1,0 +1,188 @@
+"""A stage is measured as it trains, and its result is the best model that is still healthy."""
+
+import json
+import signal
+
+import pytest
+import torch
+
+import pipeline
+from pipeline import UserError
+from pipeline.engine import layouts
+from pipeline.errors import Interrupted
+from pipeline.training.optimizer import Optimizer
+from pipeline.training.watching import Watcher
+from tests import tiny
+
+
+def assert_same_weights(first, second):
+    torch.testing.assert_close(tiny.weights(first), tiny.weights(second), rtol=0, atol=0)
+
+
+def figures(output):
+    return [{name: value for name, value in row.items() if name != "seconds"} for row in output.watched]
+
+
+@pytest.fixture(scope="module")
+def overfit(stage, sft, tmp_path_factory):
+    """Held-out answers are all no, so training on yes only takes the model further from them."""
+    folder = tmp_path_factory.mktemp("overfit")
+    only_yes = [{"prompt": prompt, "response": "yes"} for prompt in tiny.questions(16)]
+    only_no = [{"prompt": prompt, "response": "no"} for prompt in tiny.questions(8, start=100)]
+    data, held_out = tiny.write_rows(folder / "yes.jsonl", only_yes), tiny.write_rows(folder / "no.jsonl", only_no)
+    settings = {"data": data, "eval_data": held_out, "max_steps": 12, "eval_every": 2, "learning_rate": 1e-3}
+    return lambda **changes: stage("sft", sft, **settings | changes)
+
+
+def test_a_run_that_only_gets_worse_stops_and_keeps_its_best_step(overfit):
+    output = overfit(snapshots=True)
+    assert [(row["step"], row["worse_than"]) for row in output.watched] == [
+        (0, None),
+        (2, None),
+        (4, 2),
+        (6, 2),
+        (8, 2),
+    ]
+    assert (output.results["steps"], output.results["kept_step"]) == (8, 2)
+    assert output.results["loss"] == pytest.approx(output.watched[1]["loss"])
+    assert "Stopped after step 8 of 12" in str(output)
+    assert "The result is step 2: at step 4, the held-out loss was surely worse than at step 2." in str(output)
+    assert "show that the loss fell" in str(output)
+    assert_same_weights(output, output.path / "snapshots/step-2")
+
+
+def test_keep_last_trains_to_the_end_as_an_unwatched_run_does(overfit):
+    last, unwatched = overfit(keep="last"), overfit(eval_every=0)
+    assert (last.results["kept_step"], unwatched.watched) == (12, [])
+    assert "Kept the last step as asked, but the held-out loss was surely worse" in str(last)
+    assert_same_weights(last, unwatched)
+
+
+@pytest.mark.parametrize("full", [False, True])
+def test_a_resumed_run_keeps_the_same_model(overfit, full, tmp_path, monkeypatch):
+    step, settings = Optimizer.step, {"snapshots": True, "full": full, "learning_rate": 3e-4 if full else 1e-3}
+
+    def stopping(optimizer, *given):
+        if optimizer.updates in (3, 4):  # before a watch, and between two
+            signal.raise_signal(signal.SIGTERM)
+        return step(optimizer, *given)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Optimizer, "step", stopping)
+        for _ in range(2):
+            with pytest.raises(Interrupted):
+                overfit(out=tmp_path, **settings)
+    resumed, unbroken = overfit(out=tmp_path, **settings), overfit(**settings)
+    assert resumed.results == unbroken.results and resumed.results["kept_step"] == 2
+    assert figures(resumed) == figures(unbroken)
+    assert resumed.manifest["snapshots"] == unbroken.manifest["snapshots"] == [2, 4, 6, 8]
+    assert_same_weights(resumed, unbroken)
+
+
+def test_dpo_that_writes_garbage_is_not_the_result(stage, sft):
+    settings = {"max_steps": 16, "learning_rate": 3e-2, "length": "learn", "eval_every": 2, "max_new_tokens": 12}
+    last, best = stage("dpo", sft, keep="last", **settings), stage("dpo", sft, **settings)
+    assert last.results["accuracy"] == 1 and last.results["kl"] > 10
+    assert "Kept the last step as asked, but the" in str(last)
+    assert best.results["kl"] < 10 and best.results["stop_rate"] > 0.8
+    assert best.results["kept_step"] < next(row["step"] for row in best.watched if row["unhealthy"])
+
+
+def test_garbage_is_found_when_the_data_leaves_nothing_to_hold_out(stage, sft):
+    blind = stage("dpo", sft, max_steps=4, learning_rate=0.3, max_new_tokens=12, held_out=0.001)
+    assert (blind.results["held_out"], blind.results["kept_step"]) == (0, 0)
+    assert "The result is the starting model, UNTRAINED" in str(blind)
+    assert_same_weights(blind, sft)
+
+
+@pytest.mark.parametrize("name", ["sft", "reward", "dpo", "ppo"])
+def test_by_default_a_run_is_watched_ten_times_on_a_small_share_of_its_work(stage, sft, name, monkeypatch):
+    work, place, lay_out, watch = {"training": 0, "watching": 0}, ["training"], layouts.lay_out, Watcher.watch
+
+    def counted(rows, *more):
+        work[place[-1]] += sum(len(row.tokens) for row in rows) * (2 if torch.is_grad_enabled() else 1)
+        return lay_out(rows, *more)
+
+    def watching(*given):
+        place.append("watching")
+        seen = watch(*given)
+        place.pop()
+        return seen
+
+    monkeypatch.setattr(layouts, "lay_out", counted)
+    monkeypatch.setattr(Watcher, "watch", watching)
+    more = {"reward": tiny.says_yes, "advantages": "rloo", "ppo_epochs": 1, "minibatches": 1} if name == "ppo" else {}
+    output = stage(name, sft, max_steps=60, batch_size=40, learning_rate=1e-4, keep="last", **more)
+    assert [row["step"] for row in output.watched] == list(range(0, 61, 6))
+    assert 0 < work["watching"] < 0.15 * sum(work.values())
+    wanted = {"loss", "accuracy"} if name == "reward" else {"kl", "length", "stop_rate", "repetition"}
+    assert wanted < output.watched[-1].keys()
+    assert (output.path / "curves.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_a_snapshot_serves_as_a_model_and_as_a_reward(stage, sft, files):
+    settings = {"max_steps": 4, "eval_every": 2, "snapshots": True, "keep": "last"}
+    reward = stage("reward", sft, **settings)
+    first, last, final = (
+        [row["scores"] for row in pipeline.score(reward=path, data=files / "new.jsonl")]
+        for path in (reward.path / "snapshots/step-2", reward.path / "snapshots/step-4", reward.path)
+    )
+    assert first != last == final
+    snapshot = stage("dpo", sft, **settings).path / "snapshots/step-2"
+    later = stage("ppo", snapshot, reward=reward.path / "snapshots/step-2", max_steps=1)
+    assert [step["steps"] for step in later.manifest["lineage"]] == [60, 2, 2, 1]
+    with pytest.raises(UserError, match="would be replaced"):
+        stage("dpo", snapshot, out=snapshot.parent.parent, overwrite=True)
+
+
+def test_a_new_result_replaces_the_old_snapshots_and_none_of_the_users_files(overfit, tmp_path):
+    mine = [tmp_path / "snapshots/step-3/notes.txt", tmp_path / "snapshots/step-2/notes.txt", tmp_path / "curves.png"]
+    for path in mine:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text("mine")
+
+    def listed():
+        return sorted(path.name for path in (tmp_path / "snapshots").iterdir())
+
+    overfit(out=tmp_path, max_steps=4, snapshots=True)
+    assert listed() == ["step-2", "step-2.1.bak", "step-3", "step-4"]
+    again = overfit(out=tmp_path, max_steps=2, snapshots=True, overwrite=True)
+    assert listed() == ["step-2", "step-2.1.bak", "step-3"]
+    assert_same_weights(again, tmp_path / "snapshots/step-2")
+    overfit(out=tmp_path, max_steps=1, overwrite=True)
+    assert listed() == ["step-2.1.bak", "step-3"]
+    assert [path.read_text() for path in (*tmp_path.glob("snapshots/*/*"), tmp_path / "curves.png.1.bak")] == [
+        "mine"
+    ] * 3
+
+
+def test_a_watched_judge_chooses_the_model_and_is_never_trained_on(stage, sft):
+    def says_no(completions):
+        return [float(text.startswith("no")) for text in completions]
+
+    settings = {"reward": tiny.says_yes, "max_steps": 10, "eval_every": 1, "learning_rate": 6e-4, "held_out": 0.5}
+    alone, judged = stage("ppo", sft, **settings), stage("ppo", sft, watch_judge=says_no, **settings)
+    assert [row["loss"] for row in judged.metrics] == [row["loss"] for row in alone.metrics][: len(judged.metrics)]
+    assert judged.results["kept_step"] < alone.results["kept_step"] == 10
+    assert judged.results["judge"] > 1 - alone.results["reward"]
+    assert "the score from the watched judge was surely worse" in str(judged)
+
+
+def test_every_rollout_is_logged_with_each_reward(stage, sft):
+    def size(completions):
+        return [len(text) for text in completions]
+
+    output = stage("ppo", sft, reward=[tiny.says_yes, size], reward_weights=[1, 0.5], max_steps=2, batch_size=3)
+    rows = [json.loads(line) for line in (output.path / "rollouts.jsonl").read_text().splitlines()]
+    assert [row["step"] for row in rows] == [1] * 12 + [2] * 12
+    for row in rows:
+        assert "What is" in row["prompt"]
+        assert row["rewards"] == {"says_yes": row["response"].startswith("yes"), "size": len(row["response"])}
+        assert row["reward"] == row["rewards"]["says_yes"] + row["rewards"]["size"] / 2
+    assert sum(row["kl"] for row in rows[12:]) / 12 == pytest.approx(output.metrics[1]["kl"])
+
+
+def test_a_run_too_small_to_show_anything_says_so(stage, sft, dpo):
+    small = str(stage("dpo", sft, max_steps=2, eval_limit=2))
+    assert "Too few prompts are held out to show" in small and "fewer than 12 steps" in small
+    assert "Too few" not in str(dpo) and "fewer than" not in str(dpo)
