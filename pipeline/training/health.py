@@ -40,10 +40,12 @@ class HealthLimits:
     must_stop: bool = True
     data_length: float | None = None  # if set, answers may grow to twice this or twice their first length
 
-    def problem(self, now: AnswerFigures, start: AnswerFigures) -> str:
-        """What is wrong with the answers, if anything."""
-        new, old = now.means(), start.means()
-        if self.must_stop and surely_exceeds(start.stop_rate, now.stop_rate, LARGE_CHANGE):
+    def problem(self, now: AnswerFigures, start: AnswerFigures, previous: AnswerFigures | None = None) -> str:
+        """What is wrong with the answers, if anything. The `previous` watch's add evidence for a fall that goes on."""
+        new, old, evidence = now.means(), start.means(), [now.stop_rate]
+        if previous and new["stop_rate"] <= fmean(previous.stop_rate):
+            evidence.append(now.stop_rate + previous.stop_rate)
+        if self.must_stop and any(surely_exceeds(start.stop_rate, stops, LARGE_CHANGE) for stops in evidence):
             return f"the stop rate fell from {old['stop_rate']:.0%} to {new['stop_rate']:.0%}"
         if surely_exceeds(now.repetition, start.repetition, LARGE_CHANGE):
             return f"repetition rose from {old['repetition']:.0%} to {new['repetition']:.0%}"

@@ -47,6 +47,7 @@ class WatchState(BaseModel):
 
     history: list[Watch] = []
     first_answers: AnswerFigures | None = None
+    latest_answers: AnswerFigures | None = None
     best_step: int | None = None
     best_scores: list[float | None] = []
     kept_step: int = 0
@@ -77,13 +78,16 @@ class Watcher:
     def watch(self, step: int, is_last: bool) -> Watch:
         state, watch = self.state, Watch(step=step, figures={})
         if self.plan.measures:
-            figures, scores, answers = self.algorithm.observe(self.plan.prompts, self.plan.answers)
+            # Every later watch is held against the first one's answers, so chance should have less part in those.
+            count = self.plan.answers * (2 if not step and self.algorithm.health and self.plan.prompts else 1)
+            figures, scores, answers = self.algorithm.observe(self.plan.prompts, count)
             watch.figures = figures | (answers.means() if answers else {})
             state.first_answers = state.first_answers or answers
             if any(score is not None and math.isnan(score) for score in scores):
                 watch.unhealthy = f"the {self.algorithm.criterion} is not a number"
             elif step and answers and state.first_answers and self.algorithm.health:
-                watch.unhealthy = self.algorithm.health.problem(answers, state.first_answers)
+                watch.unhealthy = self.algorithm.health.problem(answers, state.first_answers, state.latest_answers)
+                state.latest_answers = answers
             if step and not watch.unhealthy:
                 watch.worse_than = self.compare(step, scores)
         state.history = sorted([*state.history, watch], key=lambda watch: watch.step)

@@ -42,6 +42,13 @@ def test_health(limits, now, problem):
     assert HealthLimits(**limits).problem(answers(**now), answers()) == problem
 
 
+def test_two_watches_together_show_a_fall_that_neither_shows_alone():
+    limits, start = HealthLimits(), AnswerFigures(length=[20] * 16, stop_rate=[1] * 12 + [0] * 4, repetition=[0] * 16)
+    assert not limits.problem(answers(stops=3), start)
+    assert limits.problem(answers(stops=3), start, previous=answers(stops=3))
+    assert not limits.problem(answers(stops=5), start, previous=answers(stops=0))
+
+
 def test_surely_better_is_a_one_sided_paired_t_test():
     generator = np.random.default_rng(0)
     for count in generator.integers(3, 30, 200):

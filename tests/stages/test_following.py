@@ -35,6 +35,7 @@ def test_a_normal_answer_is_not_cut_off_in_any_later_stage(stage, base, files, t
     assert report["sampling"]["max_new_tokens"] == sft.manifest["settings"]["max_new_tokens"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("advantages", "target"), [("gae", 3), ("rloo", 5)])
 def test_a_kl_target_is_held_after_a_quarter_of_the_run(stage, base, advantages, target):
     def vowels(completions):

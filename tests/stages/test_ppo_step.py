@@ -82,7 +82,7 @@ def textbook_step(step, policy, reference, critic, optimizers, rollouts, all_sco
 
 
 def test_two_steps_give_the_losses_and_weights_of_a_textbook_ppo(stage, base, monkeypatch):
-    start = stage("sft", base, full=True, max_steps=12, learning_rate=1e-2, eval_every=0).path
+    start = stage("sft", base, full=True, max_steps=4, learning_rate=1e-2, eval_every=0).path
     drawn, critics, roll_out, conclude = [], [], Actor.roll_out, Ppo.conclude
     monkeypatch.setattr(Actor, "roll_out", lambda *given: drawn.append(roll_out(*given)) or drawn[-1])
     monkeypatch.setattr(Ppo, "conclude", lambda ppo: critics.append(ppo.critic.model) or conclude(ppo))
@@ -90,10 +90,23 @@ def test_two_steps_give_the_losses_and_weights_of_a_textbook_ppo(stage, base, mo
         "ppo",
         start,
         reward=lambda completions: [len(text) % 4 for text in completions],
-        full=True, held_out=0, max_steps=2, schedule="constant", warmup=0, learning_rate=RATE,
-        batch_size=PROMPTS, responses=RESPONSES, ppo_epochs=EPOCHS, minibatches=MINIBATCHES,
-        kl_coefficient=KL_COEFFICIENT, temperature=TEMPERATURE, max_new_tokens=4,
-        clip=CLIP, value_clip=VALUE_CLIP, gamma=GAMMA, gae_lambda=LAMBDA,
+        full=True,
+        held_out=0,
+        max_steps=2,
+        schedule="constant",
+        warmup=0,
+        learning_rate=RATE,
+        batch_size=PROMPTS,
+        responses=RESPONSES,
+        ppo_epochs=EPOCHS,
+        minibatches=MINIBATCHES,
+        kl_coefficient=KL_COEFFICIENT,
+        temperature=TEMPERATURE,
+        max_new_tokens=3,
+        clip=CLIP,
+        value_clip=VALUE_CLIP,
+        gamma=GAMMA,
+        gae_lambda=LAMBDA,
     )
     # Each part of the method has work to do.
     assert ours.metrics[1]["kl"] > 0.05 and ours.metrics[0]["clipped"] > 0.1 and 0 < ours.metrics[0]["stop_rate"] < 1

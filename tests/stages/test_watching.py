@@ -112,8 +112,9 @@ def test_by_default_a_run_is_watched_ten_times_on_a_small_share_of_its_work(stag
     monkeypatch.setattr(layouts, "lay_out", counted)
     monkeypatch.setattr(Watcher, "watch", watching)
     more = {"reward": tiny.says_yes, "advantages": "rloo", "ppo_epochs": 1, "minibatches": 1} if name == "ppo" else {}
-    output = stage(name, sft, max_steps=60, batch_size=40, learning_rate=1e-4, keep="last", **more)
-    assert [row["step"] for row in output.watched] == list(range(0, 61, 6))
+    steps = 40 if name == "ppo" else 80
+    output = stage(name, sft, max_steps=steps, batch_size=40, learning_rate=1e-4, keep="last", **more)
+    assert [row["step"] for row in output.watched] == list(range(0, steps + 1, steps // 10))
     assert 0 < work["watching"] < 0.15 * sum(work.values())
     wanted = {"loss", "accuracy"} if name == "reward" else {"kl", "length", "stop_rate", "repetition"}
     assert wanted < output.watched[-1].keys()
@@ -156,11 +157,18 @@ def test_a_new_result_replaces_the_old_snapshots_and_none_of_the_users_files(ove
     ] * 3
 
 
-def test_a_watched_judge_chooses_the_model_and_is_never_trained_on(stage, sft):
+def test_a_watched_judge_chooses_the_model_and_is_never_trained_on(stage, sft, files):
     def says_no(completions):
         return [float(text.startswith("no")) for text in completions]
 
-    settings = {"reward": tiny.says_yes, "max_steps": 10, "eval_every": 1, "learning_rate": 6e-4, "held_out": 0.5}
+    settings = {
+        "reward": tiny.says_yes,
+        "max_steps": 10,
+        "eval_every": 1,
+        "learning_rate": 2e-4,
+        "schedule": "constant",
+        "eval_data": files / "new.jsonl",
+    }
     alone, judged = stage("ppo", sft, **settings), stage("ppo", sft, watch_judge=says_no, **settings)
     assert [row["loss"] for row in judged.metrics] == [row["loss"] for row in alone.metrics][: len(judged.metrics)]
     assert judged.results["kept_step"] < alone.results["kept_step"] == 10
