@@ -6,7 +6,7 @@ stages:
   - name: sft
     model: HuggingFaceTB/SmolLM2-135M
     data: databricks/databricks-dolly-15k,limit=256
-    batch_size: 8
+    epochs: 1
     max_length: 256
     max_skipped: 0.4  # rows with a long passage would take most of the time
 
@@ -19,7 +19,6 @@ stages:
   - name: dpo
     model: sft
     data: Anthropic/hh-rlhf,data_dir=helpful-base,limit=192
-    batch_size: 8
 
   - name: ppo
     model: sft

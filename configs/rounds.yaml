@@ -1,16 +1,12 @@
 # The quick start's task in two rounds of sampling, ranking, DPO and comparing. It stops where it needs people.
 # With a model as the judge it runs through: --set rank.reward=runs/quickstart/reward
 shared:
-  batch_size: 8
-  held_out: 0.1
   max_new_tokens: 24
 
 stages:
   - name: sft
     model: HuggingFaceTB/SmolLM2-135M
     data: data/honesty/demonstrations.jsonl
-    epochs: 2
-    learning_rate: 1e-3
 
   - rounds: 2
     start: sft
@@ -27,9 +23,6 @@ stages:
       - name: dpo
         model: current
         data: sample
-        epochs: 2
-        learning_rate: 3e-4
-        sft_weight: 0.5
 
       - name: eval
         model: dpo

@@ -8,10 +8,12 @@ from statistics import fmean
 import torch
 from torch import Tensor
 
+from pipeline.algorithms.anchor import anchor_loss, anchored
 from pipeline.algorithms.answers import Answer, answer_figures, describe, sample_answers
 from pipeline.algorithms.held_out import held_out_accuracy, observe_rankings
 from pipeline.algorithms.length import LengthOffset
 from pipeline.algorithms.losses import PREFERENCE_LOSSES, preference_terms
+from pipeline.algorithms.reference import ReferenceLogprobs
 from pipeline.algorithms.workloads import offline_workload
 from pipeline.data.group import standings
 from pipeline.settings.training import DpoSettings
@@ -24,11 +26,21 @@ from pipeline.training.job import Job
 from pipeline.training.model import Objective, Terms
 from pipeline.training.watch_plan import INFERENCE, Workload
 
-Item = tuple[Example, list[float]]  # with the reference's log-probability of each response
+Item = tuple[Example, Tensor]  # with the reference's log-probability of each token of its responses
 
 
-class DpoState(State):
-    reference: dict[int, list[float]] = {}  # by the example's index, for later epochs
+def response_lengths(examples: Sequence[Example]) -> list[int]:
+    return [len(response) for example in examples for response in example.responses]
+
+
+def sums(values: Tensor, sizes: Sequence[int]) -> Tensor:
+    """[sum(sizes)] to [len(sizes)]."""
+    return torch.stack([part.sum() for part in values.split(list(sizes))])
+
+
+def zeros(examples: Sequence[Example]) -> list[Tensor]:
+    """They stand for the reference in a loss that has none."""
+    return [torch.zeros(sum(map(len, example.responses))) for example in examples]
 
 
 def vote_shares(example: Example) -> list[float]:
@@ -42,15 +54,14 @@ def imitated(example: Example) -> list[bool]:
 
 
 class Dpo(Algorithm):
-    state: DpoState
-
     def __init__(self, settings: DpoSettings, job: Job) -> None:
-        self.settings, self.job, self.state = settings, job, DpoState()
+        self.settings, self.job, self.state = settings, job, State()
         self.variant = PREFERENCE_LOSSES[settings.loss]
         self.loss = partial(self.variant.loss, **{name: getattr(settings, name) for name in self.variant.settings})
         self.length = LengthOffset.fit(job.train, self.loss) if settings.length == "neutral" else None
         self.policy = job.policy(holds_rows=settings.length == "neutral")
         self.reference = job.reference() if self.variant.has_reference else None
+        self.known = ReferenceLogprobs(job, self.reference) if self.reference else None
         self.models = [self.policy]
         is_sampled = bool(settings.samples and settings.eval_limit and (settings.held_out or job.held_out))
         self.decoding = job.decoding(settings, self.policy if is_sampled else None)
@@ -60,10 +71,8 @@ class Dpo(Algorithm):
 
     def step(self, step: Step) -> dict[str, float]:
         # 1. The reference's log-probabilities, unless an earlier epoch has computed them.
-        known = self.state.reference if self.job.schedule.epochs > 1 else {}
-        new = {index: example for index, example in zip(step.indices, step.examples, strict=True) if index not in known}
-        known.update(zip(new, self.reference_logprobs(list(new.values())), strict=True))
-        items = list(zip(step.examples, [known[index] for index in step.indices], strict=True))
+        reference = self.known.of(step.indices) if self.known else zeros(step.examples)
+        items = list(zip(step.examples, reference, strict=True))
 
         # 2. The update averages over prompts, so the SFT term is scaled to be a mean over its tokens.
         best = [response for example in step.examples for response in compress(example.responses, imitated(example))]
@@ -71,19 +80,25 @@ class Dpo(Algorithm):
         return self.policy.update(Objective(items, lambda item: item[0].sequences, partial(self.terms, sft_scale)))
 
     def terms(self, sft_scale: float, batch: list[Item]) -> Terms:
-        # 3. The policy's log-probability of each response, in one pass, and the reward that it implies.
+        # 3. The policy's log-probability of each token, in one pass, and the rewards that they imply.
         examples = [example for example, _ in batch]
         rows = [row for example in examples for row in response_rows(example.prompt, example.responses)]
-        by_token = self.policy.logprobs(rows).split([len(row.at) for row in rows])
-        logprobs = torch.stack([response.sum() for response in by_token])
-        rewards = self.implicit_rewards(logprobs, [reference for _, reference in batch], examples)
+        by_token = self.policy.logprobs(rows)
+        reference = to_device(torch.cat([logprobs for _, logprobs in batch]), by_token.device)
+        logprobs, rewards = (
+            sums(by_token, response_lengths(examples)),
+            self.implicit_rewards(by_token - reference, examples),
+        )
 
-        # 4. Each prompt's loss (eq. 7) on what length leaves unexplained, plus any SFT term on its best responses.
+        # 4. Each prompt's loss (eq. 7) on what length leaves unexplained, with the anchor and any SFT term.
         terms = preference_terms(rewards, examples, self.loss, self.length.of(examples) if self.length else ())
+        if strength := self.settings.anchor_strength:
+            terms["anchor_loss"] = strength * self.anchor(by_token, reference, examples)
+            terms["loss"] = terms["loss"] + terms["anchor_loss"]
         if sft_scale:
             is_best = to_device([flag for example in examples for flag in imitated(example)], logprobs.device)
-            by_prompt = (logprobs * is_best).split([len(example.responses) for example in examples])
-            terms["loss"] = terms["loss"] - sft_scale * torch.stack([prompt.sum() for prompt in by_prompt])
+            sizes = [len(example.responses) for example in examples]
+            terms["loss"] = terms["loss"] - sft_scale * sums(logprobs * is_best, sizes)
 
         # 5. Figures to watch, since a margin can rise while the winners become less likely.
         shares = [share for example in examples for share in vote_shares(example)]
@@ -92,20 +107,25 @@ class Dpo(Algorithm):
         terms["chosen_logprob"] = logprobs[won]
         return terms | {"chosen_reward": rewards[won], "rejected_reward": rewards[lost]}
 
-    def implicit_rewards(self, logprobs: Tensor, reference: list[list[float]], examples: Sequence[Example]) -> Tensor:
-        """The rewards for which the policy is optimal (eq. 5). They and the log-probabilities are [responses]."""
-        ratios = logprobs - to_device(list(chain(*reference)), logprobs.device)
-        lengths = [len(response) for example in examples for response in example.responses]
-        return self.settings.beta * ratios / (to_device(lengths, logprobs.device) if self.variant.per_token else 1)
+    def anchor(self, logprobs: Tensor, reference: Tensor, examples: Sequence[Example]) -> Tensor:
+        """From [tokens] to [prompts]: the mean over a prompt's responses."""
+        marks = [anchored(example.responses, imitated(example), self.job.chat.stop_tokens) for example in examples]
+        is_winning, is_stop = to_device(list(chain(*marks)), logprobs.device).T
+        by_prompt = sums(anchor_loss(logprobs, reference, is_winning, is_stop), list(map(len, marks)))
+        return by_prompt / to_device([len(example.responses) for example in examples], logprobs.device)
 
-    def reference_logprobs(self, examples: Sequence[Example]) -> list[list[float]]:
-        if self.reference is None:
-            return [[0.0] * len(example.responses) for example in examples]
-        return self.job.reference_logprobs(self.reference, examples)
+    def implicit_rewards(self, ratios: Tensor, examples: Sequence[Example]) -> Tensor:
+        """From the log-ratios [tokens], the rewards [responses] for which the policy is optimal (eq. 5)."""
+        lengths = response_lengths(examples)
+        divisors = to_device(lengths, ratios.device) if self.variant.per_token else 1
+        return self.settings.beta * sums(ratios, lengths) / divisors
 
     def rewards(self, examples: Sequence[Example]) -> list[float]:
-        logprobs = torch.tensor(list(chain(*self.policy.response_logprobs(examples))))
-        return self.implicit_rewards(logprobs, self.reference_logprobs(examples), examples).tolist()
+        if not examples:
+            return []
+        reference = self.job.reference_logprobs(self.reference, examples) if self.reference else zeros(examples)
+        ratios = torch.cat(self.policy.response_logprobs(examples)) - torch.cat(reference)
+        return self.implicit_rewards(ratios, examples).tolist()
 
     def answers(self, count: int) -> list[Answer]:
         return sample_answers(self.job, count, self.decoding, self.policy, self.kl_reference)

@@ -83,10 +83,10 @@ class Model:
         costs = self.costs(groups, sequences)
         return self.backbone.world.spread(groups, costs, lambda assigned: self.retrying(lambda: work(assigned)))
 
-    def response_logprobs(self, examples: Sequence[Example]) -> list[list[float]]:
-        """The log-probability of each whole response of each example."""
+    def response_logprobs(self, examples: Sequence[Example]) -> list[Tensor]:
+        """[the tokens of all its responses] for each example."""
         groups = self.infer([response_rows(example.prompt, example.responses) for example in examples], self.logprobs)
-        return [[float(response.sum()) for response in group] for group in groups]
+        return [torch.cat(group) for group in groups]
 
     def sequence_scores(self, groups: Sequence[Sequence[Tokens]]) -> list[list[float]]:
         """The score of each whole sequence of each group."""

@@ -86,7 +86,7 @@ def perplexity(model: PromptedModel, texts: Sequence[str], loader: ModelLoader, 
             break
 
     def work(part: Sequence[Example]) -> list[float]:
-        return [by_response[0] for by_response in loader.frozen(model.source).response_logprobs(part)]
+        return [float(logprobs.sum()) for logprobs in loader.frozen(model.source).response_logprobs(part)]
 
     logprobs = journal.map(f"perplexity of {model.source.name}", fingerprint(model, loader), pieces, work)
     return math.exp(min(700, -sum(logprobs) / sum(len(piece.responses[0]) for piece in pieces))) if pieces else None

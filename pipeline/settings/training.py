@@ -77,6 +77,14 @@ class DpoSettings(Comparing, Previewing, TrainingSettings):
     """For simpo, the lead that a winner should have."""
     sft_weight: float = Field(0, ge=0)
     """Add this much of the SFT loss on each prompt's best responses, which keeps their text likely."""
+    anchor: float | None = Field(None, ge=0)
+    """The penalty for making winners' tokens and stop tokens less likely. By default 1, or 0 with --length learn."""
+
+    @property
+    def anchor_strength(self) -> float:
+        """IPO's and SimPO's losses are on other scales, for which no default has been measured."""
+        is_default = self.length == "neutral" and self.loss in ("dpo", "robust")
+        return float(is_default) if self.anchor is None else self.anchor
 
     @model_validator(mode="after")
     def beta_for_simpo(self) -> Self:
@@ -90,6 +98,8 @@ class DpoSettings(Comparing, Previewing, TrainingSettings):
             raise ValueError("--loss ipo has no label smoothing. Drop one of the two")
         if self.loss == "robust" and not self.label_smoothing:
             raise ValueError("--loss robust needs the share of wrong votes. Give --label-smoothing, such as 0.1")
+        if self.loss == "simpo" and self.anchor:
+            raise ValueError("--loss simpo has no reference to anchor to. Drop --anchor")
         if self.loss != "simpo" and "margin" in self.model_fields_set:
             raise ValueError("--margin belongs to --loss simpo. Drop it, or add that")
         return self
@@ -142,7 +152,7 @@ class PpoSettings(Generating, TrainingSettings):
     """GAE's trade between the critic (0) and the observed return (1)."""
     critic_learning_rate: float | None = Field(None, gt=0)
     """The critic's peak rate. By default it is the policy's."""
-    eval_limit: int = Field(64, ge=0)
+    eval_limit: int = Field(32, ge=0)
     """Most held-out prompts that are measured."""
 
     @model_validator(mode="after")

@@ -5,6 +5,7 @@ import math
 import numpy as np
 
 from pipeline.data.uses import Purpose
+from pipeline.settings.training import DpoSettings, TrainingSettings
 
 SMALLEST_BATCH, LARGEST_BATCH = 4, 128
 SHORT_RUN, LONG_RUN = 32, 1000  # steps
@@ -13,8 +14,9 @@ WIDTH_OF_8B = 4096
 
 # For a short run and for a long one. The first are measured on small models, and the second are published for large
 # ones: LoRA's by tinker-cookbook, and the others by Lambert et al. 2024 (Tulu 3).
-LORA_RATES = {"sft": (5e-4, 2e-4), "reward": (3e-4, 3e-4), "dpo": (3e-4, 1e-5), "ppo": (3e-4, 2e-5)}
-FULL_RATES = {"sft": (2e-5, 5e-6), "reward": (1e-5, 3e-6), "dpo": (5e-6, 5e-7), "ppo": (5e-6, 3e-7)}
+LORA_RATES = {"sft": (5e-4, 2e-4), "reward": (3e-4, 3e-4), "dpo": (1e-4, 1e-5), "ppo": (3e-4, 2e-5)}
+FULL_RATES = {"sft": (2e-5, 5e-6), "reward": (1e-5, 3e-6), "dpo": (1e-6, 5e-7), "ppo": (2e-6, 3e-7)}
+ANCHORED_RATES = (8e-4, 1e-5)  # for DPO with LoRA. Without its anchor, half of the first makes it write garbage
 
 
 def batch_size(examples: int) -> int:
@@ -28,10 +30,12 @@ def epochs(stage: Purpose, steps_in_epoch: int) -> int:
     return needed if stage == "ppo" else min(needed, MOST_EPOCHS)
 
 
-def learning_rate(stage: Purpose, steps: int, full: bool, width: int) -> float:
+def learning_rate(settings: TrainingSettings, steps: int, width: int) -> float:
     """A straight line between the two ends, with steps and rate on log scales. `width` is the model's hidden size."""
-    ends = (FULL_RATES if full else LORA_RATES)[stage]
+    ends = (FULL_RATES if settings.full else LORA_RATES)[settings.stage]
+    if isinstance(settings, DpoSettings) and settings.anchor_strength >= 1 and not settings.full:
+        ends = ANCHORED_RATES
     rate = math.exp(np.interp(math.log(steps), np.log([SHORT_RUN, LONG_RUN]), np.log(ends)))
-    if full:  # the same change in each weight moves a wider layer's output further
+    if settings.full:  # the same change in each weight moves a wider layer's output further
         rate *= min(1, WIDTH_OF_8B / width)
     return float(f"{rate:.1e}")

@@ -1,5 +1,6 @@
 """What an algorithm is given: its data, and the means to get models, samplers and rewards."""
 
+from base64 import b64decode, b64encode
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -157,13 +158,21 @@ class Job:
     def scorers(self) -> dict[str, Scorer]:
         return {name: reward.load(self.loader) for name, reward in self.reward.rewards.items()} if self.reward else {}
 
-    def reference_logprobs(self, reference: Model, examples: Sequence[Example]) -> list[list[float]]:
-        """Kept on disk a whole step at a time, so that a run which finds them there is the same to the last bit."""
+    def reference_logprobs(self, reference: Model, examples: Sequence[Example]) -> list[torch.Tensor]:
+        """[the tokens of all its responses] for each example.
+
+        They are kept on disk a whole step at a time, so that a run which finds them there is the same to the last bit.
+        """
         backbone, world = reference.backbone, self.loader.world
         how = str(backbone.placement), backbone.quantize, backbone.full, sorted(backbone.paths)
         passes = backbone.plan.token_budget, torch.get_num_threads(), world.size
-        key = self.source.identity, how, passes, [(example.prompt, example.responses) for example in examples]
-        return remembered(world, "reference", key, lambda: reference.response_logprobs(examples)) if examples else []
+        key = "tokens", self.source.identity, how, passes, [(example.prompt, example.responses) for example in examples]
+
+        def work() -> list[str]:
+            return [b64encode(logprobs.numpy()).decode() for logprobs in reference.response_logprobs(examples)]
+
+        stored = remembered(world, "reference", key, work) if examples else []
+        return [torch.frombuffer(bytearray(b64decode(text)), dtype=torch.float32) for text in stored]
 
     def starting_states(self, examples: Corpus | Sequence[Example]) -> list[np.ndarray]:
         """The starting model's last hidden state for each conversation: [responses, H] for each example."""

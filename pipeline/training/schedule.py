@@ -35,7 +35,7 @@ class Schedule:
             epochs = settings.epochs or choices.choose("epochs", lambda: defaults.epochs(settings.stage, in_epoch))
             steps = math.ceil(round(epochs * in_epoch, 9))
         rate = settings.learning_rate or choices.choose(
-            "learning_rate", lambda: defaults.learning_rate(settings.stage, steps, settings.full, width)
+            "learning_rate", lambda: defaults.learning_rate(settings, steps, width)
         )
         return cls(settings, examples, size, steps, rate)
 

@@ -76,10 +76,12 @@ def test_batch_and_epochs_follow_the_data(examples, size, epochs):
 
 
 def test_the_rate_joins_the_measured_end_to_the_published_one():
-    short, long = defaults.LORA_RATES["dpo"]
-    rates = [defaults.learning_rate("dpo", steps, False, 4096) for steps in (4, 32, 179, 1000, 9000)]
-    assert rates == pytest.approx([short, short, math.sqrt(short * long), 1e-5, 1e-5], rel=0.02)
-    assert [defaults.learning_rate("dpo", 2000, True, width) for width in (576, 4096, 8192)] == [5e-7, 5e-7, 2.5e-7]
+    def rate(steps, width=4096, **settings):
+        return defaults.learning_rate(DpoSettings(model="m", data="d", out="o", **settings), steps, width)
+
+    assert [rate(steps) for steps in (4, 32, 179, 1000, 9000)] == [8e-4, 8e-4, 8.9e-5, 1e-5, 1e-5]
+    assert rate(32, length="learn") == rate(32, anchor=0) == rate(32, loss="ipo") == 1e-4
+    assert [rate(2000, width, full=True) for width in (576, 4096, 8192)] == [5e-7, 5e-7, 2.5e-7]
 
 
 def test_a_short_run_is_watched_less_often_and_a_long_one_on_more_prompts():

@@ -11,7 +11,6 @@ from pipeline.errors import Interrupted
 from pipeline.settings.inference import EvalSettings
 from pipeline.settings.training import DpoSettings
 from pipeline.training import defaults
-from pipeline.training.defaults import LORA_RATES
 from pipeline.training.optimizer import Optimizer
 from tests import tiny
 from tests.test_releases import ARCHIVES, run
@@ -44,7 +43,7 @@ def test_a_changed_default_strands_no_run_and_new_runs_take_it(sft, files, tmp_p
         dpo("stopped")
     change_defaults(DpoSettings, beta=0.3)
     monkeypatch.setattr(defaults, "SMALLEST_BATCH", 16)
-    monkeypatch.setitem(LORA_RATES, "dpo", (1e-2, 1e-2))
+    monkeypatch.setattr(defaults, "ANCHORED_RATES", (1e-2, 1e-2))
     assert dpo("finished").manifest == finished.manifest
     assert [step["loss"] for step in dpo("stopped").metrics] == [step["loss"] for step in finished.metrics]
     assert dpo("stopped").manifest["settings"]["beta"] == 0.1
