@@ -5,7 +5,8 @@ import pytest
 from scipy import stats
 from scipy.special import expit
 
-from pipeline.evaluation.statistics import calibration, difference, length_controlled, proportion, repetition
+from pipeline.evaluation.repetition import repetition
+from pipeline.evaluation.statistics import calibration, difference, length_controlled, proportion
 
 RUNS = 400
 # What a judge adds to the log-odds of a win, given the two lengths.
