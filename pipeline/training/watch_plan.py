@@ -5,7 +5,7 @@ from typing import NamedTuple
 from pipeline.settings.training import TrainingSettings
 
 WATCHES = 10  # after the one at the start
-SHARE_OF_WORK = 0.13
+SHARE_OF_WORK = 0.11
 FEWEST, MOST_ANSWERS = 8, 64  # prompts or answers in a watch
 INFERENCE = 0.5  # of the cost of training on the same tokens
 # One step of decoding takes about as long as training on so many tokens, however few answers it extends.

@@ -87,7 +87,7 @@ def test_the_rate_joins_the_measured_end_to_the_published_one():
 def test_a_short_run_is_watched_less_often_and_a_long_one_on_more_prompts():
     settings, work = DpoSettings(model="m", data="d", out="o"), Workload(8 * 300, 200, 100, 64)
     short, long = (plan_watches(settings, steps, 256, work, on_cpu=True) for steps in (40, 4000))
-    assert (short.every, short.prompts, short.answers) == (14, 9, 9)
+    assert (short.every, short.prompts, short.answers) == (20, 11, 11)
     assert tuple(long) == (400, 256, 64)
 
 

@@ -112,7 +112,7 @@ def test_by_default_a_run_is_watched_ten_times_on_a_small_share_of_its_work(stag
     monkeypatch.setattr(layouts, "lay_out", counted)
     monkeypatch.setattr(Watcher, "watch", watching)
     more = {"reward": tiny.says_yes, "advantages": "rloo", "ppo_epochs": 1, "minibatches": 1} if name == "ppo" else {}
-    steps = 40 if name == "ppo" else 80
+    steps = 40 if name == "ppo" else 100
     output = stage(name, sft, max_steps=steps, batch_size=40, learning_rate=1e-4, keep="last", **more)
     assert [row["step"] for row in output.watched] == list(range(0, steps + 1, steps // 10))
     assert 0 < work["watching"] < 0.15 * sum(work.values())
