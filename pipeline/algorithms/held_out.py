@@ -60,12 +60,12 @@ def observe_rankings(
 
 def inconclusive(prompts: int, claim: str) -> str:
     if prompts < ENOUGH_PROMPTS:
-        return f"Too few prompts are held out to show that {claim}. Add data, or raise --held-out."
+        return f"Too few prompts are held out to show that {claim}. Hold out more."
     return f"The held-out prompts do not show that {claim}."
 
 
 def unless_surely_better(after: Scores, before: Scores, claim: str) -> list[str]:
-    """Nothing is said if the scores from before are missing, or are those of other prompts."""
+    """Nothing is said if the scores from before are missing."""
     return [] if len(before) != len(after) or surely_better(after, before) else [inconclusive(len(after), claim)]
 
 

@@ -41,7 +41,7 @@ from pipeline.tokenization.rows import TokenRow, response_rows, tree_size
 from pipeline.training.algorithm import Algorithm, Findings, Needs, Observation, State, Step
 from pipeline.training.health import HealthLimits
 from pipeline.training.job import Job
-from pipeline.training.model import Objective, Terms
+from pipeline.training.model import Objective, Terms, Weights
 from pipeline.training.watch_plan import INFERENCE, Workload
 
 KL_RESPONSES, KL_ROUNDS = 256, 8  # for --final-kl
@@ -88,8 +88,8 @@ class Ppo(Algorithm):
         sampler, decoding = job.sampler(self.policy), job.decoding(settings, self.policy)
         self.actor = Actor(self.policy, sampler, reference, scorers, job.reward.total, job.chat, decoding)
         self.criterion = "score from the watched judge" if self.judge else "reward"
-        self.health = HealthLimits(healthy_kl(settings), must_stop=bool(settings.stop_penalty))
-        self.good_weights = self.policy.snapshot()
+        self.health = HealthLimits(healthy_kl(settings), settings.max_kl, must_stop=bool(settings.stop_penalty))
+        self.good_weights, self.went_back = self.policy.snapshot(), False
         self.start_weights = self.policy.snapshot() if settings.final_kl or settings.kl_target else {}
 
     def tensors(self) -> dict[str, Tensor]:
@@ -242,6 +242,10 @@ class Ppo(Algorithm):
     def steps_in_weights(self, taken: int) -> int:
         return self.state.good_step if self.state.stopped else taken
 
+    def go_back(self, weights: Weights) -> None:
+        super().go_back(weights)
+        self.went_back = True
+
     def held_out(self, count: int) -> list[Rollout]:
         if not (pairs := held_out_seeds(self.job, count)):
             return []
@@ -288,12 +292,14 @@ class Ppo(Algorithm):
         self.require_signal()
         kept = [self.draw_back(self.settings.final_kl)] if self.settings.final_kl else []
         rollouts, results = self.held_out(len(self.job.held_out)), dict[str, Any]()
-        if rollouts and not self.state.stopped and self.ran_away(measure(rollouts)["kl"]):
+        if rollouts and not (self.state.stopped or self.went_back) and self.ran_away(measure(rollouts)["kl"]):
             rollouts, results["kept_step"] = self.held_out(len(rollouts)), self.state.good_step
         stopped = [self.state.stopped] if self.state.stopped else []
         results["stopped"] = bool(stopped)
         if not rollouts:
             return Findings(results, [*stopped, *kept, NOTHING_HELD_OUT])
+        if self.state.begun_on not in ("", self.job.held_out_hash):
+            self.state.rewards_before, self.state.scores_before = {}, []
         lines = []
         for name, after in mean_rewards(rollouts).items():
             before = self.state.rewards_before.get(name)

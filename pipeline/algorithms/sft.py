@@ -7,7 +7,6 @@ from statistics import fmean
 from pipeline.algorithms.answers import answer_figures, describe, sample_answers
 from pipeline.algorithms.held_out import NOTHING_HELD_OUT, unless_surely_better
 from pipeline.algorithms.workloads import offline_workload
-from pipeline.console import figure
 from pipeline.settings.training import SftSettings
 from pipeline.tokenization.examples import Example
 from pipeline.tokenization.rows import TokenRow
@@ -68,12 +67,15 @@ class Sft(Algorithm):
         )
 
     def conclude(self) -> Findings:
+        if self.state.begun_on not in ("", self.job.held_out_hash):
+            self.state.loss_before, self.state.scores_before = None, []
         job, before = self.job, self.state.loss_before
         if not (count := len(job.held_out)):
             return Findings({}, [NOTHING_HELD_OUT])
         scores = self.scores(job.held_out)
         after = -fmean(scores)
-        lines = [f"Loss on {count} held-out examples: {figure(before, '.3f')} before, {after:.3f} after."]
+        start = "unknown" if before is None else f"{before:.3f}"
+        lines = [f"Loss on {count} held-out examples: {start} before, {after:.3f} after."]
         lines += unless_surely_better(scores, self.state.scores_before, "the loss fell")
         sampled = sample_answers(job, min(count, self.settings.samples), self.decoding, self.policy, self.reference)
         answers = describe(job.chat, sampled)

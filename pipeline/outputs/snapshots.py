@@ -1,7 +1,6 @@
 """The models that a run wrote as it was watched, told apart from anything else in `snapshots/`."""
 
 import os
-import shutil
 from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
@@ -24,10 +23,18 @@ def snapshots_in(folder: Path) -> dict[int, Path]:
     return found
 
 
+def remove_snapshot(path: Path) -> None:
+    """What the user has put in it stays."""
+    for name in [*(read_record(path / MANIFEST) or {}).get("files", ()), MANIFEST]:
+        (path / Path(name).name).unlink(missing_ok=True)
+    with suppress(OSError):
+        path.rmdir()
+
+
 def remove_snapshots(folder: Path, but: Collection[int] = ()) -> None:
     doomed = [path for step, path in snapshots_in(folder).items() if step not in but]
     for path in doomed:
-        shutil.rmtree(path)
+        remove_snapshot(path)
     if doomed:
         with suppress(OSError):
             (folder / SNAPSHOTS).rmdir()
@@ -39,8 +46,8 @@ def place_snapshot(whole: Path, folder: Path, step: int) -> None:
         set_aside(folder / SNAPSHOTS)
     (target := folder / SNAPSHOTS / f"step-{step}").parent.mkdir(exist_ok=True)
     if step in snapshots_in(folder):
-        shutil.rmtree(target)
-    elif os.path.lexists(target):
+        remove_snapshot(target)
+    if os.path.lexists(target):
         set_aside(target)
     whole.rename(target)
 

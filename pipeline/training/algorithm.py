@@ -12,7 +12,7 @@ from pipeline.data.sources import Source
 from pipeline.settings.parts import RewardName
 from pipeline.tokenization.examples import Example
 from pipeline.training.health import AnswerFigures, HealthLimits
-from pipeline.training.model import TrainableModel
+from pipeline.training.model import TrainableModel, Weights
 from pipeline.training.watch_plan import Workload
 
 
@@ -52,6 +52,7 @@ class State(BaseModel):
     """The plain values that a method carries from step to step. They are part of each checkpoint."""
 
     stopped: str = ""  # why the run ends early, if it does
+    begun_on: str = ""  # the hash of the held-out prompts that `begin` measured, which --resume may change
 
 
 class Algorithm(ABC):
@@ -85,6 +86,10 @@ class Algorithm(ABC):
     def steps_in_weights(self, taken: int) -> int:
         """Fewer than were `taken`, if the method has gone back to earlier weights."""
         return taken
+
+    def go_back(self, weights: Weights) -> None:
+        """Makes these earlier weights the result."""
+        self.models[0].restore(weights)
 
     def offset(self) -> float | None:
         """A reward model's mean score."""

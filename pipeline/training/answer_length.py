@@ -42,6 +42,5 @@ def fitting_limit(in_data: Sequence[float], sampled: Sequence[float], least: int
             f"Only {len(stopped)} of {len(sampled)} answers of the starting model stop within {most:,} tokens. If its "
             "answers are meant to be longer, raise --max-length and --max-new-tokens."
         )
-    # A model that never stops has no normal length, and more room would only cost time.
-    needed = HEADROOM * max(normal_length(in_data), normal_length(sampled) if stopped else 0)
+    needed = HEADROOM * max(normal_length(in_data), normal_length(stopped))
     return max(least, math.ceil(min(needed, most)))

@@ -37,6 +37,7 @@ def surely_exceeds(first: Sequence[float], second: Sequence[float], by: float = 
 @dataclass(frozen=True)
 class HealthLimits:
     kl: float | None = None  # in place of the usual rule, where the user has named a KL
+    max_kl: float = math.inf
     must_stop: bool = True
     data_length: float | None = None  # if set, answers may grow to twice this or twice their first length
 
@@ -49,7 +50,7 @@ class HealthLimits:
             return f"the stop rate fell from {old['stop_rate']:.0%} to {new['stop_rate']:.0%}"
         if surely_exceeds(now.repetition, start.repetition, LARGE_CHANGE):
             return f"repetition rose from {old['repetition']:.0%} to {new['repetition']:.0%}"
-        if new.get("kl", 0) > (self.kl or max(LARGE_KL, LARGE_KL_PER_TOKEN * new["length"])):
+        if new.get("kl", 0) > min(self.max_kl, self.kl or max(LARGE_KL, LARGE_KL_PER_TOKEN * new["length"])):
             return f"the KL reached {new['kl']:.1f} nats on answers of {new['length']:.0f} tokens"
         if self.data_length is not None:
             allowed = 2 * max(self.data_length, old["length"])

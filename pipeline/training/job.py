@@ -15,6 +15,7 @@ from pipeline.engine.adapter_files import read_adapter
 from pipeline.engine.loading import ModelLoader
 from pipeline.engine.model import Model
 from pipeline.engine.source import ModelSource
+from pipeline.hashing import digest
 from pipeline.judges.mixture import Mixture
 from pipeline.judges.rewards import Reward, Scorer
 from pipeline.outputs.workspace import CHECKPOINTS
@@ -65,6 +66,10 @@ class Job:
     def schedule(self) -> Schedule:
         width = getattr(self.source.config.get_text_config(), "hidden_size", 1)
         return Schedule.of(self.settings, len(self.train), width, self.choices)
+
+    @cached_property
+    def held_out_hash(self) -> str:
+        return digest([(example.sequences, example.comparisons) for example in self.held_out or self.typical])
 
     @cached_property
     def typical(self) -> list[Example]:
@@ -132,19 +137,22 @@ class Job:
         if settings.max_new_tokens or self.chat.continues_text:
             return given
 
+        room = self.settings.max_length or self.source.context or self.limit
+        most = max(given.max_new_tokens, min(self.limit // 2, room - self.longest_prompt))
+
         def fit() -> int:
             prompts, sampled = [example.prompt for example in self.typical], []
-            room = self.settings.max_length or self.source.context or self.limit
-            most = max(given.max_new_tokens, min(self.limit // 2, room - self.longest_prompt))
             if policy:
                 sampled = answer_length.sampled_lengths(self.sampler(policy), prompts, given, most)
             return answer_length.fitting_limit(self.response_lengths, sampled, given.max_new_tokens, most)
 
-        return replace(given, max_new_tokens=self.choices.choose("max_new_tokens", fit))
+        # With --resume, the prompts may have grown since.
+        return replace(given, max_new_tokens=min(self.choices.choose("max_new_tokens", fit), most))
 
     @cached_property
     def longest_prompt(self) -> int:
-        return int(pyarrow.compute.max(pyarrow.compute.list_value_length(self.train.table["prompt"])).as_py())
+        in_data = pyarrow.compute.max(pyarrow.compute.list_value_length(self.train.table["prompt"])).as_py()
+        return max([int(in_data), *(len(example.prompt) for example in self.held_out)])
 
     @cached_property
     def response_lengths(self) -> list[int]:

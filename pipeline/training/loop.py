@@ -48,6 +48,7 @@ def train(algorithm: Algorithm, job: Job, watcher: Watcher, publisher: Publisher
     """Returns the number of steps taken."""
     settings, total, world, folder = job.settings, job.schedule.steps, job.loader.world, publisher.folder
     if not (done := resuming.resume(algorithm, watcher, folder)):
+        algorithm.state.begun_on = job.held_out_hash
         algorithm.begin()
     saved = done
 

@@ -54,7 +54,8 @@ def run_stage(method: Any, settings: TrainingSettings) -> Output:
         record["logs"] = [WATCHED, CURVES, *([ROLLOUTS] if needs.responses else [])]
     data, eval_data, limit = inputs.train, inputs.held_out, source.length_limit(settings.max_length)
     workspace = Workspace(settings.out, record, settings.overwrite, resume=settings.resume)
-    with claimed(workspace, parents, world) as folder:
+    models = [*parents, *([judge.source] if judge and judge.source else [])]
+    with claimed(workspace, models, world) as folder:
         if isinstance(folder, Output):
             return folder
         seen = trained_prompts([*(parent.output for parent in parents), progress_of(folder)])
@@ -87,9 +88,8 @@ def new_watcher(algorithm: Algorithm, job: Job) -> Watcher:
         return plan_watches(job.settings, job.schedule.steps, len(held_out), algorithm.workload(), on_cpu)._asdict()
 
     chosen = WatchPlan(**job.choices.choose("watching", plan))
-    measures = [getattr(judge, "identity", None) for judge in (job.reward, job.watch_judge)]
-    examples = [(example.sequences, example.comparisons) for example in held_out]
-    return Watcher(algorithm, chosen, job.settings.keep == "best", digest(measures, examples))
+    rewards = digest([getattr(judge, "identity", None) for judge in (job.reward, job.watch_judge)])
+    return Watcher(algorithm, chosen, job.settings.keep == "best", job.held_out_hash, rewards)
 
 
 def few_steps(job: Job) -> list[str]:

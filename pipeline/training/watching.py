@@ -14,6 +14,7 @@ from pipeline.training.watch_plan import WatchPlan
 
 PATIENCE = 3  # bad watches in a row, after which the run stops
 CONFIDENCE = 0.95
+DIVERGED = 1.25  # times the starting model's held-out loss
 
 Scores = Sequence[float | None]
 
@@ -40,6 +41,7 @@ class Watch(BaseModel):
     figures: dict[str, float | None]
     unhealthy: str = ""  # why, if it is
     worse_than: int | None = None  # an earlier step that was surely better
+    worse_than_start: bool = False
 
 
 class WatchState(BaseModel):
@@ -51,7 +53,10 @@ class WatchState(BaseModel):
     best_step: int | None = None
     best_scores: list[float | None] = []
     kept_step: int = 0
-    measured_by: str = ""  # a hash of the prompts and the rewards, which --resume may change
+    first_scores: list[float | None] = []
+    # Hashes of what --resume may change.
+    prompts: str = ""
+    rewards: str = ""
 
 
 class Watcher:
@@ -60,8 +65,8 @@ class Watcher:
     On a few prompts the very best score is partly luck, and a later model has learnt from more data.
     """
 
-    def __init__(self, algorithm: Algorithm, plan: WatchPlan, keeps_best: bool, measured_by: str) -> None:
-        self.algorithm, self.plan, self.measured_by = algorithm, plan, measured_by
+    def __init__(self, algorithm: Algorithm, plan: WatchPlan, keeps_best: bool, prompts: str, rewards: str) -> None:
+        self.algorithm, self.plan, self.prompts, self.rewards = algorithm, plan, prompts, rewards
         self.keeps_best = keeps_best and plan.measures
         self.state = WatchState()
         self.kept: Weights = {}  # empty once the model's own weights are the ones to keep
@@ -76,66 +81,81 @@ class Watcher:
         return bool(self.plan.every) and is_new and (is_last or step % self.plan.every == 0)
 
     def watch(self, step: int, is_last: bool) -> Watch:
-        state, watch = self.state, Watch(step=step, figures={})
-        if self.plan.measures:
-            # Every later watch is held against the first one's answers, so chance should have less part in those.
-            count = self.plan.answers * (2 if not step and self.algorithm.health and self.plan.prompts else 1)
-            figures, scores, answers = self.algorithm.observe(self.plan.prompts, count)
-            watch.figures = figures | (answers.means() if answers else {})
-            state.first_answers = state.first_answers or answers
-            if any(score is not None and math.isnan(score) for score in scores):
-                watch.unhealthy = f"the {self.algorithm.criterion} is not a number"
-            elif step and answers and state.first_answers and self.algorithm.health:
-                watch.unhealthy = self.algorithm.health.problem(answers, state.first_answers, state.latest_answers)
-                state.latest_answers = answers
-            if step and not watch.unhealthy:
-                watch.worse_than = self.compare(step, scores)
+        state, watch = self.state, self.measure(step) if self.plan.measures else Watch(step=step, figures={})
         state.history = sorted([*state.history, watch], key=lambda watch: watch.step)
         if self.keeps_best and (not step or (step > state.kept_step and not watch.unhealthy and not watch.worse_than)):
             self.kept.clear()  # so that the old copy and the new one are never both held
             self.kept, state.kept_step = {} if is_last else self.algorithm.models[0].snapshot(), step
         return watch
 
-    def compare(self, step: int, scores: Scores) -> int | None:
-        """Returns the best step if it is surely better than this one."""
+    def measure(self, step: int) -> Watch:
+        state, health = self.state, self.algorithm.health
+        self.forget_other_measures()
+        # Every later watch is held against the first one's answers, so chance should have less part in those.
+        count = self.plan.answers * (2 if not step and health and self.plan.prompts else 1)
+        figures, scores, answers = self.algorithm.observe(self.plan.prompts, count)
+        watch = Watch(step=step, figures=figures | (answers.means() if answers else {}))
+        state.first_answers = state.first_answers or answers
+        if not step:
+            state.first_scores = list(scores)
+            return watch
+        if answers and state.first_answers and health:
+            watch.unhealthy = health.problem(answers, state.first_answers, state.latest_answers)
+            state.latest_answers = answers
+        watch.worse_than_start = surely_better(state.first_scores, scores)
+        before, loss = state.history[0].figures.get("loss"), figures.get("loss")
+        if loss is not None and not math.isfinite(loss):
+            watch.unhealthy = "the held-out loss was not finite"
+        elif watch.worse_than_start and before and loss and loss > DIVERGED * before:
+            watch.unhealthy = watch.unhealthy or f"the held-out loss rose from {before:.3g} to {loss:.3g}"
+        if watch.unhealthy:
+            return watch
+        if surely_better(state.best_scores, scores):
+            watch.worse_than = state.best_step
+        elif not state.best_scores or finite_mean(scores) >= finite_mean(state.best_scores):
+            state.best_step, state.best_scores = step, list(scores)
+        return watch
+
+    def forget_other_measures(self) -> None:
+        """After --resume, what was seen on other prompts or by other rewards is no basis for comparing."""
         state = self.state
-        is_first = state.best_step is None or state.measured_by != self.measured_by
-        if not is_first and surely_better(state.best_scores, scores):
-            return state.best_step
-        if is_first or finite_mean(scores) >= finite_mean(state.best_scores):
-            state.best_step, state.best_scores, state.measured_by = step, list(scores), self.measured_by
-        return None
+        if (state.prompts, state.rewards) != (self.prompts, self.rewards):
+            state.first_scores, state.best_scores = [], []
+        if state.prompts != self.prompts:
+            state.first_answers = state.latest_answers = None
+        state.prompts, state.rewards = self.prompts, self.rewards
 
     def finish(self, last_step: int, planned: int) -> Findings:
         """Leaves the model with the kept weights, and says which they are."""
         state = self.state
         if not self.plan.measures or not state.history:
             return Findings({}, [])
-        last = state.history[-1]
-        if not self.keeps_best:
-            fault = self.fault(last)
-            return Findings({"kept_step": last_step}, [f"Kept the last step as asked, but {fault}."] if fault else [])
-        if self.kept:
-            self.algorithm.models[0].restore(self.kept)
+        seen = {watch.step: watch for watch in state.history if watch.step <= last_step}
+        if not self.keeps_best or state.kept_step > last_step:  # the method itself may have gone back further
+            state.kept_step = last_step
+        elif self.kept and state.kept_step < last_step:
+            self.algorithm.go_back(self.kept)
         lines = []
-        if self.gave_up and last.step < planned:
-            lines.append(f"Stopped after step {last.step} of {planned}, since the model only got worse.")
-        later = next((watch for watch in state.history if watch.step > state.kept_step), None)
-        reason = f": at step {later.step}, {self.fault(later)}" if later else ""
-        if not state.kept_step:
-            lines.append(
-                f"The result is the starting model, UNTRAINED{reason}. Lower --learning-rate, or check the data."
-            )
-        elif later:
-            lines.append(f"The result is step {state.kept_step}{reason}. --keep last keeps the last step.")
-        else:
-            reasons = ["it is healthy"] if state.first_answers and self.algorithm.health else []
-            if state.best_scores:
-                reasons.append(f"no earlier one had a surely better {self.algorithm.criterion}")
-            lines.append(
-                f"The result is step {state.kept_step}, the latest: {', and '.join(reasons) or 'it is no worse'}."
-            )
+        if self.gave_up and last_step < planned:
+            lines.append(f"Stopped after step {state.history[-1].step} of {planned}, since the model only got worse.")
+        kept, later = seen[state.kept_step], next((seen[step] for step in seen if step > state.kept_step), None)
+        lines += self.explain(kept, later)
+        if kept.worse_than_start:
+            lines.append(f"Its {self.algorithm.criterion} is surely WORSE than the starting model's.")
         return Findings({"kept_step": state.kept_step}, lines)
+
+    def explain(self, kept: Watch, later: Watch | None) -> list[str]:
+        reason = f": at step {later.step}, {self.fault(later)}" if later else ""
+        if not kept.step:
+            return [f"The result is the starting model, UNTRAINED{reason}. Lower --learning-rate, or check the data."]
+        if fault := self.fault(kept):
+            return [f"The result is step {kept.step}, although {fault}."]
+        if later:
+            return [f"The result is step {kept.step}{reason}. --keep last keeps the last step."]
+        reasons = ["it is healthy"] if self.state.first_answers and self.algorithm.health else []
+        if self.state.best_scores and not kept.worse_than_start:
+            reasons.append(f"no earlier one had a surely better {self.algorithm.criterion}")
+        return [f"The result is step {kept.step}, the latest{': ' if reasons else ''}{', and '.join(reasons)}."]
 
     def fault(self, watch: Watch) -> str:
         if watch.worse_than:

@@ -97,6 +97,7 @@ def test_the_limit_on_new_tokens_fits_normal_answers(capsys):
     assert fitting_limit([10], [500] * 15 + [math.inf], 256, 2048) == 750
     assert not capsys.readouterr().err
     assert fitting_limit([], [1500] * 8 + [math.inf] * 8, 256, 2048) == 2048
+    assert fitting_limit([], [100] * 13 + [math.inf] * 3, 256, 2048) == 256
     assert fitting_limit([], [math.inf] * 16, 256, 2048) == 256
     assert "Only 0 of 16 answers" in capsys.readouterr().err
 

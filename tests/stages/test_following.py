@@ -35,6 +35,14 @@ def test_a_normal_answer_is_not_cut_off_in_any_later_stage(stage, base, files, t
     assert report["sampling"]["max_new_tokens"] == sft.manifest["settings"]["max_new_tokens"]
 
 
+def test_a_raised_limit_leaves_room_for_the_longest_held_out_prompt(stage, tmp_path, monkeypatch):
+    monkeypatch.setattr(Responding, "usual_new_tokens", 4)
+    model = tiny.save_model(tmp_path / "base", "gpt2", n_positions=128)
+    long = tiny.write_rows(tmp_path / "long.jsonl", [{"prompt": "What is it" + " so" * 100}])
+    output = stage("ppo", model, reward=tiny.says_yes, stop_penalty=1, eval_data=long, max_steps=1, max_new_tokens=None)
+    assert 4 <= output.manifest["settings"]["max_new_tokens"] < 28
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(("advantages", "target"), [("gae", 3), ("rloo", 5)])
 def test_a_kl_target_is_held_after_a_quarter_of_the_run(stage, base, advantages, target):

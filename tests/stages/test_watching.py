@@ -30,7 +30,7 @@ def overfit(stage, sft, tmp_path_factory):
     only_yes = [{"prompt": prompt, "response": "yes"} for prompt in tiny.questions(16)]
     only_no = [{"prompt": prompt, "response": "no"} for prompt in tiny.questions(8, start=100)]
     data, held_out = tiny.write_rows(folder / "yes.jsonl", only_yes), tiny.write_rows(folder / "no.jsonl", only_no)
-    settings = {"data": data, "eval_data": held_out, "max_steps": 12, "eval_every": 2, "learning_rate": 1e-3}
+    settings = {"data": data, "eval_data": held_out, "max_steps": 12, "eval_every": 2, "learning_rate": 1e-4}
     return lambda **changes: stage("sft", sft, **settings | changes)
 
 
@@ -47,20 +47,20 @@ def test_a_run_that_only_gets_worse_stops_and_keeps_its_best_step(overfit):
     assert output.results["loss"] == pytest.approx(output.watched[1]["loss"])
     assert "Stopped after step 8 of 12" in str(output)
     assert "The result is step 2: at step 4, the held-out loss was surely worse than at step 2." in str(output)
-    assert "show that the loss fell" in str(output)
+    assert "Its held-out loss is surely WORSE than the starting model's." in str(output)
     assert_same_weights(output, output.path / "snapshots/step-2")
 
 
 def test_keep_last_trains_to_the_end_as_an_unwatched_run_does(overfit):
     last, unwatched = overfit(keep="last"), overfit(eval_every=0)
     assert (last.results["kept_step"], unwatched.watched) == (12, [])
-    assert "Kept the last step as asked, but the held-out loss was surely worse" in str(last)
+    assert "The result is step 12, although the held-out loss was surely worse" in str(last)
     assert_same_weights(last, unwatched)
 
 
 @pytest.mark.parametrize("full", [False, True])
 def test_a_resumed_run_keeps_the_same_model(overfit, full, tmp_path, monkeypatch):
-    step, settings = Optimizer.step, {"snapshots": True, "full": full, "learning_rate": 3e-4 if full else 1e-3}
+    step, settings = Optimizer.step, {"snapshots": True, "full": full, "learning_rate": 3e-5 if full else 1e-4}
 
     def stopping(optimizer, *given):
         if optimizer.updates in (3, 4):  # before a watch, and between two
@@ -79,11 +79,40 @@ def test_a_resumed_run_keeps_the_same_model(overfit, full, tmp_path, monkeypatch
     assert_same_weights(resumed, unbroken)
 
 
+def test_a_run_whose_loss_diverged_is_not_the_result(stage, sft):
+    output = stage("sft", sft, max_steps=3, learning_rate=0.3)
+    assert "UNTRAINED: at step 3, the held-out loss rose from" in str(output)
+    assert_same_weights(output, sft)
+
+
+def test_other_held_out_prompts_are_not_compared_with_the_first(overfit, tmp_path, monkeypatch):
+    step, out = Optimizer.step, tmp_path / "out"
+    with monkeypatch.context() as patch, pytest.raises(Interrupted):
+        patch.setattr(Optimizer, "step", lambda *given: signal.raise_signal(signal.SIGTERM) or step(*given))
+        overfit(out=out, max_steps=2)
+    rows = [{"prompt": prompt, "response": "hello there"} for prompt in tiny.questions(8, start=200)]
+    output = overfit(out=out, max_steps=2, resume=True, eval_data=tiny.write_rows(tmp_path / "other.jsonl", rows))
+    assert (output.results["loss_before"], output.results["kept_step"]) == (None, 2)
+
+
+def test_no_step_past_max_kl_is_kept(stage, sft):
+    settings = {"reward": tiny.says_yes, "max_steps": 6, "max_kl": 0.3, "kl_target": 1, "eval_every": 1}
+    output = stage("ppo", sft, **settings)
+    assert output.results["stopped"] and output.results["kl"] <= 0.3
+    assert f"went back to step {output.results['kept_step']}." in str(output)
+
+
+def test_a_watched_judge_is_never_overwritten(stage, sft):
+    judge = stage("reward", sft, max_steps=1)
+    with pytest.raises(UserError, match="is also an input"):
+        stage("ppo", sft, reward=tiny.says_yes, watch_judge=str(judge.path), out=judge.path, overwrite=True)
+
+
 def test_dpo_that_writes_garbage_is_not_the_result(stage, sft):
     settings = {"max_steps": 16, "learning_rate": 3e-2, "length": "learn", "eval_every": 2, "max_new_tokens": 12}
     last, best = stage("dpo", sft, keep="last", **settings), stage("dpo", sft, **settings)
     assert last.results["accuracy"] == 1 and last.results["kl"] > 10
-    assert "Kept the last step as asked, but the" in str(last)
+    assert "The result is step 16, although" in str(last)
     assert best.results["kl"] < 10 and best.results["stop_rate"] > 0.8
     assert best.results["kept_step"] < next(row["step"] for row in best.watched if row["unhealthy"])
 
@@ -147,14 +176,15 @@ def test_a_new_result_replaces_the_old_snapshots_and_none_of_the_users_files(ove
 
     overfit(out=tmp_path, max_steps=4, snapshots=True)
     assert listed() == ["step-2", "step-2.1.bak", "step-3", "step-4"]
+    (tmp_path / "snapshots/step-4/notes.txt").write_text("mine")
     again = overfit(out=tmp_path, max_steps=2, snapshots=True, overwrite=True)
-    assert listed() == ["step-2", "step-2.1.bak", "step-3"]
+    assert listed() == ["step-2", "step-2.1.bak", "step-3", "step-4"]
     assert_same_weights(again, tmp_path / "snapshots/step-2")
     overfit(out=tmp_path, max_steps=1, overwrite=True)
-    assert listed() == ["step-2.1.bak", "step-3"]
+    assert listed() == ["step-2.1.bak", "step-3", "step-4"]
     assert [path.read_text() for path in (*tmp_path.glob("snapshots/*/*"), tmp_path / "curves.png.1.bak")] == [
         "mine"
-    ] * 3
+    ] * 4
 
 
 def test_a_watched_judge_chooses_the_model_and_is_never_trained_on(stage, sft, files):
