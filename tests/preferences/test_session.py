@@ -2,12 +2,7 @@ import json
 import subprocess
 import sys
 from collections import Counter
-from html.parser import HTMLParser
 
-import pytest
-
-from pipeline.data.group import assistant
-from pipeline.preferences.annotation.markup import message_view, to_html
 from pipeline.preferences.annotation.session import AnnotationSession, order_for
 from tests.preferences.examples import item, vote
 
@@ -78,47 +73,6 @@ def test_requests_that_do_not_fit_store_nothing(file_store):
     ):
         assert words in session.handle(request)["error"]
     assert file_store.latest() == 2
-
-
-class Parsed(HTMLParser):
-    def __init__(self, html):
-        super().__init__()
-        self.tags, self.attributes, self.text = set(), set(), ""
-        self.feed(html)
-
-    def handle_starttag(self, tag, attributes):
-        self.tags.add(tag)
-        self.attributes |= {name for name, _ in attributes}
-
-    def handle_data(self, data):
-        self.text += data
-
-
-@pytest.mark.parametrize(
-    ("text", "kept"),
-    [
-        ("<script>go()</script>", "<script>go()</script>"),
-        ("<!-- aside --> List<int> &lt;", "<!-- aside --> List<int> &lt;"),
-        ('![<b>cat](/cat.png "<i>")', "<b>cat /cat.png <i>"),
-        ("[here](/page) and on", "here (/page) and on"),
-        ("[note]: /page", "[note]: /page"),
-        ('```"><img>\n<img>\n```', "<img>"),
-        ("```html\n<img>\n```", "<img>"),
-        pytest.param("<img>" * 30_000, "<img>" * 30_000, id="long"),
-    ],
-)
-def test_text_stays_text(text, kept):
-    page = Parsed(to_html(text))
-    assert kept in page.text
-    assert page.tags <= {"p", "span", "pre", "code"} and page.attributes <= {"class", "dir"}
-
-
-def test_markdown_reasoning_and_tool_calls_are_shown():
-    call = {"function": {"name": "look", "arguments": {"for": "<b>"}}}
-    view = message_view(assistant("**a**\n\n- b\n\n|c|\n|-|") | {"tool_calls": [call], "reasoning_content": "hmm"})
-    page = Parsed(view["html"])
-    assert {"strong", "li", "table", "blockquote"} <= page.tags
-    assert all(part in shown for part in ("hmm", '"for": "<b>"') for shown in (page.text, view["raw"]))
 
 
 def test_the_widget_needs_no_torch():

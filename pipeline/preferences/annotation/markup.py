@@ -1,77 +1,84 @@
-"""Markdown as safe HTML. A text keeps its formatting, but cannot add HTML tags, working links or images."""
+"""Messages as the pages show them: `html`, the `raw` text, and its direction as `dir`."""
 
 import json
+import re
 from collections.abc import Sequence
-from html import escape
 from typing import Any
 
-from markdown_it import MarkdownIt
-from markdown_it.token import Token
-from pygments import highlight
-from pygments.formatters import HtmlFormatter
-from pygments.lexers import get_lexer_by_name
-from pygments.util import ClassNotFound
-
+from pipeline.console import Json
 from pipeline.data.group import Message
+from pipeline.preferences.annotation.rendering.differences import mark_differences
+from pipeline.preferences.annotation.rendering.markdown import to_html
+from pipeline.preferences.annotation.rendering.plain import as_written, direction, escaped
 
-MARKDOWN_CHARACTERS = 100_000  # longer text is shown plain, and longer code uncoloured, to keep the page quick
-CODE_CHARACTERS = 10_000
+__all__ = ["message_view", "response_views", "to_html", "tools_view"]
 
-
-def coloured(code: str, language: str, _: str) -> str:
-    if len(code) > CODE_CHARACTERS:
-        return ""
-    try:
-        lexer = get_lexer_by_name(language, stripnl=False)
-    except ClassNotFound:
-        return ""
-    return str(highlight(code, lexer, HtmlFormatter(nowrap=True, classprefix="code-")))
+THINKING = re.compile(r"\s*<think>(.*?)</think>", re.DOTALL)
 
 
-def target(token: Token, attribute: str) -> str:
-    return escape(" ".join(str(part) for name in (attribute, "title") if (part := token.attrGet(name))))
+def as_json(value: Any) -> str:
+    return json.dumps(value, indent=2, ensure_ascii=False)
 
 
-def link_open(*_: Any) -> str:
-    return '<span class="link">'
+def folded(kind: str, title: str, html: str) -> str:
+    return f'<details class="{kind}"><summary>{escaped(title)}</summary><div>{html}</div></details>'
 
 
-def link_close(_: Any, tokens: Sequence[Token], index: int, *__: Any) -> str:
-    """The address is spelt out, since where a link leads is part of what is being judged."""
-    opening = next(tokens[at] for at in range(index, -1, -1) if tokens[at].type == "link_open")
-    return f'</span> <span class="address">({target(opening, "href")})</span>'
+def argument_html(value: Any) -> str:
+    """Text of several lines, such as a program, keeps its lines. Other text keeps its quotes, since "1" is not 1."""
+    if isinstance(value, str):
+        return as_written(value if "\n" in value else f'"{value}"')
+    line = json.dumps(value, ensure_ascii=False)
+    return as_written(line if len(line) <= 60 else as_json(value))
 
 
-def image(_: Any, tokens: Sequence[Token], index: int, *__: Any) -> str:
-    return f'<span class="address">[image: {escape(tokens[index].content)} {target(tokens[index], "src")}]</span>'
+def call_html(function: Json) -> str:
+    arguments = function.get("arguments", {})
+    named = arguments if isinstance(arguments, dict) else {"": arguments}
+    rows = "".join(f"<tr><th>{escaped(name)}</th><td>{argument_html(value)}</td></tr>" for name, value in named.items())
+    title = f'<p><span class="label">Calls</span> <code>{escaped(str(function.get("name", "")))}</code></p>'
+    return f'<div class="tool-call" dir="ltr">{title}<table>{rows}</table></div>'
 
 
-# Reference definitions and entities would vanish or change, so they stay as typed.
-MARKDOWN = MarkdownIt("js-default", {"html": False, "breaks": True, "highlight": coloured})
-MARKDOWN.disable(["reference", "entity", "autolink"])
-for rule in (link_open, link_close, image):
-    MARKDOWN.add_render_rule(rule.__name__, rule)
+def reasoning_and_answer(message: Message) -> tuple[str, str]:
+    """As HTML. The answer includes the tool calls."""
+    content, thoughts = message["content"], [str(message.get("reasoning_content") or "")]
+    if message["role"] == "assistant" and (inline := THINKING.match(content)) and inline[1].strip():
+        content, thoughts = content[inline.end() :], [*thoughts, inline[1]]
+    reasoning = "".join(
+        folded("reasoning", f"Reasoning, {len(thought):,} characters", to_html(thought))
+        for thought in thoughts
+        if thought.strip()
+    )
+    answer = as_written(content) if message["role"] == "tool" else to_html(content)
+    return reasoning, answer + "".join(call_html(call["function"]) for call in message.get("tool_calls") or ())
 
 
-def to_html(text: str) -> str:
-    if len(text) > MARKDOWN_CHARACTERS:
-        return f'<pre dir="auto" class="raw">{escape(text)}</pre>'
-    tokens = MARKDOWN.parse(text)
-    for token in tokens:
-        if token.level == 0 and token.nesting == 1:
-            token.attrSet("dir", "auto")
-    return str(MARKDOWN.renderer.render(tokens, MARKDOWN.options, {}))
+def view(message: Message, html: str) -> Json:
+    calls = [as_json(call["function"]) for call in message.get("tool_calls") or ()]
+    parts = [str(message.get("reasoning_content") or ""), message["content"], *calls]
+    return {"raw": "\n\n".join(filter(None, parts)), "html": html, "dir": direction(message["content"])}
 
 
-def json_view(value: Any) -> dict[str, str]:
-    raw = json.dumps(value, indent=2, ensure_ascii=False)
-    return {"raw": raw, "html": f"<pre><code>{coloured(raw, 'json', '') or escape(raw)}</code></pre>"}
+def message_view(message: Message) -> Json:
+    return view(message, "".join(reasoning_and_answer(message)))
 
 
-def message_view(message: Message) -> dict[str, str]:
-    """A message rendered and raw, with its reasoning and tool calls."""
-    parts = [{"raw": message["content"], "html": to_html(message["content"])}] if message["content"] else []
-    if thought := str(message.get("reasoning_content") or ""):
-        parts.insert(0, {"raw": thought, "html": f"<blockquote>{to_html(thought)}</blockquote>"})
-    parts += [json_view(call["function"]) for call in message.get("tool_calls", ())]
-    return {"raw": "\n\n".join(part["raw"] for part in parts), "html": "".join(part["html"] for part in parts)}
+def response_views(messages: Sequence[Message]) -> list[Json]:
+    """`marked` says that another response is near-identical, and that the words in which they differ are marked."""
+    parts = [reasoning_and_answer(message) for message in messages]
+    compared = mark_differences([answer for _, answer in parts])
+    return [
+        view(message, reasoning + (marked or answer)) | {"marked": marked is not None}
+        for message, (reasoning, answer), marked in zip(messages, parts, compared, strict=True)
+    ]
+
+
+def tools_view(tools: Sequence[Json]) -> Json:
+    """The tools that the model was offered, each folded under its name."""
+
+    def tool_html(tool: Json) -> str:
+        function = tool["function"] if isinstance(tool.get("function"), dict) else tool
+        return folded("tool", str(function.get("name") or "Tool"), as_written(as_json(function)))
+
+    return {"raw": as_json(tools), "html": "".join(map(tool_html, tools)), "dir": "ltr"}

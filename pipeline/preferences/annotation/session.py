@@ -11,7 +11,7 @@ from pipeline.console import Json
 from pipeline.data.group import from_scores, standings
 from pipeline.errors import UserError
 from pipeline.hashing import digest, number
-from pipeline.preferences.annotation.markup import json_view, message_view, to_html
+from pipeline.preferences.annotation.markup import message_view, response_views, to_html, tools_view
 from pipeline.preferences.store.records import (
     RANKABLE,
     Item,
@@ -144,11 +144,12 @@ class AnnotationSession:
 
 def item_view(name: str, item: Item) -> Json:
     group = item.group
-    tools = [{"role": "tools"} | json_view(group.tools)] if group.tools else []
+    tools = [{"role": "tools"} | tools_view(group.tools)] if group.tools else []
     responses = [group.responses[index] for index in order_for(name, item)]
+    views = response_views([response.message for response in responses])
     return {
         "number": item.number,
         "draft": digest(name, item.id, group.prompt, [response.message for response in responses])[:16],
         "turns": [*tools, *({"role": turn["role"]} | message_view(turn) for turn in group.prompt)],
-        "responses": [message_view(response.message) | {"finished": response.finished} for response in responses],
+        "responses": [view | {"finished": response.finished} for view, response in zip(views, responses, strict=True)],
     }
