@@ -49,7 +49,7 @@ def test_reading_leaves_it_as_it_is_and_writing_keeps_every_vote(old):
     with Store(old, "write") as store:
         assert (store.progress().collected, store.done()) == (2, {"Ann Lee": 1})
         assert store.lease("Bo").group.text == "q"
-    assert (pipeline.export_preferences(store=old), version(old)) == (before, "2")
+    assert (pipeline.export_preferences(store=old), version(old)) == (before, schema.VERSION)
 
 
 def test_what_it_imported_before_is_not_added_again(old, tmp_path):

@@ -118,8 +118,8 @@ class Database:
             version = self.version(connection)
         if version is None and mode != "create":
             raise UserError(f"There is no store at {self.name}. {HOW_TO_FILL}")
-        # Version 1 lacks only tables that a reader can do without, so reading leaves such a store as it is.
-        self.is_current = version == schema.VERSION or mode != "read"
+        # Earlier formats lack only tables that a reader can do without, so reading leaves such a store as it is.
+        self.format = int(version if version and mode == "read" else schema.VERSION)
         if version != schema.VERSION and mode != "read":
             self.migrate()
 

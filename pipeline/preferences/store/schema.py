@@ -2,7 +2,7 @@
 
 from sqlalchemy import BigInteger, Boolean, Column, Double, ForeignKey, Index, Integer, MetaData, Table, Text
 
-VERSION = "2"
+VERSION = "3"
 VERSION_TABLE = "align_version"
 
 Number = BigInteger().with_variant(Integer, "sqlite")  # in SQLite only INTEGER makes the key the row's address
@@ -85,4 +85,27 @@ annotators = Table(
     Column("next_place", Number, nullable=False),  # they have nothing left to rank before this queue place
     Column("held", Number),  # the item on lease
     Column("held_until", Double),
+)
+
+# One row, about the annotators' page.
+site = Table(
+    "site",
+    metadata,
+    Column("id", Integer, primary_key=True, autoincrement=False),
+    Column("secret", Text, nullable=False),  # signs the tickets of items. It opens no link
+    Column("port", Integer),  # where the page was last served
+    Column("url", Text),
+)
+
+# A token is kept only as a hash, so that a copy of the store lets nobody in.
+links = Table(
+    "links",
+    metadata,
+    Column("hash", Text, primary_key=True),
+    Column("role", Text, nullable=False),  # shared, lead or person
+    Column("person", Text, nullable=False),  # `records.person` of the name. Both are empty for the other roles
+    Column("name", Text, nullable=False),
+    Column("salt", Text, nullable=False),  # with the lead's key, it gives the token again
+    Column("revoked", Boolean, nullable=False),
+    Index("links_by_person", "person"),
 )

@@ -84,7 +84,7 @@ class Store:
 
     def sheets(self) -> list[Sheet]:
         with self.database.connect() as connection:
-            rows = connection.execute(select(sheets).order_by(sheets.c.id)).all() if self.database.is_current else []
+            rows = connection.execute(select(sheets).order_by(sheets.c.id)).all() if self.database.format >= 2 else []
         return [Sheet(*row) for row in rows]
 
     def correct(self, offered: Iterable[tuple[Item, dict[str, Any]]], only_unseen: bool = False) -> int:
@@ -151,7 +151,7 @@ class Store:
             rows = connection.execute(items_query).all()
             numbers = [row.number for row in rows]
             votes = connection.execute(select(judgments).where(judgments.c.item.in_(numbers))).all()
-            latest = corrections.latest(connection, numbers, until) if self.database.is_current else {}
+            latest = corrections.latest(connection, numbers, until) if self.database.format >= 2 else {}
         given = defaultdict(list)
         for vote in sorted(votes, key=lambda vote: vote.number):
             if vote.number <= until:
