@@ -228,7 +228,7 @@ def calls_to_render(text):
     return count
 
 
-@pytest.mark.parametrize("unit", ["$$a\n\n", "\\[\n", "*a ", "[", "`a``", "|a|\n|-|\n", "> a\n", "- a\n", "\\( "])
+@pytest.mark.parametrize("unit", ["$$a\n\n", "\\[\n", "*a ", "[", "`a``", "|a|\n|-|\n", "> # a\nb\n", "- a\n", "\\( "])
 def test_work_grows_with_the_length(unit):
     assert calls_to_render(unit * 800) < 2.5 * calls_to_render(unit * 400)
 

@@ -34,6 +34,16 @@ def only_where(pattern: re.Pattern[str], rule: BlockRule) -> BlockRule:
     return narrower
 
 
+def quotation(state: StateBlock, start: int, end: int, silent: bool) -> bool:
+    """It ends with its last `>`. The library would look through all later lines for more of it, each time."""
+
+    def is_quoted(line: int) -> bool:
+        return line < end and state.sCount[line] >= state.blkIndent and formulas.line_at(state, line).startswith(">")
+
+    after = end if silent else next(line for line in range(start + 1, end + 1) if not is_quoted(line))
+    return rules_block.blockquote(state, start, after, silent)
+
+
 def literal(state: StateInline, silent: bool) -> bool:
     """A link's address, and a mark that a backslash disarms. The backslash stays, since it may be part of a path."""
     if len(state.pending) > 1000:  # the library copies this text for each character that it adds
@@ -54,7 +64,7 @@ def parser() -> MarkdownIt:
     interrupts = ["paragraph", "blockquote"]
     blocks.at("heading", only_where(HEADING, rules_block.heading), {"alt": interrupts})
     blocks.at("hr", only_where(RULE, rules_block.hr), {"alt": [*interrupts, "list"]})
-    blocks.at("blockquote", only_where(QUOTATION, rules_block.blockquote), {"alt": [*interrupts, "list"]})
+    blocks.at("blockquote", only_where(QUOTATION, quotation), {"alt": [*interrupts, "list"]})
     blocks.at("table", tables.table, {"alt": ["paragraph"]})
     blocks.before("paragraph", "formula", formulas.formula_block, {"alt": ["paragraph"]})
     inline.at("emphasis", emphasis.stars)
