@@ -9,7 +9,7 @@ import os
 import re
 import shutil
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from contextvars import ContextVar
 from functools import cache
@@ -119,10 +119,27 @@ def remove(path: Path) -> None:
             path.unlink()
 
 
+def entries_of(kinds: Iterable[str]) -> list[Path]:
+    return [path for kind in kinds for path in (cache_folder() / kind).glob("*") if ENTRY.fullmatch(path.name)]
+
+
+def clear(kinds: Iterable[str]) -> tuple[int, int]:
+    """Remove the entries of these kinds that no stage is using. Returns how many are gone, and how many are left."""
+    if not (entries := entries_of(kinds)):
+        return 0, 0
+    with suppress(OSError), exclusive():
+        protected = names_in_use()
+        for path in entries:
+            if path.name not in protected:
+                remove(path)
+    left = sum(path.exists() for path in entries)
+    return len(entries) - left, left
+
+
 def evict(limit: float) -> None:
     """Remove the least recently used entries until the rest fit. The caller holds `exclusive()`."""
     entries = []
-    for path in (path for kind in KINDS for path in (cache_folder() / kind).glob("*") if ENTRY.fullmatch(path.name)):
+    for path in entries_of(KINDS):
         with suppress(OSError):  # a draft may be renamed at any moment
             size = sum(part.stat().st_size for part in (path.iterdir() if path.is_dir() else [path]))
             entries.append((path.stat().st_mtime_ns, size, path))

@@ -102,7 +102,7 @@ def by_people(address: str, collection: str, loader: ModelLoader) -> Judge:
     def votes() -> dict[str, float]:
         with Store(address, "create") as store:
             cast = {
-                record.item.id: [comparison.share for vote in record.votes("human") for comparison in vote.comparisons]
+                record.item.id: [comparison.share for vote in record.by_people for comparison in vote.comparisons]
                 for record in store.records(collection)
             }
         return {id: fmean(shares) for id, shares in cast.items() if shares}

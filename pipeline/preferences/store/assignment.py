@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from sqlalchemy import ColumnElement, Connection, Exists, bindparam, case, delete, exists, func, insert, select, update
 
 from pipeline.hashing import number
+from pipeline.preferences.store import rulings
 from pipeline.preferences.store.records import RANKABLE, AnnotationPlan, Item, Judgment, Record
 from pipeline.preferences.store.schema import annotators, judgments, queue
 from pipeline.preferences.store.table_rows import to_judgment
@@ -35,8 +36,9 @@ def enqueue(connection: Connection, items: Sequence[Item]) -> None:
 
 
 def requeue(connection: Connection, records: Sequence[Record]) -> None:
-    """Queue items that were retired, with the votes that they have."""
-    enqueue(connection, [replace(record.item, retired=False) for record in records if not record.votes("gold")])
+    """Queue items that were retired, with the votes that they have. Those that the lead has ruled on stay out."""
+    wanted = [each for each in records if not (each.votes("gold") or each.settlement or each.ruling("retire"))]
+    enqueue(connection, [replace(record.item, retired=False) for record in wanted])
     for record in records:
         if votes := len(record.votes("human")):
             connection.execute(update(queue).where(queue.c.item == record.item.number).values(votes=votes))
@@ -63,6 +65,7 @@ def count(connection: Connection, new: Sequence[tuple[int, Judgment]]) -> None:
         return
     earlier = select(judgments).where(judgments.c.item.in_({item for item, _ in human})).order_by(judgments.c.number)
     voted = {(row.item, to_judgment(row).voter): not row.skipped for row in connection.execute(earlier)}
+    excluded = rulings.excluded(connection)
     votes: Counter[int] = Counter()
     done: Counter[str] = Counter()
     answered = defaultdict(set)
@@ -71,7 +74,7 @@ def count(connection: Connection, new: Sequence[tuple[int, Judgment]]) -> None:
         if voted.get((item, judgment.voter)):
             change -= 1  # this judgment replaces the person's earlier vote
         voted[item, judgment.voter] = not judgment.skipped
-        votes[item] += change
+        votes[item] += 0 if judgment.voter in excluded else change
         done[judgment.annotator] += change
         answered[judgment.annotator].add(item)
     add_votes = update(queue).where(queue.c.item == bindparam("voted")).values(votes=queue.c.votes + bindparam("more"))
@@ -98,6 +101,8 @@ def lease(connection: Connection, name: str, plan: AnnotationPlan, now: float) -
     It is the item that they already hold, or else the first that needs another vote, so that items are finished one
     by one. Other people's running leases count as votes.
     """
+    if rulings.is_excluded(connection, name):
+        return None
     enrol(connection, name)
     annotator = connection.execute(select(annotators).where(annotators.c.name == name)).one()
     held_by_others = select(annotators.c.held).where(annotators.c.held_until > now, annotators.c.name != name)
@@ -130,7 +135,8 @@ def gold_is_due(name: str, done: int, every: int) -> bool:
 
 def unseen_gold(connection: Connection, name: str) -> int | None:
     gold = judgments.alias("gold")
-    return connection.scalar(select(func.min(gold.c.item)).where(gold.c.kind == "gold", ~seen_by(name, gold.c.item)))
+    unseen = select(func.min(gold.c.item)).where(gold.c.kind == "gold", ~seen_by(name, gold.c.item))
+    return connection.scalar(unseen.where(~rulings.stands("retire", gold.c.item)))
 
 
 def renew(connection: Connection, name: str, plan: AnnotationPlan, now: float) -> None:

@@ -9,7 +9,7 @@ from pipeline.data.sources import Source
 from pipeline.data.values import show
 from pipeline.errors import UserError
 from pipeline.preferences.store.importing import Intake
-from pipeline.preferences.store.records import RANKABLE, AnnotationPlan, Judgment, Record, positions
+from pipeline.preferences.store.records import RANKABLE, AnnotationPlan, Judgment, Record, excluded_by, positions
 from pipeline.preferences.store.store import Store
 
 GUIDELINE_BYTES = 100_000
@@ -62,7 +62,8 @@ def read_gold(sources: Sequence[Source]) -> dict[str, Record]:
         raise UserError(f"Some gold rows make no item: {intake.losses()}. Correct or remove them.")
     gold: dict[str, Record] = {}
     for id, offer in intake.offers.items():
-        answers = [vote for _, vote in offer.votes] + Record(offer.item, offer.copied).current
+        copy = Record(offer.item, offer.copied, offer.rulings, excluded_by(intake.exclusions))
+        answers = [vote for _, vote in offer.votes] + (copy.by_people if copy.settlement else copy.answers)
         name = show(offer.item.group.prompt[-1]["content"])
         if not answers or not answers[0].comparisons or len(offer.item.group.responses) not in RANKABLE:
             raise UserError(f"The gold item {name} needs 2 to 9 responses and their ranking. Correct or remove it.")

@@ -2,7 +2,7 @@
 
 import os
 import sqlite3
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Literal
@@ -74,6 +74,7 @@ class Database:
             self.address = Address(address)
         except ValueError as error:
             raise UserError(str(error)) from None
+        self.mode = mode
         self.place = locate(self.address)
         self.name = str(self.place if isinstance(self.place, Path) else self.address)
         self.engine = file_engine(self.place, mode) if isinstance(self.place, Path) else server_engine(self.place, mode)
@@ -87,11 +88,31 @@ class Database:
     def is_file(self) -> bool:
         return isinstance(self.place, Path)
 
+    @property
+    def whole_address(self) -> str:
+        """With any password, and from any working folder."""
+        return self.name if self.is_file else self.address.whole
+
+    @property
+    def format(self) -> int:
+        """Earlier formats lack only tables that a reader can do without, so reading leaves such a store as it is.
+
+        A writer may upgrade it at any moment, and what that writer adds must then be read.
+        """
+        if self.known_format < int(schema.VERSION):
+            with self.connect() as connection:
+                self.known_format = int(self.version(connection) or 0)
+        return self.known_format
+
     @contextmanager
     def connect(self) -> Iterator[Connection]:
+        with self.explaining(), self.engine.begin() as connection:
+            yield connection
+
+    @contextmanager
+    def explaining(self) -> Iterator[None]:
         try:
-            with self.engine.begin() as connection:
-                yield connection
+            yield
         except DBAPIError as error:
             cause = self.address.hide(first_line(error.orig or error)).rstrip(".")
             remedy = "Check the file and its disk" if self.is_file else "Check the URL and the server"
@@ -113,13 +134,19 @@ class Database:
                 connection.execute(select(schema.state.c.id).with_for_update())
             yield connection
 
+    def run_outside_transaction(self, statements: Sequence[str]) -> None:
+        with self.explaining(), self.engine.connect() as connection:
+            if not self.is_file:  # a file's connections begin no transaction unasked
+                connection.execution_options(isolation_level="AUTOCOMMIT")
+            for statement in statements:
+                connection.exec_driver_sql(statement).close()
+
     def prepare(self, mode: Mode) -> None:
         with self.connect() as connection:
             version = self.version(connection)
         if version is None and mode != "create":
             raise UserError(f"There is no store at {self.name}. {HOW_TO_FILL}")
-        # Earlier formats lack only tables that a reader can do without, so reading leaves such a store as it is.
-        self.format = int(version if version and mode == "read" else schema.VERSION)
+        self.known_format: int = int(version if version and mode == "read" else schema.VERSION)
         if version != schema.VERSION and mode != "read":
             self.migrate()
 

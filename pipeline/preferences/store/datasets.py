@@ -59,6 +59,8 @@ def pinned(sources: Sequence[Source]) -> list[Source]:
     def pin(source: Source) -> Source:
         with open_store(source) as store:
             latest = store.latest()
+            if source.until is not None and store.has_forgotten_since(source.until):
+                say(f"{store.name} has forgotten a person since number {source.until}, so their votes are missing.")
         if source.until is not None and source.until > latest:
             remedy = "Lower or remove until."
             raise UserError(f"{store.name} has only reached number {latest}, not {source.until}. {remedy}")
@@ -94,7 +96,7 @@ class Votes:
                 yield store.records("", self.source.until), store.judges() if self.source.without else []
         else:
             judges = {(vote.kind, vote.annotator) for record in self.exported for vote in record.judgments}
-            for_training = (each for each in self.exported if not each.item.collection and not each.item.retired)
+            for_training = (each for each in self.exported if not each.item.collection and not each.is_retired)
             yield for_training, sorted(judges)
 
     def groups(self) -> Iterator[tuple[int, Group]]:

@@ -2,8 +2,8 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import asdict, replace
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
@@ -17,7 +17,21 @@ from pipeline.data.sources import Source
 from pipeline.data.text_files import malformed
 from pipeline.errors import UserError
 from pipeline.hashing import digest
-from pipeline.preferences.store.records import ID_COLUMNS, Item, Judgment, Kind, Record, Voter, latest_last, positions
+from pipeline.preferences.store.records import (
+    ID_COLUMNS,
+    Item,
+    Judgment,
+    Kind,
+    Record,
+    Ruling,
+    RulingKind,
+    Voter,
+    excluded_by,
+    latest_last,
+    latest_rulings,
+    positions,
+    voter_of,
+)
 from pipeline.preferences.store.rows import judged, to_row, to_vote
 from pipeline.settings.parsing import explain
 from pipeline.settings.preferences import PlanSettings
@@ -49,6 +63,17 @@ class Superseded(Details):
     flags: list[tuple[int, str]] = []
 
 
+class Ruled(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    kind: RulingKind
+    at: str
+    undone: bool = False
+    ranks: tuple[int, ...] = ()
+    all_bad: bool = False
+    name: str = ""
+
+
 class ChosenPlan(PlanSettings):
     guidelines: str | None = None
 
@@ -63,23 +88,34 @@ class Extras(BaseModel):
     origins: list[dict[str, Any] | None] = []
     judgment: Details | None = None
     superseded: list[Superseded] = []
+    rulings: list[Ruled] = []
     plan: ChosenPlan | None = None
 
 
 def export_rows(store: "Store") -> Iterator[dict[str, Any]]:
-    """Every item and vote. The first row also carries the plan."""
-    plan = store.chosen_plan()
+    """Every item and vote. The first row also carries the plan and every exclusion."""
+    plan, exclusions = store.chosen_plan(), {voter_of("human", ruling.name): ruling for ruling in store.exclusions()}
+    is_first = True
     for record in store.records():
-        for row in exported(record):
-            if plan:
-                row["align"]["plan"], plan = plan, {}
+        for row in exported(record, exclusions):
+            if is_first:
+                row["align"] |= present({"plan": plan, "rulings": ruled([*record.rulings, *exclusions.values()])})
+                is_first = False
             yield row
 
 
-def exported(record: Record) -> Iterator[dict[str, Any]]:
-    """An item's rows. Superseded answers are nested in the row that replaced them, so no stage trains on them."""
+def ruled(rulings: Sequence[Ruling]) -> list[dict[str, Any]]:
+    return [present(asdict(ruling) | {"ranks": list(ruling.ranks)}) for ruling in rulings]
+
+
+def exported(record: Record, exclusions: Mapping[Voter, Ruling]) -> Iterator[dict[str, Any]]:
+    """An item's rows. Superseded answers are nested in the row that replaced them, so no stage trains on them.
+
+    A row has the rulings on its item and on its voter, so that they hold in any part of the file.
+    """
     item = record.item
-    about = present({"collection": item.collection, "retired": item.retired, "origins": list(item.origins)})
+    about = {"collection": item.collection, "retired": item.retired, "origins": list(item.origins)}
+    about = present(about | {"rulings": ruled(record.rulings)})
     if not record.judgments:
         yield {"id": item.id, **to_row(item.group), "align": about}
     by_voter: defaultdict[Voter, list[Judgment]] = defaultdict(list)
@@ -91,6 +127,8 @@ def exported(record: Record) -> Iterator[dict[str, Any]]:
             "judgment": fields(last, DETAILS),
             "superseded": [fields(judgment, tuple(Superseded.model_fields)) for judgment in earlier],
         }
+        if exclusions and last.voter in exclusions:
+            extras["rulings"] = ruled([*record.rulings, exclusions[last.voter]])
         yield {"id": item.id, **to_row(judged(item, last)), "align": about | present(extras)}
 
 
@@ -100,7 +138,7 @@ def fields(judgment: Judgment, names: Sequence[str]) -> dict[str, Any]:
 
 
 def present(row: dict[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in row.items() if value is not False and value not in (None, "", [])}
+    return {name: value for name, value in row.items() if value is not False and value not in (None, "", [], {})}
 
 
 @lru_cache(maxsize=256)
@@ -116,8 +154,8 @@ def own_id(group: Group) -> str:
     return ""
 
 
-def restored(group: Group, id: str | None) -> tuple[Record, dict[str, Any]]:
-    """An exported row's item and judgments, and any plan that it carries."""
+def restored(group: Group, id: str | None) -> tuple[Record, dict[str, Any], list[Ruling]]:
+    """An exported row's item with its judgments and rulings, and any plan and exclusions that it carries."""
     try:
         extras = Extras.model_validate(values.record(group.columns["align"]))
     except ValidationError as error:
@@ -131,7 +169,12 @@ def restored(group: Group, id: str | None) -> tuple[Record, dict[str, Any]]:
         judgments.append(replace(vote, key=digest(item.id, vote.annotator, vote.comparisons, vote.flags)[:32]))
     for judgment in judgments:
         judgment.check(len(group.responses))
-    return Record(item, judgments), extras.plan.model_dump(exclude_none=True) if extras.plan else {}
+    rulings = [Ruling(**dict(ruling)) for ruling in extras.rulings]
+    for ruling in rulings:
+        ruling.check(len(group.responses))
+    record = Record(item, judgments, [ruling for ruling in rulings if not ruling.name])
+    plan = extras.plan.model_dump(exclude_none=True) if extras.plan else {}
+    return record, plan, [ruling for ruling in rulings if ruling.name]
 
 
 def with_added_columns(item: Item, later: Item) -> Item:
@@ -150,6 +193,8 @@ def read_export(source: Source) -> list[Record]:
     """What a store would hold after importing these rows."""
     items: dict[str, Item] = {}
     judgments: defaultdict[str, list[Judgment]] = defaultdict(list)
+    rulings: defaultdict[str, set[Ruling]] = defaultdict(set)
+    exclusions: set[Ruling] = set()
     for entry in read_source(source):
         if not isinstance(entry, Entry):
             continue
@@ -158,11 +203,15 @@ def read_export(source: Source) -> list[Record]:
                 raise Malformed(shapes.MIXED_EXPORT)
             if isinstance(entry.content, Unusable):
                 raise Malformed(f"the exported row is damaged ({entry.content})")
-            record, _ = restored(entry.content, own_id(entry.content) or None)
+            record, _, of_people = restored(entry.content, own_id(entry.content) or None)
             index = positions(record.item, items.setdefault(record.item.id, record.item))
         except (Malformed, Unusable, UserError) as cause:
             raise malformed(entry.file, entry.line, cause) from None
         items[record.item.id] = with_added_columns(items[record.item.id], record.item)
         stored = judgments[record.item.id]
         stored += latest_last(stored, [judgment.renumbered(index) for judgment in record.judgments])
-    return [Record(item, judgments[id]) for id, item in items.items()]
+        exclusions.update(of_people)
+        for ruling in record.rulings:
+            rulings[record.item.id].add(ruling.renumbered(index))
+    excluded = excluded_by(latest_rulings(exclusions))
+    return [Record(item, judgments[id], latest_rulings(rulings.get(id, ())), excluded) for id, item in items.items()]

@@ -22,11 +22,14 @@ from pipeline.preferences.store.records import (
     IdTaken,
     Item,
     Kind,
+    Ruling,
     Sheet,
+    latest_rulings,
     person,
     positions,
 )
 from pipeline.preferences.store.rows import to_vote
+from pipeline.preferences.store.ruling_changes import rule_on_items, rule_on_people
 from pipeline.preferences.store.sheets import File, part_of, recognise
 from pipeline.preferences.store.store import PAGE, Store, pages
 
@@ -47,6 +50,7 @@ class Intake:
     coverage: Coverage = field(default_factory=Coverage)
     files: set[tuple[str, str]] = field(default_factory=set)  # each with its options
     sheets: list[Sheet] = field(default_factory=list)  # those that an imported store knows
+    exclusions: tuple[Ruling, ...] = ()
     rows: int = 0
     unranked: int = 0
     unreadable: Counter[str] = field(default_factory=Counter)
@@ -81,24 +85,27 @@ class Intake:
         with Store(source.path) as store:
             self.plan |= store.chosen_plan()
             self.sheets += store.sheets()
+            self.exclusions = latest_rulings(self.exclusions, store.exclusions())
             for record in store.records():
                 item = record.item
                 self.rows += 1
                 renamed = Item.of(item.group, self.id_prefix + item.id, item.origins, item.collection)
                 offer, index = self.offer(replace(renamed, retired=item.retired), store.name, is_copy=True)
                 offer.is_wanted = True
-                offer.copied += [judgment.renumbered(index) for judgment in record.judgments]
+                offer.copy(record, index)
 
     def take_row(self, entry: Entry, group: Group, file: File) -> None:
         place, given_id = f"{entry.file}, line {entry.line}", own_id(group) if self.own_ids else ""
         id = self.id_prefix + given_id if given_id else None
         if entry.shape == shapes.EXPORT.name:
-            record, plan = restored(group, id)
+            record, plan, exclusions = restored(group, id)
+            if not set(exclusions).issubset(self.exclusions):
+                self.exclusions = latest_rulings(self.exclusions, exclusions)
             self.plan |= plan
             offer, index = self.offer(record.item, place, is_copy=True)
             offer.item = with_added_columns(offer.item, record.item)
-            offer.copied += [judgment.renumbered(index) for judgment in record.judgments]
-            is_ranked = bool(record.judgments)
+            offer.copy(record, index)
+            is_ranked = bool(record.judgments or record.settlement)
         else:
             if group.doubt and group.comparisons:
                 raise Malformed(group.doubt)
@@ -136,6 +143,7 @@ class Imported:
     new_judgments: int
     replaced: int
     corrected: int
+    rulings: int
     unranked: int
     not_rankable: int
     unreadable: dict[str, int]
@@ -149,6 +157,8 @@ class Imported:
             lines.append(f"{self.replaced:,} earlier votes of the same voter or file are replaced or withdrawn.")
         if self.corrected:
             lines.append(f"{self.corrected:,} items have new values in their other columns.")
+        if self.rulings:
+            lines.append(f"{self.rulings:,} rulings of the lead are taken over.")
         if self.unranked:
             hint = "If a column has it, write PATH,winner=COLUMN or PATH,ranks=COLUMN."
             lines.append(f"{self.unranked:,} rows hold no ranking. {hint}")
@@ -176,6 +186,7 @@ def import_into(store: Store, intake: Intake) -> Imported:
     store.note_sheets(list((sheets | {sheet.id: sheet for sheet in recognised.values()}).values()))
     if intake.plan:
         store.configure(**intake.plan | store.chosen_plan())
+    rulings = rule_on_people(store, intake.exclusions, is_copy=True)
     items = judgments = corrected = analysed = 0
     for ids in pages(intake.offers):
         found = store.find(ids)
@@ -183,6 +194,9 @@ def import_into(store: Store, intake: Intake) -> Imported:
         news = [merger.news(offer, stored) for offer, stored in page]
         added = store.merge([record for record in news if record.judgments or record.item.id not in found])
         items, judgments = items + added.items, judgments + added.judgments
+        rulings += rule_on_items(
+            store, {record.item.id: record.rulings for record in news if record.rulings}, is_copy=True
+        )
         for is_copy in (True, False):
             known = [
                 (stored.item, offer.item)
@@ -206,6 +220,7 @@ def import_into(store: Store, intake: Intake) -> Imported:
         judgments,
         merger.replaced,
         corrected,
+        rulings,
         intake.unranked,
         sum(len(offer.item.group.responses) not in RANKABLE for offer in intake.offers.values() if offer.is_wanted),
         dict(intake.unreadable),

@@ -9,9 +9,11 @@ from pipeline.preferences.store.records import (
     Item,
     Judgment,
     Record,
+    Ruling,
     Sheet,
     Voter,
     latest_last,
+    latest_rulings,
     now,
     person,
     positions,
@@ -31,7 +33,14 @@ class Offer:
     copied: list[Judgment] = field(default_factory=list)  # from a store or an export, with their keys and times
     votes: list[tuple[File, Judgment]] = field(default_factory=list)  # from other rows, each with its file
     rows: list[tuple[File, str]] = field(default_factory=list)  # each file and person with a row, even a blank one
+    rulings: tuple[Ruling, ...] = ()  # from a store or an export
     is_wanted: bool = False  # some row is not ruled out
+
+    def copy(self, record: Record, index: Sequence[int]) -> None:
+        """`index` says where each of the record's responses stands here."""
+        self.copied += [judgment.renumbered(index) for judgment in record.judgments]
+        if record.rulings:
+            self.rulings = latest_rulings(self.rulings, (ruling.renumbered(index) for ruling in record.rulings))
 
 
 def vote_digest(item: Item, vote: Judgment) -> str:
@@ -89,7 +98,7 @@ class Merger:
         added += self.changed_votes(item, votes, offer.rows, earlier + added)
         if stored:
             self.replaced += len({vote.voter for vote in added} & {vote.voter for vote in earlier})
-        return Record(item, added)
+        return Record(item, added, [ruling.renumbered(index) for ruling in offer.rulings])
 
     def changed_votes(
         self, item: Item, votes: list[tuple[File, Judgment]], rows: list[tuple[File, str]], earlier: list[Judgment]

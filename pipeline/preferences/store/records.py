@@ -5,7 +5,7 @@ import math
 import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import UTC, date, datetime
 from functools import lru_cache
@@ -14,13 +14,14 @@ from uuid import uuid4
 
 from pipeline.data import shapes
 from pipeline.data.columns import SYNONYMS, plain_name
-from pipeline.data.group import JUDGE_VERSION, Comparison, Group, Response
+from pipeline.data.group import JUDGE_VERSION, Comparison, Group, Response, from_scores
 from pipeline.data.values import show
 from pipeline.errors import UserError
 from pipeline.hashing import ENCODER, digest
 
 Kind = Literal["human", "model", "gold"]  # a gold judgment is the lead's answer, against which people are checked
 
+RulingKind = Literal["settle", "retire", "exclude"]
 Voter = tuple[str, str]
 
 KINDS = get_args(Kind)
@@ -73,6 +74,19 @@ class Sheet(NamedTuple):
 
 def now() -> str:
     return datetime.now(UTC).isoformat(timespec="milliseconds")
+
+
+def read_time(at: str) -> datetime:
+    moment = datetime.fromisoformat(at)
+    return moment if moment.tzinfo else moment.replace(tzinfo=UTC)
+
+
+def check_time(at: str) -> None:
+    try:
+        date.fromisoformat(at[:10])
+        datetime.fromisoformat(at)
+    except ValueError:
+        raise UserError(f"The time {show(at)} must be written as in 2030-01-31T09:00:00+00:00.") from None
 
 
 @lru_cache(maxsize=1 << 14)
@@ -201,8 +215,7 @@ class Judgment:
 
     @property
     def time(self) -> datetime:
-        moment = datetime.fromisoformat(self.at)
-        return moment if moment.tzinfo else moment.replace(tzinfo=UTC)
+        return read_time(self.at)
 
     def renumbered(self, index: Sequence[int]) -> Self:
         """The same judgment with response i renumbered to index[i], in a canonical order."""
@@ -219,11 +232,7 @@ class Judgment:
         check_label("name", self.annotator)
         check_label("key", self.key)
         check_label("sheet", self.sheet)
-        try:
-            date.fromisoformat(self.at[:10])
-            datetime.fromisoformat(self.at)
-        except ValueError:
-            raise UserError(f"The time {show(self.at)} must be written as in 2030-01-31T09:00:00+00:00.") from None
+        check_time(self.at)
         responses = range(count)
         if self.kind not in KINDS:
             raise UserError(f"A judgment's kind is one of {', '.join(KINDS)}, not {show(self.kind)}.")
@@ -264,11 +273,73 @@ def latest_last(stored: Sequence[Judgment], copied: Sequence[Judgment]) -> list[
 
 
 @dataclass(frozen=True, slots=True)
+class Ruling:
+    """The lead settles or retires an item, or excludes a person. It stands until a later one on the same matter."""
+
+    kind: RulingKind
+    undone: bool = False
+    ranks: tuple[int, ...] = ()  # in a settlement, each response's place. 1 is best, and equal places tie
+    all_bad: bool = False
+    name: str = ""  # in an exclusion
+    at: str = field(default_factory=now)
+
+    @property
+    def time(self) -> datetime:
+        return read_time(self.at)
+
+    def renumbered(self, index: Sequence[int]) -> Self:
+        """The same ruling with response i renumbered to index[i]."""
+        return replace(self, ranks=tuple(rank for _, rank in sorted(zip(index, self.ranks, strict=False))))
+
+    def check(self, count: int) -> None:
+        check_label("name", self.name)
+        check_time(self.at)
+        if bool(person(self.name)) != (self.kind == "exclude"):
+            raise UserError("An exclusion names a person, and no other ruling does.")
+        if self.kind != "settle" or self.undone:
+            if self.ranks or self.all_bad:
+                raise UserError("Only a settlement has a ranking.")
+        elif count < 2:
+            raise UserError("An item with one response has no ranking to settle. It can be retired.")
+        elif len(self.ranks) != count or not all(1 <= rank <= count for rank in self.ranks):
+            raise UserError(f"A settlement gives each of the item's {count} responses a place from 1 to {count}.")
+
+
+def latest_rulings(known: Iterable[Ruling], more: Iterable[Ruling] = ()) -> tuple[Ruling, ...]:
+    """The latest ruling on each matter."""
+    by_time = sorted([*known, *more], key=lambda ruling: ruling.time)
+    return tuple({(ruling.kind, person(ruling.name)): ruling for ruling in by_time}.values())
+
+
+def excluded_by(rulings: Iterable[Ruling]) -> frozenset[Voter]:
+    """`rulings` has the latest one on each person."""
+    return frozenset(voter_of("human", each.name) for each in rulings if each.kind == "exclude" and not each.undone)
+
+
+@dataclass(frozen=True, slots=True)
 class Record:
     """An item with all its judgments, oldest first."""
 
     item: Item
     judgments: Sequence[Judgment] = ()
+    rulings: Sequence[Ruling] = ()  # the lead's latest of each kind on this item
+    excluded: frozenset[Voter] = frozenset()  # the people whose answers count nowhere in the store
+
+    def ruling(self, kind: RulingKind) -> Ruling | None:
+        return next((ruling for ruling in self.rulings if ruling.kind == kind and not ruling.undone), None)
+
+    @property
+    def is_retired(self) -> bool:
+        """By `align sample` or by the lead. Neither undoes the other's doing."""
+        return self.item.retired or self.ruling("retire") is not None
+
+    @property
+    def settlement(self) -> Judgment | None:
+        """The lead's ranking, as a vote without a name."""
+        if not self.rulings or not (ruling := self.ruling("settle")):
+            return None
+        comparisons = from_scores([-rank for rank in ruling.ranks])
+        return Judgment("", comparisons, all_bad=ruling.all_bad, at=ruling.at, key="settlement")
 
     @property
     def current(self) -> list[Judgment]:
@@ -278,6 +349,16 @@ class Record:
         latest = {judgment.voter: judgment for judgment in self.judgments}
         return [judgment for judgment in self.judgments if latest[judgment.voter] is judgment]
 
+    @property
+    def answers(self) -> list[Judgment]:
+        """The current judgments, without those of excluded people."""
+        return [each for each in self.current if each.voter not in self.excluded] if self.excluded else self.current
+
+    @property
+    def by_people(self) -> list[Judgment]:
+        """The lead's settlement, or else people's votes."""
+        return [settlement] if (settlement := self.settlement) else self.votes("human")
+
     def votes(self, *kinds: Kind) -> list[Judgment]:
-        """The current judgments of these kinds, without skips."""
-        return [judgment for judgment in self.current if judgment.kind in kinds and not judgment.skipped]
+        """The answers of these kinds, without skips."""
+        return [judgment for judgment in self.answers if judgment.kind in kinds and not judgment.skipped]

@@ -19,7 +19,9 @@ def bring_up_to_date(
 
     def is_wanted(record: Record) -> bool:
         has_prompt = record.item.group.identity in columns
-        return record.item.id in current or (has_prompt and bool(record.votes("human", "gold")))
+        # An excluded person's votes keep an item too, since the exclusion may be undone.
+        is_ranked = record.settlement or any(vote.kind != "model" and not vote.skipped for vote in record.current)
+        return record.item.id in current or (has_prompt and bool(is_ranked))
 
     corrected = retired = 0
     for page in pages(record for record in for_training(store) if record.item.origins):

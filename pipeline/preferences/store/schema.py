@@ -2,7 +2,7 @@
 
 from sqlalchemy import BigInteger, Boolean, Column, Double, ForeignKey, Index, Integer, MetaData, Table, Text
 
-VERSION = "3"
+VERSION = "4"
 VERSION_TABLE = "align_version"
 
 Number = BigInteger().with_variant(Integer, "sqlite")  # in SQLite only INTEGER makes the key the row's address

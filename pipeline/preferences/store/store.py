@@ -12,9 +12,20 @@ from typing import Any, NamedTuple, Self, TypeVar
 from sqlalchemy import ColumnElement, Connection, delete, exists, func, insert, select, update
 
 from pipeline.hashing import digest
-from pipeline.preferences.store import assignment, corrections
+from pipeline.preferences.store import assignment, corrections, rulings
 from pipeline.preferences.store.database import Database, Mode
-from pipeline.preferences.store.records import AnnotationPlan, Item, Judgment, Kind, Record, Sheet, positions, voter_of
+from pipeline.preferences.store.records import (
+    AnnotationPlan,
+    Item,
+    Judgment,
+    Kind,
+    Record,
+    Ruling,
+    Sheet,
+    excluded_by,
+    positions,
+    voter_of,
+)
 from pipeline.preferences.store.schema import annotators, items, judgments, queue, sheets, state
 from pipeline.preferences.store.table_rows import item_row, judgment_row, to_item, to_judgment
 
@@ -129,7 +140,7 @@ class Store:
         chosen = [] if collection is None else [items.c.collection == collection]
         after = 0
         while page := self.page(last, items.c.number > after, *chosen):
-            yield from (record for record in page if collection is None or not record.item.retired)
+            yield from (record for record in page if collection is None or not record.is_retired)
             after = page[-1].item.number
 
     def find(self, ids: Sequence[str]) -> dict[str, Record]:
@@ -152,11 +163,28 @@ class Store:
             numbers = [row.number for row in rows]
             votes = connection.execute(select(judgments).where(judgments.c.item.in_(numbers))).all()
             latest = corrections.latest(connection, numbers, until) if self.database.format >= 2 else {}
+            ruled, excluded = rulings.as_of(connection, numbers, until) if self.database.format >= 4 else rulings.NONE
         given = defaultdict(list)
         for vote in sorted(votes, key=lambda vote: vote.number):
             if vote.number <= until:
                 given[vote.item].append(to_judgment(vote))
-        return [Record(to_item(row, latest.get(row.number)), given[row.number]) for row in rows]
+        return [
+            Record(to_item(row, latest.get(row.number)), given[row.number], ruled.get(row.number, ()), excluded)
+            for row in rows
+        ]
+
+    def exclusions(self) -> list[Ruling]:
+        """The lead's last ruling on each person who has had one."""
+        with self.database.connect() as connection:
+            return rulings.exclusions(connection) if self.database.format >= 4 else []
+
+    def is_excluded(self, name: str) -> bool:
+        return voter_of("human", name) in excluded_by(self.exclusions())
+
+    def has_forgotten_since(self, number: int) -> bool:
+        later = exists().where(rulings.erasures.c.number > number)
+        with self.database.connect() as connection:
+            return self.database.format >= 4 and bool(connection.scalar(select(later)))
 
     def unjudged(self, judge: str) -> Iterator[Record]:
         """Items of two or more responses that this version of a judge has not judged with their present columns.

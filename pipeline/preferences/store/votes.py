@@ -27,13 +27,16 @@ def people_decide(answers: Sequence[Judgment]) -> bool:
 
 
 def counted(record: Record, source: Source, without: set[Voter]) -> list[Judgment]:
-    """The votes to train on: the lead's on a gold item, else people's, else models'."""
+    """The votes to train on: the lead's on a gold or settled item, else people's, else models'."""
     kinds = ("human",) if source.labels == "human" else ("human", "model")
-    answers = [judgment for judgment in record.current if judgment.kind in kinds and judgment.voter not in without]
-    if people_decide(answers):
+    answers = [judgment for judgment in record.answers if judgment.kind in kinds and judgment.voter not in without]
+    settlement = record.settlement
+    if settlement or people_decide(answers):
         answers = [answer for answer in answers if answer.kind == "human"]
     if source.flag:
         return by_flag(record.item, answers, source.flag)
+    if settlement:  # it decides the order. That someone found a response harmful still holds
+        answers = [replace(settlement, flags=[flag for answer in answers for flag in answer.flags])]
     votes = [answer for answer in answers if not answer.skipped]
     # Someone who flags a response as harmful may well skip the rest of the item.
     objections = [flag for answer in answers if answer.skipped for flag in answer.flags]

@@ -1,0 +1,108 @@
+"""Erasing a person from a store, down to the bytes of its file."""
+
+import json
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from sqlalchemy import Connection, Table, delete, exists, func, insert, or_, select, update
+
+from pipeline import cache
+from pipeline.errors import UserError
+from pipeline.preferences.store import rulings
+from pipeline.preferences.store.name_columns import remove_name
+from pipeline.preferences.store.records import person
+from pipeline.preferences.store.ruling_changes import find_person, shift_votes, spellings_of
+from pipeline.preferences.store.rulings import erasures
+from pipeline.preferences.store.schema import annotators, corrections, items, judgments, links, metadata, sheets, state
+from pipeline.preferences.store.store import Store
+
+# Tokenised rows hold names and written answers. The other two are worked out from such rows.
+CACHE_KINDS = ("tokens", "reference", "states")
+
+
+@dataclass(frozen=True)
+class Forgotten:
+    judgments: int  # with skips and superseded answers
+    cache_entries: int
+    mentions: int  # items and other people's answers whose text has the name in it
+
+
+def forget(store: Store, name: str) -> Forgotten:
+    """The rows go in one transaction. If what follows is interrupted, a second call finishes it."""
+    with store.database.write() as connection:
+        is_unfinished = connection.scalar(select(exists().where(~erasures.c.finished)))
+        try:
+            name = find_person(connection, name)
+        except UserError:
+            if not is_unfinished:
+                raise
+            spellings, erased = [], 0
+        else:
+            spellings = sorted({name, *spellings_of(connection, name)})
+            erased = delete_rows(connection, spellings)
+        so_far = connection.execute(select(state.c.latest)).scalar_one()
+    rewrite(store)
+    removed, left = cache.clear(CACHE_KINDS)
+    if left:
+        raise UserError(
+            f"The store no longer holds this person, but {left:,} entries of the cache {cache.cache_folder()} are in "
+            "use by a running stage or cannot be removed. Repeat this command when they are free."
+        )
+    with store.database.write() as connection:
+        connection.execute(update(erasures).where(erasures.c.number <= so_far).values(finished=True))
+    with store.database.connect() as connection:
+        return Forgotten(erased, removed, mentions(connection, spellings or [name]))
+
+
+def delete_rows(connection: Connection, spellings: Sequence[str]) -> int:
+    who = person(spellings[0])
+    if not rulings.is_excluded(connection, who):
+        shift_votes(connection, spellings, -1)
+    theirs = judgments.c.kind == "human", judgments.c.annotator.in_(spellings)
+    answers = connection.execute(select(judgments.c.item, judgments.c.answer).where(*theirs))
+    imported = {(item, sheet) for item, answer in answers if (sheet := json.loads(answer).get("sheet"))}
+    remove_name(connection, who, sorted({item for item, _ in imported}))
+    with deleting_allowed(connection):
+        erased = connection.execute(delete(judgments).where(*theirs)).rowcount
+    for sheet in {sheet for _, sheet in imported}:  # a file of only their votes may well be named after them
+        if not connection.scalar(select(exists().where(judgments.c.answer.contains(f'"sheet": "{sheet}')))):
+            connection.execute(delete(sheets).where(sheets.c.id == sheet))
+    connection.execute(delete(annotators).where(annotators.c.name.in_(spellings)))
+    connection.execute(delete(links).where(links.c.role == "person", links.c.person == who))
+    connection.execute(delete(rulings.rulings).where(rulings.rulings.c.person == who))
+    number = connection.execute(select(state.c.latest)).scalar_one() + 1
+    connection.execute(insert(erasures).values(number=number, finished=False))
+    connection.execute(update(state).values(latest=number))
+    return int(erased)
+
+
+@contextmanager
+def deleting_allowed(connection: Connection) -> Iterator[None]:
+    """Lifts the trigger that keeps judgments, for this transaction alone."""
+    if connection.dialect.name == "sqlite":
+        trigger = connection.exec_driver_sql("SELECT sql FROM sqlite_master WHERE name = 'judgments_no_delete'")
+        lift, restore = "DROP TRIGGER judgments_no_delete", trigger.scalar_one()
+    else:
+        lift, restore = (f"ALTER TABLE judgments {verb} TRIGGER judgments_no_delete" for verb in ("DISABLE", "ENABLE"))
+    connection.exec_driver_sql(lift)
+    yield
+    connection.exec_driver_sql(restore)
+
+
+def rewrite(store: Store) -> None:
+    """Deleted rows stay in a database's free space, in SQLite's journal, and in PostgreSQL's statistics."""
+    if store.database.is_file:
+        statements = ["PRAGMA journal_mode = TRUNCATE", "VACUUM"]
+    else:
+        statements = [f"VACUUM (FULL, ANALYZE) {', '.join(metadata.tables)}"]
+    store.database.run_outside_transaction(statements)
+
+
+def mentions(connection: Connection, spellings: Sequence[str]) -> int:
+    def count(table: Table, column: str) -> int:
+        texts = [json.dumps(name)[1:-1] if column != "path" else name for name in spellings]
+        has_name = or_(*(table.c[column].contains(text, autoescape=True) for text in texts))
+        return int(connection.execute(select(func.count()).select_from(table).where(has_name)).scalar_one())
+
+    return count(items, "content") + count(corrections, "content") + count(judgments, "answer") + count(sheets, "path")
