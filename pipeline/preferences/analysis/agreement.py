@@ -44,6 +44,32 @@ def alpha(units: Sequence[Sequence[int]]) -> float | None:
     return float(krippendorff.alpha(value_counts=counts, level_of_measurement="nominal"))
 
 
+def coincidences(unit: Sequence[int]) -> np.ndarray:
+    """What a pair's tally adds to alpha's sums: the count of each verdict, and then the weight of its disagreements."""
+    if (n := sum(unit)) < 2:
+        return np.zeros(4)
+    return np.array([*unit, (n**2 - sum(count**2 for count in unit)) / (n - 1)])
+
+
+def alphas_without(
+    units: Sequence[Sequence[int]], verdicts_in: Mapping[str, Mapping[tuple[tuple[int, ...], int], int]]
+) -> dict[str, float | None]:
+    """Alpha without each judge in turn, for the cost of one alpha.
+
+    `verdicts_in` counts, for each judge, how often they gave a verdict on a pair with a certain tally.
+    """
+    total = sum((times * coincidences(unit) for unit, times in Counter(map(tuple, units)).items()), np.zeros(4))
+    alphas: dict[str, float | None] = {}
+    for name, given in verdicts_in.items():
+        sums = total.copy()
+        for (unit, verdict), times in given.items():
+            rest = [count - 1 if index == verdict else count for index, count in enumerate(unit)]
+            sums += times * (coincidences(rest) - coincidences(unit))
+        n, by_chance = sums[:3].sum(), sums[:3].sum() ** 2 - (sums[:3] ** 2).sum()
+        alphas[name] = float(1 - (n - 1) * sums[3] / by_chance) if by_chance else None
+    return alphas
+
+
 def observed(table: Mapping[Pair, int]) -> float:
     """`table` counts how often one judge gave a verdict while the other gave another."""
     return sum(count for (first, second), count in table.items() if first == second) / sum(table.values())

@@ -9,12 +9,13 @@ from statistics import fmean, median
 
 from pipeline.console import Json
 from pipeline.preferences.analysis import agreement
+from pipeline.preferences.analysis.item_report import question
 from pipeline.preferences.analysis.summary import summary
-from pipeline.preferences.store.records import Judgment, Record, voter_of
+from pipeline.preferences.store.records import Judgment, Record, Voter, excluded_by, voter_of
 from pipeline.preferences.store.store import Store
 
-ITEM_COUNTS = ("total", "ranked", "gold", "for_evaluation")
-JUDGMENT_COUNTS = ("human", "model", "skipped", "superseded", "all_bad", "flagged", "written", "comments")
+ITEM_COUNTS = ("total", "ranked", "gold", "for_evaluation", "disputed", "settled", "retired")
+JUDGMENT_COUNTS = ("human", "model", "skipped", "superseded", "excluded", "all_bad", "flagged", "written", "comments")
 COMMENTS = 50
 KAPPA_PEOPLE = 100  # the busiest get a kappa with one another. For everyone, the pairs would grow with the square
 
@@ -57,6 +58,10 @@ class Tally:
 
     def add(self, record: Record, judgment: Judgment, gold: agreement.Tallies, seconds: float | None) -> None:
         self.judgments += 1
+        if seconds is not None:
+            self.seconds.append(seconds)
+        if record.is_retired:  # it was work, but a broken item says nothing of its quality
+            return
         vote = agreement.verdicts(judgment)
         lengths = [len(response.text) for response in record.item.group.responses]
         if (longer := agreement.higher_wins(vote, lengths)) is not None:
@@ -66,8 +71,6 @@ class Tally:
             self.earlier_wins.append(earlier)
         if right := agreement.matches(vote, gold, in_tally=False):
             self.with_gold.append(fmean(right))
-        if seconds is not None:
-            self.seconds.append(seconds)
 
     def to_json(self, name: str) -> Json:
         return {
@@ -76,6 +79,7 @@ class Tally:
             "skipped": self.skipped,
             "median_seconds": median(self.seconds) if self.seconds else None,
             "agreement": fmean(self.with_rest) if self.with_rest else None,
+            "comparisons": len(self.with_rest),
             "gold": agreement.rate(self.with_gold),
             "position_bias": agreement.rate(self.earlier_wins),
             "length_bias": agreement.rate(self.longer_wins),
@@ -83,15 +87,17 @@ class Tally:
 
 
 class Audit:
-    def __init__(self, done: dict[str, int]) -> None:
+    def __init__(self, done: dict[str, int], excluded: frozenset[Voter]) -> None:
         """`done` is how many items each person has ranked."""
         self.names = {voter_of("human", name): name for name in sorted(done, reverse=True)}
-        self.busiest = {self.names[voter_of("human", name)] for name, _ in Counter(done).most_common(KAPPA_PEOPLE)}
+        counted = Counter({name: count for name, count in done.items() if voter_of("human", name) not in excluded})
+        self.busiest = {self.names[voter_of("human", name)] for name, _ in counted.most_common(KAPPA_PEOPLE)}
         self.items = Counter(dict.fromkeys(ITEM_COUNTS, 0))
         self.judgments = Counter(dict.fromkeys(JUDGMENT_COUNTS, 0))
         self.people: defaultdict[str, Tally] = defaultdict(Tally)
         self.models: defaultdict[str, Tally] = defaultdict(Tally)
         self.units: list[list[int]] = []
+        self.verdicts_in: defaultdict[str, Counter[tuple[tuple[int, ...], int]]] = defaultdict(Counter)
         self.tables: defaultdict[tuple[str, str], Counter[agreement.Pair]] = defaultdict(Counter)
         self.days: Counter[str] = Counter()
         self.disputed: list[Json] = []
@@ -103,12 +109,17 @@ class Audit:
     def add(self, record: Record) -> None:
         item, current = record.item, record.current
         human, model, gold = record.votes("human"), record.votes("model"), record.votes("gold")
+        left_out = [each for each in current if each.voter in record.excluded and not each.skipped]
         right = agreement.tally(map(agreement.verdicts, gold))
         # A correction is quick, so the time that counts is that of the first answer.
         seconds = {answer.voter: answer.seconds for answer in reversed(record.judgments) if not answer.skipped}
         self.items.update(total=1, ranked=int(bool(human or model)), gold=len(gold))
         if item.collection:
             self.items["for_evaluation"] += 1
+        if record.is_retired:
+            self.items["retired"] += 1
+        elif record.settlement:
+            self.items["settled"] += 1
         self.judgments.update(human=len(human), model=len(model), superseded=len(record.judgments) - len(current))
         for judgment in current:
             if judgment.kind == "human" and judgment.skipped:
@@ -126,37 +137,49 @@ class Audit:
             if judgment.written:
                 self.judgments["written"] += 1
             self.days[judgment.at[:10]] += 1
+        self.judgments["excluded"] += len(left_out)
+        for judgment in (*human, *left_out):
             self.people[self.name(judgment)].add(record, judgment, right, seconds[judgment.voter])
         for judgment in model:
             self.models[judgment.annotator].add(record, judgment, right, seconds[judgment.voter])
-        if not gold:  # gold items are clear by design and seen by all, so they would inflate the agreement
-            self.compare(record, human, model)
+        # Gold items are clear by design and seen by all, so they would inflate the agreement.
+        if not gold and not record.is_retired:
+            self.compare(record, human, [*model, *left_out])
 
-    def compare(self, record: Record, human: Sequence[Judgment], model: Sequence[Judgment]) -> None:
+    def compare(self, record: Record, human: Sequence[Judgment], others: Sequence[Judgment]) -> None:
+        """`others` are measured against the people whose votes count, and enter no figure but their own."""
         votes = [agreement.verdicts(judgment) for judgment in human]
         counts = agreement.tally(votes)
         self.units += [count for count in counts.values() if sum(count) > 1]
         for judgment, vote in zip(human, votes, strict=True):
             self.people[self.name(judgment)].with_rest += agreement.matches(vote, counts, in_tally=True)
-        for judgment in model:
-            with_people = agreement.matches(agreement.verdicts(judgment), counts, in_tally=False)
-            self.models[judgment.annotator].with_rest += with_people
+            if len(human) > 1:
+                self.verdicts_in[self.name(judgment)].update((tuple(counts[pair]), vote[pair]) for pair in vote)
+        for judgment in others:
+            tally = self.models[judgment.annotator] if judgment.kind == "model" else self.people[self.name(judgment)]
+            tally.with_rest += agreement.matches(agreement.verdicts(judgment), counts, in_tally=False)
         named = dict(zip(map(self.name, human), votes, strict=True))
         for one, other in combinations(sorted(named.keys() & self.busiest), 2):
             for pair in named[one].keys() & named[other].keys():
                 self.tables[one, other][named[one][pair], named[other][pair]] += 1
-        if distance := agreement.disagreement(votes):
-            asked = next(turn["content"] for turn in reversed(record.item.group.prompt) if turn["role"] == "user")
-            row = {"id": record.item.id, "disagreement": distance, "judgments": len(human), "prompt": asked[:200]}
-            self.disputed.append(row)
+        if (distance := agreement.disagreement(votes)) and not record.settlement:
+            self.items["disputed"] += 1
+            row = {"id": record.item.id, "disagreement": distance, "judgments": len(human)}
+            self.disputed.append(row | {"prompt": question(record.item)})
 
 
 def store_stats(store: Store, max_disputed: int) -> Stats:
-    audit = Audit(store.done())
+    exclusions = store.exclusions()
+    excluded = excluded_by(exclusions)
+    audit = Audit(store.done(), excluded)
     for record in store.records():
         audit.add(record)
     progress = asdict(store.progress()) | {"people_per_item": store.plan().people_per_item}
-    people = audit.people.values()
+    people = [tally for name, tally in audit.people.items() if voter_of("human", name) not in excluded]
+    for ruling in exclusions:
+        if not ruling.undone:  # they are listed even without a vote, so that the lead can take them back
+            audit.people.setdefault(audit.names.get(voter_of("human", ruling.name), ruling.name), Tally())
+    alphas = agreement.alphas_without(audit.units, audit.verdicts_in)
     seconds = [duration for person in people for duration in person.seconds]
     typical = median(seconds) if seconds else None
     hours_left = None if typical is None else typical * (progress["needed"] - progress["collected"]) / 3600
@@ -175,7 +198,10 @@ def store_stats(store: Store, max_disputed: int) -> Stats:
             }
             for names, table in sorted(audit.tables.items())
         ],
-        annotators=[tally.to_json(name) for name, tally in sorted(audit.people.items())],
+        annotators=[
+            tally.to_json(name) | {"excluded": voter_of("human", name) in excluded, "alpha_without": alphas.get(name)}
+            for name, tally in sorted(audit.people.items())
+        ],
         models=[tally.to_json(name) for name, tally in sorted(audit.models.items())],
         position_bias=agreement.rate([share for person in people for share in person.earlier_wins]),
         length_bias=agreement.rate([share for person in people for share in person.longer_wins]),

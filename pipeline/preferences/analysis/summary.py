@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 
+from rich.cells import cell_len, set_cell_size
+
 from pipeline.console import Json, excerpt, figure
 
 NAMELESS = "(no name)"
@@ -22,23 +24,26 @@ def bias(rate: Json | None) -> str:
 def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> list[str]:
     if not rows:
         return []
-    widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
-    return ["", *("  ".join(map(str.ljust, row, widths)).rstrip() for row in (header, *rows))]
+    widths = [max(map(cell_len, column)) for column in zip(header, *rows, strict=True)]  # a Chinese character takes two
+    return ["", *("  ".join(map(set_cell_size, row, widths)).rstrip() for row in (header, *rows))]
 
 
 def judges(title: str, against: str, rows: Sequence[Json]) -> list[str]:
     header = [title, "Ranked", "Skipped", "Seconds", against, "With gold", "Earlier wins", "Longer wins"]
     cells = [
         [
-            row["name"] or NAMELESS,
+            (row["name"] or NAMELESS) + (" (excluded)" if row.get("excluded") else ""),
             f"{row['judgments']:,}",
             f"{row['skipped']:,}",
             figure(row["median_seconds"], ".1f"),
-            figure(row["agreement"], ".0%"),
+            "-" if row["agreement"] is None else f"{row['agreement']:.1%} of {row['comparisons']:,}",
             *(share(row[name]) for name in ("gold", "position_bias", "length_bias")),
         ]
         for row in rows
     ]
+    if any(row.get("alpha_without") is not None for row in rows):
+        header.append("Alpha without")
+        cells = [[*line, figure(row["alpha_without"], ".3f")] for line, row in zip(cells, rows, strict=True)]
     return table(header, cells)
 
 
@@ -51,9 +56,11 @@ def summary(stats: Json) -> str:
     if stats["alpha"] is not None:
         alpha = f"{stats['alpha']:.3f} (Krippendorff's alpha: 1 is perfect, 0 is chance)"
     lines = [
-        "Items      {total:,}: {ranked:,} ranked, {gold:,} gold, {for_evaluation:,} for evaluation".format(**items),
+        "Items      {total:,}: {ranked:,} ranked, {gold:,} gold, {for_evaluation:,} for evaluation\n"
+        "           {disputed:,} disputed, {settled:,} settled, {retired:,} retired".format(**items),
         "Judgments  {human:,} by people, {model:,} by models, {skipped:,} skips, {superseded:,} superseded\n"
-        "           {all_bad:,} all bad, {flagged:,} with flags, {written:,} with a better answer".format(**judgments),
+        "           {all_bad:,} all bad, {flagged:,} with flags, {written:,} with a better answer, "
+        "{excluded:,} of excluded people".format(**judgments),
         "Progress   {collected:,} of {needed:,} rankings by people ({people_per_item} per item)".format(**progress),
         f"Pace       {speed}",
         f"Agreement  {alpha}",
@@ -69,7 +76,7 @@ def summary(stats: Json) -> str:
             [
                 ", ".join(row["annotators"]),
                 figure(row["kappa"], ".3f"),
-                f"{row['agreement']:.0%}",
+                f"{row['agreement']:.1%}",
                 str(row["comparisons"]),
             ]
             for row in kappas[:KAPPAS]

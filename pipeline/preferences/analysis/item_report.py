@@ -1,0 +1,157 @@
+"""One item with its responses, its votes and the lead's rulings, for a terminal and for the lead's view."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from textwrap import indent
+
+from pipeline.console import Json, figure
+from pipeline.data.group import Comparison, Message, from_scores, standings
+from pipeline.preferences.analysis.summary import NAMELESS
+from pipeline.preferences.store.records import Item, Judgment, Record
+from pipeline.preferences.store.votes import is_excluded
+
+STATES = {
+    "retired": "Retired by the lead: it is not shown or trained on.",
+    "replaced": "Retired by `align sample`: it is not shown or trained on.",
+    "ruled_out": "One of its columns keeps it out of training.",
+    "gold": "A gold item: people are checked against its answer, and training uses that answer.",
+    "settled": "Settled: the lead's ranking stands in place of the votes.",
+    "for_evaluation": "A pair from `align eval`: it is never trained on.",
+}
+
+
+@dataclass(frozen=True)
+class ItemReport:
+    """docs/review.md defines the fields. Responses are counted from 1, in their stored order."""
+
+    id: str
+    states: list[str]
+    prompt: list[Message]
+    tools: list[Json] | None
+    columns: Json
+    responses: list[Json]
+    settlement: Json | None
+    votes: list[Json]
+
+    def to_json(self) -> Json:
+        return asdict(self)
+
+    def __str__(self) -> str:
+        lines = [f"Item {self.id}", *(STATES[state] for state in self.states)]
+        if self.tools:
+            lines += section("Tools", json.dumps(self.tools, ensure_ascii=False))
+        for turn in self.prompt:
+            lines += section(turn["role"].capitalize(), message_text(turn))
+        for number, response in enumerate(self.responses, 1):
+            notes = [f"Response {number}", f"share of people's vote: {figure(response['share'], '.0%')}"]
+            notes += [f"by {response['model']}"] if response["model"] else []
+            notes += [] if response["finished"] else ["cut off"]
+            lines += section(", ".join(notes), message_text(response["message"]))
+        if self.columns:
+            lines += section("Columns", json.dumps(self.columns, ensure_ascii=False))
+        if self.settlement:
+            lines += section("Settlement", self.settlement["verdict"])
+        return "\n".join(lines + section("Votes", "\n".join(map(vote_text, self.votes)) or "None yet."))
+
+
+def section(title: str, text: str) -> list[str]:
+    """The text is indented, so that it cannot pass for a title."""
+    return ["", title, indent(text if text.strip() else "(empty)", "  ")]
+
+
+def message_text(message: Message) -> str:
+    parts = [f"[reasoning] {message['reasoning_content']}"] if message.get("reasoning_content") else []
+    calls = [f"[calls] {json.dumps(call['function'], ensure_ascii=False)}" for call in message.get("tool_calls") or ()]
+    return "\n".join(filter(None, [*parts, message["content"], *calls]))
+
+
+def vote_text(vote: Json) -> str:
+    notes = [vote["at"][:16].replace("T", " ")]
+    notes += [] if vote["seconds"] is None else [f"{vote['seconds']:.1f} s"]
+    notes += [note for note in (vote["kind"], vote["status"]) if note not in ("human", "current")]
+    lines = [f"{vote['annotator']}: {vote['verdict']} ({', '.join(notes)})"]
+    for label, field in (("Better answer", "written"), ("Comment", "comment")):
+        if vote[field]:
+            lines.append(indent(f"{label}: {vote[field]}", "  "))
+    return "\n".join(lines)
+
+
+def question(item: Item) -> str:
+    """The start of what the user asked last."""
+    asked = (turn["content"] for turn in reversed(item.group.prompt) if turn["role"] == "user")
+    return str(next(asked, item.group.text))[:200]
+
+
+def ranks_of(count: int, comparisons: Sequence[Comparison]) -> list[int] | None:
+    """Each response's place, if places say exactly what the comparisons do."""
+    shares = standings(count, comparisons)
+    if not comparisons or None in shares or sorted(comparisons) != from_scores(shares):
+        return None
+    places = sorted({share or 0 for share in shares}, reverse=True)
+    return [1 + places.index(share or 0) for share in shares]
+
+
+def order_text(count: int, comparisons: Sequence[Comparison]) -> str:
+    """Such as "2 > 1 = 3", or each pair by itself."""
+    if ranks := ranks_of(count, comparisons):
+        tiers = ([str(at) for at, rank in enumerate(ranks, 1) if rank == place] for place in sorted(set(ranks)))
+        return " > ".join(map(" = ".join, tiers))
+    pairs = []
+    for first, second, share in comparisons:
+        winner, loser = (first, second) if share >= 0.5 else (second, first)
+        part = "" if share in (0, 0.5, 1) else f" ({max(share, 1 - share):.0%})"
+        pairs.append(f"{winner + 1} {'=' if share == 0.5 else '>'} {loser + 1}{part}")
+    return ", ".join(pairs)
+
+
+def verdict_json(count: int, judgment: Judgment) -> Json:
+    parts = ["skipped" if judgment.skipped else order_text(count, judgment.comparisons)]
+    parts += ["all bad"] if judgment.all_bad else []
+    parts += [f"{response + 1} is {flag}" for response, flag in judgment.flags]
+    return {
+        "verdict": "; ".join(filter(None, parts)) or "no ranking",
+        "ranks": ranks_of(count, judgment.comparisons),
+        "all_bad": judgment.all_bad,
+        "at": judgment.at,
+    }
+
+
+def states(record: Record) -> list[str]:
+    holds = {
+        "retired": record.ruling("retire"),
+        "replaced": record.item.retired,
+        "ruled_out": is_excluded(record.item),
+        "gold": record.votes("gold"),
+        "settled": record.settlement and not record.votes("gold"),
+        "for_evaluation": record.item.collection,
+    }
+    return [state for state in STATES if holds[state]]
+
+
+def item_report(record: Record) -> ItemReport:
+    item, group = record.item, record.item.group
+    count, current = len(group.responses), {judgment.key for judgment in record.current}
+    shares = standings(count, (comparison for vote in record.votes("human") for comparison in vote.comparisons))
+
+    def vote_json(judgment: Judgment) -> Json:
+        status = "excluded" if judgment.voter in record.excluded else "current"
+        return {
+            "annotator": "(gold answer)" if judgment.kind == "gold" else judgment.annotator or NAMELESS,
+            "status": status if judgment.key in current else "superseded",
+            **verdict_json(count, judgment),
+            **{field: getattr(judgment, field) for field in ("kind", "skipped", "written", "comment", "seconds")},
+        }
+
+    responses = [
+        {
+            "message": response.message,
+            "finished": response.finished,
+            "model": (origin or {}).get("model"),
+            "share": share,
+        }
+        for response, origin, share in zip(group.responses, item.origins or [None] * count, shares, strict=True)
+    ]
+    settlement = verdict_json(count, record.settlement) if record.settlement else None
+    votes = [vote_json(judgment) for judgment in record.judgments]
+    return ItemReport(item.id, states(record), group.prompt, group.tools, group.columns, responses, settlement, votes)
