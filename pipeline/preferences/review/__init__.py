@@ -1,0 +1,1 @@
+"""The lead's view, on the server and in a notebook."""

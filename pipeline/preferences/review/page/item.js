@@ -1,0 +1,106 @@
+// One item: its conversation, responses and votes, and the lead's rulings on it.
+
+const ROLES = { system: "System", user: "User", assistant: "Assistant", tool: "Tool result", tools: "Tools" };
+
+function messageText(review, view) {
+  if (!view.raw.trim()) return note("(empty)");
+  const element = h("div", { class: "rendered" });
+  if (review.raw) element.append(h("pre", { class: "as-written", dir: view.dir }, view.raw));
+  else element.innerHTML = view.html;
+  return element;
+}
+
+// The last response needs no place, and responses that are all bad need no order.
+function chosenRanks({ ranks, allBad }) {
+  const open = ranks.filter((rank) => rank === null).length;
+  if (open > 1 && !(allBad && open === ranks.length)) return null;
+  const free = ranks.map((_, at) => at + 1).find((place) => !ranks.includes(place));
+  return ranks.map((rank) => rank ?? free);
+}
+
+function orderText(ranks) {
+  const places = [...new Set(ranks)].sort((a, b) => a - b);
+  return places.map((place) => ranks.flatMap((rank, at) => (rank === place ? [at + 1] : [])).join(" = ")).join(" > ");
+}
+
+function canSettle(item) {
+  return item.responses.length > 1 && !item.states.gold && !item.states.retired;
+}
+
+function responsePane(review, response, position) {
+  const { item, draft } = review;
+  const give = (place) => review.update({ draft: { ...draft, ranks: draft.ranks.with(position, draft.ranks[position] === place ? null : place) } });
+  const place = (_, at) =>
+    button(at + 1, () => give(at + 1), { "aria-pressed": draft.ranks[position] === at + 1, "aria-label": `Response ${position + 1}: place ${at + 1}` });
+  const facts = [response.share !== null && `${percent(response.share)} of people's vote`, response.model, !response.finished && "cut off"];
+  return h(
+    "article",
+    { class: "panel response" },
+    h("div", { class: "row" }, h("h2", {}, `Response ${position + 1}`), canSettle(item) && h("span", { class: "row ranks" }, note("Place"), item.responses.map(place))),
+    note(facts.filter(Boolean).join(" · ")),
+    h("div", { class: "body", "data-scroll": position }, messageText(review, response)),
+  );
+}
+
+function voteTable(review) {
+  const { item } = review;
+  if (!item.votes.length) return note("None yet.");
+  const notes = (vote) => [vote.kind === "model" && "Model", vote.status === "excluded" && "Excluded", vote.status === "superseded" && "Superseded"];
+  const said = (label, text) => text && h("p", { class: "written", dir: "auto" }, h("small", {}, `${label}: `), h("bdi", {}, text));
+  const adopt = (vote) => review.update({ draft: { ranks: vote.ranks, allBad: vote.all_bad } });
+  const columns = [
+    ["By", (vote) => [h("bdi", {}, vote.annotator), notes(vote).filter(Boolean).map(tag)]],
+    ["Verdict", (vote) => [h(vote.status === "current" ? "b" : "s", {}, vote.verdict), said("Better answer", vote.written), said("Comment", vote.comment)]],
+    ["Seconds", (vote) => fixed(vote.seconds, 1)],
+    ["When", (vote) => when(vote.at)],
+    ["", (vote) => vote.ranks && canSettle(item) && button("Use", () => adopt(vote), { "aria-label": `Use ${vote.verdict} of ${vote.annotator}` })],
+  ];
+  return table(columns, item.votes);
+}
+
+function rulingBar(review) {
+  const { item, draft } = review;
+  const ranks = chosenRanks(draft);
+  const next = review.nextDispute;
+  const settle = () => ranks && review.rule({ action: "settle", ranks, all_bad: draft.allBad }, "Settled. Training will use your ranking.");
+  const isStored = ranks && item.settlement && orderText(ranks) === orderText(item.settlement.ranks) && draft.allBad === item.settlement.all_bad;
+  const settling = canSettle(item) && [
+    button("All bad", () => review.update({ draft: { ...draft, allBad: !draft.allBad } }), { "aria-pressed": draft.allBad }),
+    !isStored && button(ranks ? `Settle as ${orderText(ranks)}` : "Give places to settle", settle, { class: "primary", "aria-disabled": !ranks }),
+  ];
+  return h(
+    "div",
+    { class: "panel row rulings" },
+    settling,
+    item.settlement && button("Undo settlement", () => review.rule({ action: "settle", undo: true }, "The settlement is undone.")),
+    item.states.retired
+      ? button("Bring back", () => review.rule({ action: "retire", undo: true }, "Your retirement of it is undone."))
+      : button("Retire", () => review.rule({ action: "retire" }, "Retired.")),
+    h("span", { class: "spacer" }),
+    next && button("Next dispute", () => review.go({ screen: "item", item: next.id })),
+  );
+}
+
+function itemScreen(review) {
+  const { item } = review;
+  if (!item) return [];
+  const state = ([name, text]) => h("p", { class: "state" }, text, name === "settled" && h("b", {}, ` ${item.settlement.verdict}`));
+  const turn = (each) => h("div", { class: "said" }, h("small", {}, ROLES[each.role] ?? each.role), messageText(review, each));
+  const columns = Object.entries(item.columns).map(([name, value]) => `${name}: ${typeof value === "string" ? value : JSON.stringify(value)}`);
+  return [
+    h(
+      "div",
+      { class: "row" },
+      h("h2", {}, "Item ", h("code", {}, item.id)),
+      h("span", { class: "spacer" }),
+      !review.raw && item.responses.some((response) => response.marked) && note("Differences are marked"),
+      button("Raw", () => review.update({ raw: !review.raw }), { "aria-pressed": review.raw }),
+    ),
+    Object.entries(item.states).map(state),
+    h("section", { class: "panel dialogue", "aria-label": "Conversation", "data-scroll": "dialogue" }, item.turns.map(turn)),
+    h("div", { class: "responses" }, item.responses.map((response, position) => responsePane(review, response, position))),
+    rulingBar(review),
+    section("Votes", voteTable(review)),
+    columns.length > 0 && section("Other columns", h("p", { class: "written" }, columns.join("\n"))),
+  ];
+}

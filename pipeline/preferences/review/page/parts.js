@@ -1,0 +1,42 @@
+// Small elements that every screen of the lead's view uses. Text enters as text; the only HTML is markup.py's.
+
+const NAMELESS = "(no name)";
+const TAGS = { retired: "Retired", replaced: "Replaced", ruled_out: "Ruled out", gold: "Gold", settled: "Settled", for_evaluation: "Evaluation" };
+
+function h(tag, attributes, ...children) {
+  const element = document.createElement(tag);
+  for (const [name, value] of Object.entries(attributes)) {
+    if (name.startsWith("on")) element.addEventListener(name.slice(2), value);
+    else if (value !== undefined) element.setAttribute(name, value);
+  }
+  for (const child of children.flat(2)) if (child || child === 0) element.append(child);
+  return element;
+}
+
+// The second click of a double click is dropped, since the button may say the opposite by then.
+function button(label, action, attributes = {}) {
+  return h("button", { type: "button", onclick: (event) => event.detail > 1 || action(), ...attributes }, label);
+}
+
+const link = (label, action) => button(label, action, { class: "opens", dir: "auto" });
+const tag = (label) => h("span", { class: "tag" }, label);
+const note = (...text) => h("p", { class: "muted" }, ...text);
+const count = (number) => number.toLocaleString("en");
+const fixed = (number, digits) => (number === null ? "–" : number.toFixed(digits));
+const percent = (share, digits = 0) => (share === null ? "–" : `${(100 * share).toFixed(digits)}%`);
+const when = (at) => new Date(at).toLocaleString([], { dateStyle: "medium", timeStyle: "short" });
+
+function section(title, ...content) {
+  return h("section", { class: "panel", "aria-label": title }, h("h2", {}, title), ...content);
+}
+
+// `columns` are [title, function from a row to its cell]. On a phone each cell shows its title beside it.
+function table(columns, rows, heading = ([title]) => title) {
+  const cells = (row) => columns.map(([title, cell]) => h("td", { "data-title": title }, h("div", {}, cell(row))));
+  return h(
+    "table",
+    { class: "rows" },
+    h("thead", {}, h("tr", {}, columns.map((column) => h("th", {}, heading(column))))),
+    h("tbody", {}, rows.map((row) => h("tr", {}, cells(row)))),
+  );
+}

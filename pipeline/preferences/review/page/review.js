@@ -1,0 +1,113 @@
+// The lead's view: where the lead is, what Python has said, and the requests that change either.
+
+const SCREENS = { overview, items: itemList, item: itemScreen };
+
+class Review {
+  // `ask` sends a request to Python and resolves with the reply. `moved` hears of each new place.
+  constructor(root, ask, moved = () => {}) {
+    Object.assign(this, { root, ask, moved });
+    Object.assign(this, { figures: null, item: null, draft: null, list: { rows: [], after: null } });
+    Object.assign(this, { sortedBy: "Agrees", everyone: false, raw: false, message: "", failed: false, waiting: "" });
+    this.closed = new Set(); // disputes that were settled or retired here, which the figures may still list
+    this.visit = 0; // counts places, so that a late reply is not shown at another
+    root.classList.add("align", "review");
+  }
+
+  get disputes() {
+    return (this.figures?.disputed ?? []).filter((row) => !this.closed.has(row.id));
+  }
+
+  get nextDispute() {
+    const all = this.figures?.disputed ?? [];
+    const after = all.findIndex((row) => row.id === this.item.id) + 1;
+    return [...all.slice(after), ...all.slice(0, after)].find((row) => row.id !== this.item.id && !this.closed.has(row.id));
+  }
+
+  go(place) {
+    this.moved(place);
+    return this.show(place);
+  }
+
+  async show(place) {
+    this.visit += 1;
+    this.place = Object.hasOwn(SCREENS, place.screen) ? place : { screen: "overview" };
+    this.root.replaceChildren();
+    this.update({ item: null, list: { rows: [], after: null }, message: "", failed: false });
+    if (this.root.getBoundingClientRect().top < 0) this.root.scrollIntoView();
+    if (place.screen === "item") await this.request({ action: "item", item: place.item }, "Loading…", (item) => this.opened(item));
+    else if (place.screen === "items" && place.kind !== "disputed") await this.more();
+    else await this.loadFigures();
+  }
+
+  // `apply` turns the reply into changes of state.
+  async request(message, waiting, apply) {
+    const visit = this.visit;
+    this.update({ waiting });
+    const reply = await this.ask(message).catch(() => ({ error: "No reply came. Refresh to see what is stored." }));
+    if (visit !== this.visit) return false;
+    if (reply.error) this.update({ waiting: "", message: reply.error, failed: true });
+    else this.update({ waiting: "", failed: false, ...apply(reply) });
+    return !reply.error;
+  }
+
+  loadFigures() {
+    const waiting = this.figures ? "Updating the figures…" : "Working out the figures…";
+    return this.request({ action: "figures" }, waiting, (figures) => ({ figures, closed: new Set() }));
+  }
+
+  more() {
+    const { kind, search, name } = this.place;
+    const { rows, after } = this.list;
+    const message = { action: "items", kind, search, name, after: after ?? 0 };
+    return this.request(message, "Loading…", (list) => ({ list: { rows: [...rows, ...list.rows], after: list.after } }));
+  }
+
+  opened(item) {
+    if (item.settlement || item.states.retired) this.closed.add(item.id);
+    else this.closed.delete(item.id);
+    const ranks = item.settlement?.ranks ?? item.responses.map(() => null);
+    return { item, draft: { ranks, allBad: item.settlement?.all_bad ?? false } };
+  }
+
+  rule(ruling, message) {
+    if (this.waiting) return;
+    this.request({ ...ruling, item: this.item.id }, "Saving…", (item) => ({ ...this.opened(item), message }));
+  }
+
+  async exclude(name, undo) {
+    const message = undo ? `The votes of ${name} count again.` : `${name} is excluded, and gets no more items.`;
+    const mark = (row) => (row.name === name ? { ...row, excluded: !undo } : row);
+    const saved = () => ({ message, figures: { ...this.figures, annotators: this.figures.annotators.map(mark), isOld: true } });
+    if (await this.request({ action: "exclude", name, undo }, "Saving…", saved)) await this.loadFigures();
+  }
+
+  // Draws the screen again, keeping the focus, the search box's text, what is unfolded and how far each pane is scrolled.
+  update(changes) {
+    Object.assign(this, changes);
+    const all = (selector) => [...this.root.querySelectorAll(selector)];
+    const named = (element) => element.getAttribute("aria-label") ?? element.textContent;
+    const focused = all("button, input").find((element) => element === document.activeElement);
+    const typed = all("input")[0]?.value;
+    const unfolded = all("details").map((element) => element.open);
+    const scrolled = all("[data-scroll]").map((element) => element.scrollTop);
+    this.root.replaceChildren(this.navigation(), h("div", { class: "screen" }, SCREENS[this.place.screen](this)));
+    this.root.setAttribute("aria-busy", Boolean(this.waiting));
+    if (typed !== undefined) all("input")[0].value = typed;
+    all("details").forEach((element, at) => (element.open = unfolded[at] ?? false));
+    all("[data-scroll]").forEach((element, at) => (element.scrollTop = scrolled[at] ?? 0));
+    if (focused) all("button, input").find((element) => named(element) === named(focused))?.focus({ preventScroll: true });
+  }
+
+  navigation() {
+    const tab = (label, screen) => button(label, () => this.go({ screen }), { "aria-pressed": this.place.screen === screen });
+    return h(
+      "nav",
+      { class: "row" },
+      h("h1", {}, "Review"),
+      tab("Overview", "overview"),
+      tab("Items", "items"),
+      button("Refresh", () => this.show(this.place)),
+      h("p", { class: this.failed ? "status failed" : "status", role: "status" }, [this.message, this.waiting].join(" ").trim()),
+    );
+  }
+}

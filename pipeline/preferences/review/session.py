@@ -1,0 +1,84 @@
+"""Python's side of the lead's view. The server and the notebook's widget both pass the page's requests to it."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from pipeline.console import Json
+from pipeline.errors import UserError
+from pipeline.preferences.analysis.item_report import STATES, item_report
+from pipeline.preferences.annotation.markup import message_view, response_views, tools_view
+from pipeline.preferences.review.browsing import Kind, list_items
+from pipeline.preferences.review.figures import Figures
+from pipeline.preferences.store.records import LABEL_CHARACTERS
+from pipeline.preferences.store.ruling_changes import exclude, find_item, retire, settle
+from pipeline.preferences.store.store import Store
+from pipeline.settings.parsing import explain
+
+Line = Annotated[str, Field(max_length=LABEL_CHARACTERS, pattern=r"^[^\x00-\x1f]*$")]
+
+
+class Request(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    action: Literal["figures", "items", "item", "settle", "retire", "exclude"]
+    item: Line = ""
+    name: Line = ""
+    kind: Kind = "all"
+    search: Line = ""
+    after: int = Field(0, ge=0, lt=1 << 62)
+    ranks: list[int] = []
+    all_bad: bool = False
+    undo: bool = False
+
+
+class ReviewSession:
+    """A store that was opened for reading is opened for writing at the first ruling, so looking changes nothing."""
+
+    def __init__(self, store: Store) -> None:
+        self.store, self.figures = store, Figures(store)
+
+    def writable(self) -> Store:
+        if self.store.database.mode == "read":
+            with self.store as reader:
+                self.store = self.figures.store = Store(reader.database.whole_address, "write")
+        return self.store
+
+    def handle(self, message: Any) -> Json:
+        try:
+            return self.reply(Request.model_validate(message))
+        except ValidationError as error:
+            return {"error": f"The page sent something unexpected ({explain(error.errors()[0])}) Reload it."}
+        except UserError as error:
+            return {"error": str(error).replace(f" {self.store.name}", "")}  # hide the store's address
+
+    def reply(self, request: Request) -> Json:
+        match request.action:
+            case "figures":
+                return self.figures.current()
+            case "items":
+                return list_items(self.store, request.kind, request.search.strip(), request.name, request.after)
+            case "exclude":
+                return {"changed": exclude(self.writable(), [request.name], request.undo)}
+            case "settle":
+                settle(self.writable(), request.item, request.ranks, request.all_bad, request.undo)
+            case "retire":
+                retire(self.writable(), [request.item], request.undo)
+        return self.item(request.item)
+
+    def item(self, id: str) -> Json:
+        report = item_report(find_item(self.store, id))
+        tools = [{"role": "tools"} | tools_view(report.tools)] if report.tools else []
+        views = response_views([response["message"] for response in report.responses])
+        return {
+            "id": report.id,
+            "states": {state: STATES[state] for state in report.states},
+            "turns": [*tools, *({"role": turn["role"]} | message_view(turn) for turn in report.prompt)],
+            "responses": [
+                view | {field: response[field] for field in ("finished", "model", "share")}
+                for view, response in zip(views, report.responses, strict=True)
+            ],
+            "columns": report.columns,
+            "settlement": report.settlement,
+            "votes": report.votes,
+        }
