@@ -1,11 +1,14 @@
 """The settings of the commands that fill, serve and read a store."""
 
-from typing import Literal
+from typing import Annotated, Literal, Self
 
-from pydantic import Field
+from pydantic import BeforeValidator, Field, model_validator
 
 from pipeline.data.sources import CheckedAddress
-from pipeline.settings.parsing import Folder, Settings, Sources
+from pipeline.settings.parsing import Folder, Settings, Sources, as_list
+
+Label = Annotated[str, Field(min_length=1, coerce_numbers_to_str=True)]  # an id or a name
+Labels = Annotated[list[Label], BeforeValidator(as_list)]
 
 
 class StoreSettings(Settings):
@@ -37,6 +40,49 @@ class StatsSettings(StoreSettings):
 
     disputed: int = Field(5, ge=0, le=1000)
     """How many of the most disputed items to list."""
+
+
+class ShowSettings(StoreSettings):
+    """Show an item with its responses, its votes and the lead's rulings."""
+
+    positional = "item"
+
+    item: Label
+    """The item's id, as `prefs stats` and `prefs export` give it."""
+
+
+class RuleSettings(StoreSettings):
+    """Settle a dispute, retire items or exclude people, or undo that."""
+
+    settle: Label | None = None
+    """The id of an item on which --ranks replaces the votes."""
+    ranks: list[int] = []
+    """Each response's place, in the order of `prefs show`. 1 is best, and equal places tie."""
+    all_bad: bool = False
+    """With --settle: no response is an example to imitate."""
+    retire: Labels = []
+    """The ids of items that are no longer to be shown or trained on."""
+    exclude: Labels = []
+    """People whose votes are no longer to count. They get no more items."""
+    undo: bool = False
+    """Take the ruling back."""
+
+    @model_validator(mode="after")
+    def one_ruling(self) -> Self:
+        if [bool(self.settle), bool(self.retire), bool(self.exclude)].count(True) != 1:
+            raise ValueError("Give one of --settle, --retire and --exclude.")
+        if (self.ranks or self.all_bad) and (self.undo or not self.settle):
+            raise ValueError("--ranks and --all-bad go with --settle, and not with --undo.")
+        return self
+
+
+class ForgetSettings(StoreSettings):
+    """Erase a person and their answers from a store and from the cache, for good."""
+
+    positional = "name"
+
+    name: Label
+    """The person's name, in any capitals and spacing."""
 
 
 class PlanSettings(Settings):
