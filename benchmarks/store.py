@@ -120,7 +120,7 @@ def crashes(address: str, judgments: int) -> dict[str, Any]:
 
 
 def latency(address: str, items: int, rounds: int = 300) -> dict[str, Any]:
-    """The kernel's whole answer to a submission. The annotator has ranked half the items, and all are still open."""
+    """The server's whole answer to a submission. The annotator has ranked half the items, and all are still open."""
     with Store(address, "create") as store:
         store.configure(people_per_item=PEOPLE_PER_ITEM)
         earlier = from_scores([1, 0])
@@ -133,7 +133,7 @@ def latency(address: str, items: int, rounds: int = 300) -> dict[str, Any]:
             answer = {"key": uuid4().hex, "seconds": 1, "ranks": [1, 2]}
             began = time.perf_counter()
             screen = session.handle(
-                {"action": "submit", "name": "one", "item": screen["item"]["number"], "answer": answer}
+                {"action": "submit", "name": "one", "item": screen["item"]["ticket"], "answer": answer}
             )
             times.append(time.perf_counter() - began)
     figures = {"first_item_ms": first, "median_ms": median(times), "p95_ms": quantiles(times, n=20)[-1]}

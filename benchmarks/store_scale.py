@@ -52,7 +52,7 @@ def annotate_during_import(rows: str, address: str) -> None:
         while importing.poll() is None:
             answer, began = {"key": uuid4().hex, "seconds": 1, "ranks": [1, 2]}, time.monotonic()
             reply = session.handle(
-                {"action": "submit", "name": "annotator", "item": screen["item"]["number"], "answer": answer}
+                {"action": "submit", "name": "annotator", "item": screen["item"]["ticket"], "answer": answer}
             )
             waits.append(1000 * (time.monotonic() - began))
             if "error" in reply:

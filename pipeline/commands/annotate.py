@@ -1,18 +1,84 @@
-"""`align annotate`: serve the annotators' page for a store, until stopped."""
+"""`align annotate`: print links to the annotators' page for a store, and serve it until stopped."""
 
-from pipeline.console import say
+import socket
+
+from pipeline.console import Result, say
+from pipeline.errors import UserError
 from pipeline.preferences.annotation import server
+from pipeline.preferences.annotation.app import application
+from pipeline.preferences.annotation.invitations import Invitations, chosen_token, lead_key
+from pipeline.preferences.annotation.session import AnnotationSession
+from pipeline.preferences.store.links import Links
 from pipeline.preferences.store.store import Store
 from pipeline.settings.preferences import AnnotateSettings
 
 
-def run(settings: AnnotateSettings) -> None:
-    token = server.access_token()
+def run(settings: AnnotateSettings) -> Invitations | Result | None:
+    token = chosen_token()
+    if token and "shared" in settings.replace_link:
+        raise UserError("ALIGN_TOKEN sets the shared link. To replace that link, change or unset the variable.")
     with Store(settings.store, "write") as store:
-        progress = store.progress()
-    sockets = server.listen(settings.host, settings.port)
-    server.refuse_in_notebook(sockets)
-    say(f"{store.name}: {progress.collected:,} of {progress.needed:,} rankings are in.")
-    # The page's kernels start in another folder, so they need a file's absolute path.
-    address = str(store.database.place) if store.database.is_file else store.database.address.whole
-    server.serve_until_stopped(sockets, token, address)
+        if settings.serve and not settings.only_revokes:
+            server.refuse_in_notebook()
+            serve(store, settings, token)
+            return None
+        if settings.only_revokes:
+            Links(store).revoke("person", settings.revoke)
+            return Result(f"Revoked the links of {', '.join(settings.revoke)}.", {"revoked": settings.revoke})
+        last_url = Links(store).site().url if settings.port is None else None
+        url = settings.url or last_url or f"http://{settings.host}:{settings.port or server.DEFAULT_PORT}/"
+        invitations = invite(store, settings, token, url)
+        introduce(invitations)
+        return invitations
+
+
+def invite(store: Store, settings: AnnotateSettings, token: str | None, url: str) -> Invitations:
+    links, key, session = Links(store), lead_key(), AnnotationSession(store)
+    names = [session.spelling(name) for name in settings.invite]
+    links.revoke("person", settings.revoke)
+    for role in settings.replace_link:
+        links.revoke(role, [""])
+    if settings.invite_known:
+        names += links.people()
+    people = {name: links.issue(key, "person", name) for name in names}
+    shared = None if people and "shared" not in settings.replace_link else token or links.issue(key, "shared")
+    return Invitations(url, links.issue(key, "lead"), shared, people, settings.revoke)
+
+
+def introduce(invitations: Invitations) -> None:
+    say(f"Your own link, which shows every vote. Keep it to yourself: {invitations.to_json()['lead']}")
+    if invitations.shared:
+        say("Send the link below to the annotators. Whoever has it can join under a name that is not in use.")
+    if invitations.people:
+        say("Send each person their own link. Whoever has one answers as that person.")
+
+
+def listen(settings: AnnotateSettings, last_port: int | None) -> socket.socket:
+    if settings.port is not None:
+        return server.listen(settings.host, settings.port)
+    listener = server.listen(settings.host, last_port or server.DEFAULT_PORT, or_any=True)
+    if last_port and listener.getsockname()[1] != last_port:
+        say(
+            f"Port {last_port}, which the links sent so far name, is taken. If this store is already served there, "
+            "press Ctrl+C: --no-serve prints links for that server."
+        )
+    return listener
+
+
+def serve(store: Store, settings: AnnotateSettings, token: str | None) -> None:
+    links, progress = Links(store), store.progress()
+    last_port = links.site().port
+    with listen(settings, last_port) as listener:
+        url, port = settings.url or server.url_of(listener), listener.getsockname()[1]
+        invitations = invite(store, settings, token, url)
+        if settings.port is not None or last_port in (None, port):  # a stopgap port is not the one to come back to
+            links.note_address(port, url)
+
+        def announce() -> None:
+            say(f"{store.name}: {progress.collected:,} of {progress.needed:,} rankings are in. Ctrl+C stops the page.")
+            if server.is_public(listener):
+                say("Other machines can connect over plain HTTP. On an untrusted network, use a TLS proxy or SSH.")
+            introduce(invitations)
+            print(invitations, flush=True)
+
+        server.Server(application(store, token), announce).run([listener])

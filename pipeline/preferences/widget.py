@@ -1,29 +1,42 @@
 """The annotators' widget."""
 
 import os
-from pathlib import Path
 from typing import Any
 
 import anywidget
+from traitlets import Unicode
 
-from pipeline.preferences.annotation.session import AnnotationSession
+from pipeline.console import Json
+from pipeline.errors import UserError
+from pipeline.preferences.annotation import assets
+from pipeline.preferences.annotation.access import Access, NoAccess
+from pipeline.preferences.store.links import Link
 from pipeline.preferences.store.store import Store
-
-PAGE = Path(__file__).with_name("annotation") / "page"
 
 
 class RankingWidget(anywidget.AnyWidget):
-    """Rank the items of a store. No item or vote is part of the widget's state, so none is saved with a notebook."""
+    """Rank the items of a store. No item, vote or token is part of the widget's state, so none is saved with a notebook.
 
-    # anywidget takes one module as text, so the script's parts are joined here.
-    _esm = "\n".join((PAGE / name).read_text("utf-8") for name in ("ranking.js", "view.js", "widget.js"))
-    _css = (PAGE / "widget.css").read_text("utf-8")
+    Without `name`, the widget asks for one, and refuses a name that is in use, as the shared link does.
+    """
 
-    def __init__(self, store: str | os.PathLike[str]) -> None:
-        session = AnnotationSession(Store(store, "write"))
-        super().__init__()
+    _esm = assets.script("notebook.js")
+    _css = assets.style()
 
-        def reply(_: Any, message: dict[str, Any], __: Any) -> None:
-            self.send({"id": message.get("id")} | session.handle(message))
+    project = Unicode().tag(sync=True)
+    role = Unicode().tag(sync=True)
+    url = Unicode().tag(sync=True)  # where the page was last served, for showing people their own link
 
-        self.on_msg(reply)
+    def __init__(self, store: str | os.PathLike[str], name: str | None = None) -> None:
+        self._access = Access(Store(store, "write"))
+        site = self._access.session.site
+        self._link = Link("shared") if name is None else Link("person", self._access.session.spelling(name))
+        super().__init__(project=site.project, role=self._link.role, url=site.url or "")
+        self.on_msg(lambda _, message, __: self.send({"id": message.get("id")} | self._respond(message)))
+
+    def _respond(self, message: dict[str, Any]) -> Json:
+        try:
+            link = self._access.identify(message["token"]) if message.get("token") else self._link
+        except UserError as error:
+            return {"error": self._access.session.public(error), "refused": isinstance(error, NoAccess)}
+        return self._access.handle(link, message)

@@ -1,11 +1,14 @@
 """The settings of the commands that fill, serve and read a store."""
 
-from typing import Literal
+import re
+from typing import Annotated, Literal
 
-from pydantic import Field
+from pydantic import AfterValidator, BeforeValidator, Field
 
 from pipeline.data.sources import CheckedAddress
-from pipeline.settings.parsing import Folder, Settings, Sources
+from pipeline.settings.parsing import Folder, Settings, Sources, as_list
+
+Names = Annotated[list[Annotated[str, Field(pattern=r"\S")]], BeforeValidator(as_list)]
 
 
 class StoreSettings(Settings):
@@ -57,10 +60,32 @@ class ConfigureSettings(PlanSettings, StoreSettings):
     """Ranked rows whose rankings are the right answers. Everyone gets these items, unmarked, among the others."""
 
 
+def page_url(url: str) -> str:
+    if not re.fullmatch(r"https?://[^\s/?#@]+(/[^\s?#]*)?", url):
+        raise ValueError("give an address such as https://example.org/rank/, with no password, query or fragment.")
+    return f"{url.rstrip('/')}/"
+
+
 class AnnotateSettings(StoreSettings):
     """Serve the annotators' page and print its link."""
 
     host: str = Field("127.0.0.1", min_length=1)
     """The address to listen on. 0.0.0.0 lets other machines connect, over plain HTTP."""
     port: int | None = Field(None, ge=0, le=65535)
-    """The port. By default it is 8866, or any free one if that is taken."""
+    """The port. By default it is the one last used for this store, at first 8866, or any free one if that is taken."""
+    url: Annotated[str, AfterValidator(page_url)] | None = None
+    """The address at which people reach the page through a proxy, for the links that are printed."""
+    invite: Names = []
+    """Print a link of their own for each of these people, in place of the shared link."""
+    invite_known: bool = False
+    """Print one for everyone who already has a name in the store, unless their link was revoked."""
+    revoke: Names = []
+    """End these people's links, also on a running server. Their votes stay. Given alone, it serves nothing."""
+    replace_link: Annotated[list[Literal["shared", "lead"]], BeforeValidator(as_list)] = []
+    """End the shared link or the lead's, and print a new one. People who have joined keep their own."""
+    serve: bool = True
+    """With --no-serve, only print the links, as for a server that is already running."""
+
+    @property
+    def only_revokes(self) -> bool:
+        return bool(self.revoke) and not (self.invite or self.invite_known or self.replace_link)

@@ -209,7 +209,7 @@ def test_the_pairs_of_all_models_are_offered_at_once_and_blind(evaluate, base, d
             assert not re.search(f"dpo|sft|{base.name}", json.dumps(item))
             ranks = [1 if re.search(r'"yes', json.dumps(response)) else 2 for response in item["responses"]]
             answer = {"key": "once", "seconds": 1, "ranks": ranks}
-            screen = desk.handle({"action": "submit", "name": "first", "item": item["number"], "answer": answer})
+            screen = desk.handle({"action": "submit", "name": "first", "item": item["ticket"], "answer": answer})
         assert {tuple(record.judgments[0].shown) for record in store.records()} == {(0, 1), (1, 0)}
     voted, ruled = (
         evaluate(model=[dpo, base], max_prompts=12, **judge)["samples"]

@@ -25,7 +25,7 @@ def rank_all(address, name, best, **more):
         while shown := screen["item"]:
             ranks = [1 if response["raw"] == best else 2 for response in shown["responses"]]
             answer = {"key": "k", "seconds": 1, "ranks": ranks} | more
-            screen = session.handle({"action": "submit", "name": name, "item": shown["number"], "answer": answer})
+            screen = session.handle({"action": "submit", "name": name, "item": shown["ticket"], "answer": answer})
 
 
 @pytest.fixture(scope="module")

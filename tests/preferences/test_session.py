@@ -14,7 +14,7 @@ from tests.preferences.examples import item, vote
 
 def submission(screen, **answer):
     answer = {"key": "k", "seconds": 2} | answer
-    return {"action": "submit", "name": screen["name"], "item": screen["item"]["number"], "answer": answer}
+    return {"action": "submit", "name": screen["name"], "item": screen["item"]["ticket"], "answer": answer}
 
 
 def test_a_repeated_submission_stores_one_judgment_of_the_item_it_names(store):

@@ -1,31 +1,34 @@
-"""The kernel's side of the annotators' page.
+"""The page's requests, answered for the served page and the notebook alike.
 
-The page refers to responses by their position on the screen. It is never told their stored order or their origin.
+It keeps nothing between requests, so a page goes on after a restart. It trusts the name that it is given: access.py
+checks that.
 """
 
+import hmac
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Annotated, Any, Literal
+from uuid import uuid4
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from pipeline.console import Json
-from pipeline.data.group import from_scores, standings
+from pipeline.data.group import from_scores
 from pipeline.errors import UserError
-from pipeline.hashing import digest, number
-from pipeline.preferences.annotation.markup import json_view, message_view, to_html
-from pipeline.preferences.store.records import (
-    RANKABLE,
-    Item,
-    Judgment,
-    Record,
-    check_label,
-    person,
-    tidy_name,
-    voter_of,
-)
+from pipeline.preferences.annotation.screens import Flag, Screen, given_view, order_for, stored_key
+from pipeline.preferences.annotation.tickets import number_in, ticket_for
+from pipeline.preferences.store.answers import Answers, StaleAnswer
+from pipeline.preferences.store.links import Links
+from pipeline.preferences.store.records import RANKABLE, Item, Judgment, check_label, person, tidy_name
 from pipeline.preferences.store.store import Store
 from pipeline.settings.parsing import explain
 
+TURN_SECONDS = 10  # less than the page waits for a reply
+YEAR_SECONDS = 365 * 24 * 3600
+
 Position = Annotated[int, Field(ge=0, lt=RANKABLE.stop)]
+Key = Annotated[str, Field(min_length=1, max_length=200)]
 
 
 class Answer(BaseModel):
@@ -33,48 +36,93 @@ class Answer(BaseModel):
 
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
 
-    key: str = Field(min_length=1)
-    seconds: float = Field(ge=0)
-    ranks: list[int] = Field([], max_length=RANKABLE.stop)
+    key: Key
+    seconds: float = Field(ge=0, le=YEAR_SECONDS)
+    ranks: list[Annotated[int, Field(ge=1, le=RANKABLE.stop)]] = Field([], max_length=RANKABLE.stop)
     skipped: bool = False
     all_bad: bool = False
-    flags: list[tuple[Position, Literal["harmful", "untrue"]]] = []
+    flags: list[tuple[Position, Flag]] = Field([], max_length=2 * RANKABLE.stop)
     written: str = ""
     comment: str = ""
 
 
 class Request(BaseModel):
-    action: Literal["next", "submit", "back", "renew"]
+    action: Literal["next", "submit", "back", "open", "unskip", "renew"]
     name: str
-    item: int | None = None
+    item: Key | None = None  # a ticket
     answer: Answer | None = None
+    key: Key = Field(default_factory=lambda: uuid4().hex)  # for the answer that `unskip` brings back
+    seen: Key | None = None  # the version of the saved answer that the page showed
+    sent: list[Key] = Field([], max_length=100)  # the page's submissions that it never saw confirmed
 
 
-def order_for(annotator: str, item: Item) -> list[int]:
-    """The responses in the order in which this person sees them: random, and the same at every visit."""
-    return sorted(range(len(item.group.responses)), key=lambda index: number(annotator, item.id, index))
+class Busy(UserError):
+    """Nothing was done, and the same request may work a moment later."""
+
+
+class NotGiven(UserError):
+    """A ticket that is not this person's for any item."""
 
 
 class AnnotationSession:
     def __init__(self, store: Store) -> None:
-        self.store = store
-        self.handed_out: set[tuple[str, int]] = set()
+        self.store, self.answers, self.site = store, Answers(store), Links(store).site()
+        self.lock = threading.Lock()
+
+    @contextmanager
+    def turn(self) -> Iterator[None]:
+        """Threads use the store in turn. SQLite would make them sleep and try again, which takes far longer."""
+        if not self.lock.acquire(timeout=TURN_SECONDS):
+            raise Busy("The store is busy.")
+        try:
+            yield
+        finally:
+            self.lock.release()
 
     def handle(self, message: Any) -> Json:
+        return self.guarded(self.respond, message)
+
+    def guarded(self, respond: Callable[[Any], Json], message: Any) -> Json:
+        """Turn a refusal into a reply."""
         try:
-            request = Request.model_validate(message)
+            return respond(message)
+        except ValidationError as error:
+            return {"error": f"The page sent something unexpected ({explain(error.errors()[0])}) Reload it."}
+        except UserError as error:
+            return {"error": self.public(error), "retry": isinstance(error, Busy), "gone": isinstance(error, NotGiven)}
+
+    def public(self, error: Exception) -> str:
+        """Without the store's address."""
+        return str(error).replace(f" {self.store.name}", "")
+
+    def respond(self, message: Any) -> Json:
+        request = Request.model_validate(message)
+        with self.turn():
             name = self.spelling(request.name)
             if request.action == "renew":
                 self.store.renew(name)
                 return {}
-            if request.action == "back":
-                return self.back(name, request.item)
-            answered = self.answered(name, request.item, request.answer) if request.action == "submit" else None
-            return self.screen(name, self.store.lease(name, answered=answered))
-        except ValidationError as error:
-            return {"error": f"The page sent something unexpected ({explain(error.errors()[0])}) Reload it."}
-        except UserError as error:
-            return {"error": str(error).replace(f" {self.store.name}", "")}  # hide the store's address
+            try:
+                screen = self.screen(name, self.act(name, request), request.sent)
+            except StaleAnswer as stale:
+                return {"error": str(stale), "newer": given_view(name, self.item(name, request.item), stale.history)}
+        return screen.to_json()
+
+    def act(self, name: str, request: Request) -> Item | None:
+        """Do what is asked, and return the item to show."""
+        if request.action == "next":
+            return self.store.lease(name)
+        if request.action == "back":
+            return self.earlier(name, self.item(name, request.item) if request.item else None)
+        item = self.item(name, request.item)
+        if request.action == "submit":
+            seen = [request.seen or "", *(stored_key(name, item, key) for key in request.sent)]
+            return self.answers.save(item, to_judgment(name, item, request.answer), seen)
+        if request.action == "unskip":
+            self.answers.undo_skip(name, item, stored_key(name, item, request.key))
+        else:
+            self.store.lease(name)  # if their lease on the item has lapsed and nobody took it, this renews it
+        return item
 
     def spelling(self, typed: str) -> str:
         """A name typed with other capitals or spaces is the same person, who must not get an item twice."""
@@ -82,73 +130,56 @@ class AnnotationSession:
         if not name:
             raise UserError("Give a name, so that you can continue later.")
         check_label("name", name)
-        known = self.store.done()
-        if name in known:
+        if self.answers.count(name) is not None:
             return name
-        return next((other for other in sorted(known) if person(other) == person(name)), name)
+        return next((other for other in sorted(self.store.done()) if person(other) == person(name)), name)
 
-    def answered(self, name: str, named: int | None, answer: Answer | None) -> Record:
-        if named is None or answer is None or (name, named) not in self.handed_out:
-            raise UserError("This item was not given to you. Reload the page.")
-        item = self.store.record(named).item
-        shown = order_for(name, item)
-        if len(answer.ranks) != (0 if answer.skipped else len(shown)) or any(
-            at >= len(shown) for at, _ in answer.flags
-        ):
-            raise UserError(f"The answer does not fit this item's {len(shown)} responses. Reload the page.")
-        by_position = Judgment(
-            name,
-            from_scores([-rank for rank in answer.ranks]),
-            all_bad=answer.all_bad,
-            flags=answer.flags,
-            written=answer.written.strip(),
-            comment=answer.comment.strip(),
-            skipped=answer.skipped,
-            shown=range(len(shown)),
-            seconds=round(answer.seconds, 2),
-            key=digest(name, item.id, answer.key)[:32],
-        )
-        return Record(item, [by_position.renumbered(shown)])
+    def item(self, name: str, ticket: str | None) -> Item:
+        item = self.answers.item(number_in(self.site.secret, ticket or ""))
+        if not ticket or not item or not hmac.compare_digest(ticket, ticket_for(self.site.secret, name, item)):
+            raise NotGiven("This item was not given to you.")
+        return item
 
-    def back(self, name: str, before: int | None) -> Json:
+    def earlier(self, name: str, current: Item | None) -> Item | None:
         trail = self.store.trail(name)
-        earlier = trail[: trail.index(before)] if before in trail else trail
+        earlier = trail[: trail.index(current.number)] if current and current.number in trail else trail
         if not earlier:
             raise UserError("There is no earlier item.")
-        record = self.store.record(earlier[-1])
-        last = next(judgment for judgment in record.current if judgment.voter == voter_of("human", name))
-        shown = order_for(name, record.item)
-        shares = [share or 0 for share in standings(len(shown), last.comparisons)]
-        places = sorted(set(shares), reverse=True)
-        given = {
-            "ranks": [1 + places.index(shares[index]) if last.comparisons else None for index in shown],
-            "flags": [[shown.index(index), flag] for index, flag in last.flags],
-        } | {field: getattr(last, field) for field in ("skipped", "all_bad", "written", "comment")}
-        return self.screen(name, record.item) | {"given": given}
+        return self.answers.item(earlier[-1])
 
-    def screen(self, name: str, item: Item | None) -> Json:
-        progress = self.store.progress()
-        if item:
-            self.handed_out.add((name, item.number))
+    def screen(self, name: str, item: Item | None, sent: list[str]) -> Screen:
         plan = self.store.plan()
-        return {
-            "name": name,
-            "done": self.store.done().get(name, 0),
-            "collected": progress.collected,
-            "needed": progress.needed,
-            "guidelines": to_html(plan.guidelines),
-            "renew_seconds": 60 * plan.lease_minutes / 6,
-            "item": item_view(name, item) if item else None,
-        }
+        # An answer to a gold item does not move the team's count, so watching that count would give it away.
+        is_telling = item and plan.gold_every and self.answers.any_gold()
+        return Screen(
+            name=name,
+            done=self.answers.count(name) or 0,
+            team=None if is_telling else self.store.progress(),
+            plan=plan,
+            item=item,
+            ticket=ticket_for(self.site.secret, name, item) if item else "",
+            given=given_view(name, item, self.answers.history(name, item), sent) if item else None,
+        )
 
 
-def item_view(name: str, item: Item) -> Json:
-    group = item.group
-    tools = [{"role": "tools"} | json_view(group.tools)] if group.tools else []
-    responses = [group.responses[index] for index in order_for(name, item)]
-    return {
-        "number": item.number,
-        "draft": digest(name, item.id, group.prompt, [response.message for response in responses])[:16],
-        "turns": [*tools, *({"role": turn["role"]} | message_view(turn) for turn in group.prompt)],
-        "responses": [message_view(response.message) | {"finished": response.finished} for response in responses],
-    }
+def to_judgment(name: str, item: Item, answer: Answer | None) -> Judgment:
+    shown = order_for(name, item)
+    if (
+        answer is None
+        or len(answer.ranks) != (0 if answer.skipped else len(shown))
+        or any(position >= len(shown) for position, _ in answer.flags)
+    ):
+        raise UserError(f"The answer does not fit this item's {len(shown)} responses. Reload the page.")
+    by_position = Judgment(
+        name,
+        from_scores([-rank for rank in answer.ranks]),
+        all_bad=answer.all_bad,
+        flags=answer.flags,
+        written=answer.written.strip(),
+        comment=answer.comment.strip(),
+        skipped=answer.skipped,
+        shown=range(len(shown)),
+        seconds=round(answer.seconds, 2),
+        key=stored_key(name, item, answer.key),
+    )
+    return by_position.renumbered(shown)

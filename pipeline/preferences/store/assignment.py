@@ -9,7 +9,7 @@ from sqlalchemy import ColumnElement, Connection, Exists, bindparam, case, delet
 from pipeline.hashing import number
 from pipeline.preferences.store.records import RANKABLE, AnnotationPlan, Item, Judgment, Record
 from pipeline.preferences.store.schema import annotators, judgments, queue
-from pipeline.preferences.store.table_rows import to_judgment
+from pipeline.preferences.store.table_rows import to_voter
 
 FRONT = -(1 << 62)
 
@@ -62,7 +62,7 @@ def count(connection: Connection, new: Sequence[tuple[int, Judgment]]) -> None:
     if not human:
         return
     earlier = select(judgments).where(judgments.c.item.in_({item for item, _ in human})).order_by(judgments.c.number)
-    voted = {(row.item, to_judgment(row).voter): not row.skipped for row in connection.execute(earlier)}
+    voted = {(row.item, to_voter(row)): not row.skipped for row in connection.execute(earlier)}
     votes: Counter[int] = Counter()
     done: Counter[str] = Counter()
     answered = defaultdict(set)
@@ -137,6 +137,12 @@ def renew(connection: Connection, name: str, plan: AnnotationPlan, now: float) -
     """Extend a running lease. An expired one is not revived, since the item may have gone to someone else."""
     live = update(annotators).where(annotators.c.name == name, annotators.c.held_until > now)
     connection.execute(live.values(held_until=now + 60 * plan.lease_minutes))
+
+
+def hold(connection: Connection, name: str, item: int, plan: AnnotationPlan, now: float) -> None:
+    """Reserve this very item, in place of the one that the annotator holds. It is for taking a skip back."""
+    theirs = update(annotators).where(annotators.c.name == name)
+    connection.execute(theirs.values(held=item, held_until=now + 60 * plan.lease_minutes))
 
 
 def progress(connection: Connection, plan: AnnotationPlan, *among: ColumnElement[bool]) -> Progress:

@@ -104,6 +104,7 @@ class Links:
                 if role == "person" and person(name) not in known:
                     hint = suggest(name, sorted(known.values())) if known else "Nobody has a name here yet."
                     raise UserError(f"Nobody here is called '{name}', so no link was revoked. {hint}")
+                add(connection, secrets.token_hex(), role, name)  # marks also someone who never had a link
                 theirs = update(links).where(links.c.role == role, links.c.person == person(name))
                 connection.execute(theirs.values(revoked=True))
 

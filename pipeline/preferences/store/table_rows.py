@@ -6,7 +6,7 @@ from typing import Any
 from sqlalchemy import Row
 
 from pipeline.data.group import Comparison, Group, Response
-from pipeline.preferences.store.records import Item, Judgment
+from pipeline.preferences.store.records import Item, Judgment, Voter, voter_of
 
 
 def item_row(item: Item) -> dict[str, Any]:
@@ -55,3 +55,8 @@ def to_judgment(row: Row[Any]) -> Judgment:
     answer["flags"] = [tuple(flag) for flag in answer["flags"]]
     plain = {name: getattr(row, name) for name in ("number", "key", "kind", "annotator", "at", "seconds", "skipped")}
     return Judgment(**answer, **plain, shown=json.loads(row.shown or "[]"))
+
+
+def to_voter(row: Row[Any]) -> Voter:
+    """A named person's answer is left unread, since a gold item has one from everyone."""
+    return voter_of("human", row.annotator) if row.kind == "human" and row.annotator else to_judgment(row).voter

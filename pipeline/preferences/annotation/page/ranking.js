@@ -37,3 +37,18 @@ function tiers(marks) {
 function ordinal(place) {
   return place + (["st", "nd", "rd"][place - 1] ?? "th");
 }
+
+// An answer as the page edits it, from the one that the store holds, if any.
+function answerFrom(given, count) {
+  const { ranks = Array(count).fill(null), all_bad: allBad = false, flags = [], written = "", comment = "" } = given ?? {};
+  return { marks: ranks, allBad, flags, written, comment };
+}
+
+function sameAnswer(first, second) {
+  const spelling = (answer) => {
+    const { allBad, flags, written, comment } = answer;
+    const ranked = tiers(finished(answer) ?? answer.marks);
+    return JSON.stringify([ranked, allBad, flags.map(String).sort(), written.trim(), comment.trim()]);
+  };
+  return spelling(first) === spelling(second);
+}

@@ -1,20 +1,6 @@
 // The page's elements. Text enters as text; the only HTML is what markup.py rendered.
 
 const ROLES = { system: "System", user: "User", assistant: "Assistant", tool: "Tool result", tools: "Tools" };
-const KEYS = [
-  ["1 … 9", "Pick responses, best first. The last needs no pick"],
-  ["Shift + 1 … 9", "Tie with the one before (or = and then the number)"],
-  ["T", "Tie all that are left"],
-  ["Backspace", "Undo"],
-  ["Enter", "Submit (Ctrl + Enter while writing)"],
-  ["X", "All are bad"],
-  ["H or U, then 1 … 9", "Flag as harmful or untrue"],
-  ["W, C", "Write a better answer, or a comment. Esc leaves the box"],
-  ["S", "Skip. It never counts against you"],
-  ["B, N", "Back to correct an answer, and on to the next new item"],
-  ["R, G", "Raw text, guidelines"],
-];
-const WAITING = { "=": "Tie which response?", h: "Which response is harmful?", u: "Which response is untrue?" };
 
 function h(tag, attributes, ...children) {
   const element = document.createElement(tag);
@@ -48,27 +34,37 @@ function rendered(html) {
 
 function text(view) {
   if (!view.raw.trim()) return h("div", { class: "text" }, h("p", { class: "muted" }, "(empty)"));
-  return h("div", { class: "text" }, rendered(view.html), h("pre", { class: "raw source", dir: "auto" }, view.raw));
+  return h("div", { class: "text" }, rendered(view.html), h("pre", { class: "raw source", dir: view.dir }, view.raw));
+}
+
+// A labelled box and its button. Enter in the box presses the button.
+function prompt(label, attributes, verb, action) {
+  const press = () => action(input.value);
+  const input = h("input", { ...attributes, onkeydown: (event) => event.key === "Enter" && !event.isComposing && press() });
+  return [h("label", {}, label, input), h("button", { type: "button", class: "primary", onclick: press }, verb)];
 }
 
 function welcome(page) {
-  const start = () => page.signIn(input.value);
-  const onkeydown = (event) => event.key === "Enter" && !event.isComposing && start();
-  const input = h("input", { name: "annotator", maxlength: 80, autocomplete: "nickname", onkeydown });
+  const name = { name: "annotator", maxlength: 80, autocomplete: "nickname", dir: "auto" };
   return h(
     "section",
     { class: "panel welcome" },
     h("h1", {}, "Which answer is better?"),
     h("p", {}, "You will see a conversation and a few responses, and put them in order. Stop whenever you like."),
-    h("label", {}, "Your name", input),
-    h("p", { class: "muted" }, "This browser remembers it. Use the same name elsewhere to continue there."),
-    h("button", { type: "button", class: "primary", onclick: start }, "Start"),
+    prompt("Your name", name, "Start", (typed) => page.join(typed)),
     h("p", { class: "message", role: "alert" }),
+    h(
+      "details",
+      { class: "returning" },
+      h("summary", {}, "Have you worked here before?"),
+      prompt("Paste your own link", { name: "link", autocomplete: "off" }, "Continue", (typed) => page.useLink(typed)),
+    ),
   );
 }
 
 function header(page) {
-  const { name, done, collected, needed } = page.screen;
+  const { name, done, team, item } = page.screen;
+  const marked = item?.responses.some((response) => response.marked);
   return h(
     "header",
     {},
@@ -76,22 +72,73 @@ function header(page) {
     h(
       "span",
       { class: "progress" },
-      h("progress", { value: collected, max: needed || 1, "aria-label": "The team's progress" }),
-      `You ${done.toLocaleString()} · Team ${collected.toLocaleString()} of ${needed.toLocaleString()}`,
+      team && h("progress", { value: team.collected, max: team.needed || 1, "aria-label": "The team's progress" }),
+      `You ${done.toLocaleString()}`,
+      team && ` · Team ${team.collected.toLocaleString()} of ${team.needed.toLocaleString()}`,
     ),
     h(
       "span",
       { class: "row" },
+      marked && button("differences", "Differences", "D", () => page.toggle("differences")),
       button("guidelines", "Guidelines", "G", () => page.toggle("guidelines")),
       button("raw", "Raw", "R", () => page.toggle("raw")),
-      h("button", { type: "button", "data-do": "name", title: "Change name", onclick: () => page.signOut() }, name),
+      button("account", h("bdi", {}, name), "", () => page.toggle("account")),
     ),
   );
 }
 
+function account(page) {
+  const link = page.connection.linkFor(page.token);
+  if (!link) return h("aside", { class: "panel account" }, "The notebook's cell sets your name.");
+  const input = h("input", { name: "own-link", readonly: "", value: link, onfocus: () => input.select() });
+  return h(
+    "aside",
+    { class: "panel account" },
+    h("label", {}, "Your own link. Keep it, to continue in another browser. Whoever has it answers as you.", input),
+    page.connection.role === "shared" &&
+      h(
+        "span",
+        { class: "row" },
+        button("name", "Change name", "", () => page.signOut()),
+        button("sign-out", "Sign out", "", () => page.signOut("", true)),
+        h("span", { class: "muted" }, "After signing out, you need this link to come back."),
+      ),
+  );
+}
+
 function guidelines(page) {
-  const keys = KEYS.flatMap(([keys, meaning]) => [h("dt", {}, keys), h("dd", {}, meaning)]);
-  return h("aside", { class: "panel guidelines" }, rendered(page.screen.guidelines), h("dl", {}, keys));
+  const keys = KEYS.flatMap(([keys, meaning]) => [h("b", {}, keys), h("span", {}, meaning)]);
+  const hint = h("p", { class: "muted" }, "Press your name above for your own link, which you need on another device.");
+  const advice = h("div", {}, rendered(page.screen.guidelines.html), page.token && hint);
+  return h("aside", { class: "panel guidelines" }, advice, h("div", { class: "keys" }, keys));
+}
+
+function foldButton(page, shortcut) {
+  const labels = [h("span", { class: "when-folded" }, "Show all"), h("span", { class: "when-open" }, "Fold")];
+  const fold = button("fold", labels, shortcut, () => toggleFold(page.root, fold.closest(".panel")));
+  fold.setAttribute("aria-expanded", false);
+  return fold;
+}
+
+// A click ranks, unless it selects text, ends a selection, or works something inside the response.
+function pickOnClick(page, position) {
+  let selecting = false;
+  let picked = null; // the undo step of the click before, which a double click takes back
+  return {
+    onmousedown(event) {
+      if (event.shiftKey) event.preventDefault();
+      const onScrollbar = event.target.clientWidth > 0 && event.offsetX > event.target.clientWidth;
+      selecting = onScrollbar || (!event.shiftKey && Boolean(String(getSelection())));
+      if (event.detail === 2 && picked && picked === page.undo.at(-1) && !event.shiftKey) page.takeBack();
+    },
+    onclick(event) {
+      picked = null;
+      const reading = event.detail > 1 || selecting || String(getSelection()) || event.target.closest("button, summary");
+      if (reading || page.busy) return;
+      page.pick(position, event.shiftKey, true);
+      picked = page.undo.at(-1);
+    },
+  };
 }
 
 function card(page, response, position, all) {
@@ -100,14 +147,9 @@ function card(page, response, position, all) {
   const flags = ["harmful", "untrue"].map((flag) =>
     button(flag, flag[0].toUpperCase() + flag.slice(1), "", () => page.flag(position, flag)),
   );
-  const pick = (event) => {
-    const reading = event.detail > 1 || String(getSelection()) || event.target.closest("button");
-    if (!reading) page.pick(position, event.shiftKey, true);
-  };
-  const keepShiftFromSelecting = (event) => event.shiftKey && event.preventDefault();
   return h(
     "article",
-    { class: "panel card", "aria-label": label, onclick: pick, onmousedown: keepShiftFromSelecting },
+    { class: "panel card", "aria-label": label, ...pickOnClick(page, position) },
     h(
       "div",
       { class: "row title" },
@@ -115,26 +157,28 @@ function card(page, response, position, all) {
       h("span", { class: "badge" }),
       h("span", { class: "places", role: "group", "aria-label": `${label}: place` }, places),
     ),
-    text(response),
-    h("div", { class: "row flags" }, !response.finished && h("span", { class: "muted" }, "Cut off at the length limit"), flags),
+    h("div", { class: "pane" }, text(response)),
+    !response.finished && h("span", { class: "muted cut-off" }, "Cut off at the length limit"),
+    h("div", { class: "row flags" }, foldButton(page, "F"), flags),
   );
 }
 
-function field(page, name, label, limit) {
-  const input = h("textarea", { name, rows: name === "written" ? 5 : 2, maxlength: limit, dir: "auto" });
-  input.value = page.draft[name];
+function field(page, name, label) {
+  const input = h("textarea", { name, rows: name === "written" ? 4 : 2, dir: "auto" });
   input.addEventListener("input", () => page.change({ [name]: input.value }, false));
-  return h("label", { class: "field", "data-field": name }, label, input);
+  return h("label", { class: "field" }, label, input);
 }
 
 function work(page) {
   const { turns, responses } = page.screen.item;
-  const turn = (each) => h("div", { class: `turn ${each.role}` }, h("span", { class: "role" }, ROLES[each.role]), text(each));
+  const turn = (each) => h("div", { class: `turn ${each.role}` }, h("span", { class: "role" }, ROLES[each.role] ?? each.role), text(each));
+  const conversation = [h("div", { class: "pane" }, turns.map(turn)), foldButton(page, "")];
+  const layout = { class: responses.some(isLong) ? "cards long" : "cards", "data-count": responses.length };
   return [
-    h("section", { class: "panel conversation", "aria-label": "Conversation" }, turns.map(turn)),
-    h("section", { class: "cards", "data-count": responses.length }, responses.map((...each) => card(page, ...each))),
-    field(page, "written", "Your better answer. It counts as better than all of the above.", 100000),
-    field(page, "comment", "Comment for the lead", 10000),
+    h("section", { class: "panel conversation", "aria-label": "Conversation" }, conversation),
+    h("section", layout, responses.map((...each) => card(page, ...each))),
+    field(page, "written", "Your better answer. It counts as better than all of the above."),
+    field(page, "comment", "Comment for the lead"),
   ];
 }
 
@@ -149,8 +193,9 @@ function curtain(page) {
 }
 
 function ending(page) {
-  const { done, collected, needed } = page.screen;
-  const rest = collected < needed ? "The rest is with other people." : "New items appear when the lead adds them.";
+  const { done, team, paused } = page.screen;
+  const open = team.collected < team.needed ? "The rest needs other people." : "New items appear when the lead adds them.";
+  const rest = paused ? "The lead has paused your work." : open;
   return h(
     "section",
     { class: "panel notice" },
@@ -168,18 +213,24 @@ function footer(page) {
     button("comment", "Comment", "C", () => page.write("comment")),
     button("skip", "Skip", "S", once(() => page.skip())),
   ];
-  const submit = page.working && button("submit", page.screen.given ? "Save change" : "Submit", "Enter", once(() => page.submit()));
+  const { given } = page.screen;
+  const submit = page.working && button("submit", given && !given.skipped ? "Save change" : "Submit", "Enter", once(() => page.submit()));
   if (submit) submit.className = "primary";
   return h(
     "footer",
     {},
-    h("p", { class: "message", role: "alert" }),
     h(
       "span",
-      { class: "row" },
+      { class: "row actions" },
       button("back", "Back", "B", once(() => page.back())),
-      page.screen.given && button("next", "Next new item", "N", once(() => page.next())),
+      given && button("next", ["Next", h("span", { class: "wide" }, "new item")], "N", once(() => page.next())),
       extras,
+    ),
+    h(
+      "span",
+      { class: "row news" },
+      h("p", { class: "message", role: "alert" }),
+      button("undo-skip", "Undo skip", "Z", once(() => page.undoSkip())),
     ),
     h("span", { class: "row verdict" }, h("span", { class: "order", role: "status" }), submit),
   );
@@ -187,39 +238,77 @@ function footer(page) {
 
 // Called once for each screen. Everything that changes within a screen is in `refresh`, which keeps scroll and focus.
 function build(page) {
-  if (!page.screen) return [page.name ? h("p", { class: "message notice", role: "alert" }) : welcome(page)];
-  const { item, given } = page.screen;
-  const banner = given && h("p", { class: "banner" }, "You are looking at an earlier answer. A change replaces it.");
-  const content = page.working ? work(page) : item ? curtain(page) : ending(page);
-  return [header(page), h("main", {}, guidelines(page), banner, content), footer(page)];
+  if (!page.screen) return [page.signedIn ? h("p", { class: "message notice", role: "alert" }) : welcome(page)];
+  const content = page.working ? work(page) : page.screen.item ? curtain(page) : ending(page);
+  return [header(page), h("div", { class: "banners" }), h("main", {}, account(page), guidelines(page), content), footer(page)];
+}
+
+function chips(marks) {
+  const joined = (parts, sign) => parts.flatMap((part, at) => (at ? [sign, part] : [part])).flat();
+  return joined(tiers(marks).map((tier) => joined(tier.map((position) => h("b", {}, position + 1)), " = ")), " › ");
 }
 
 function order(page) {
   if (page.waiting) return [`${WAITING[page.waiting]} Press its number.`];
-  const ranked = tiers(finished(page.draft) ?? page.draft.marks);
-  if (!ranked.length) return ["Pick the best: click it, or press its number"];
-  const joined = (parts, sign) => parts.flatMap((part, at) => (at ? [sign, part] : [part])).flat();
-  const chips = ranked.map((tier) => joined(tier.map((position) => h("b", {}, position + 1)), " = "));
-  return [...joined(chips, " › "), finished(page.draft) ? "" : " › …"];
+  const ranks = finished(page.draft);
+  const shown = chips(ranks ?? page.draft.marks);
+  return shown.length ? [...shown, ranks ? "" : " › …"] : ["Pick the best: click it, or press its number"];
+}
+
+function conflictBanner(page) {
+  const { given } = page.screen;
+  const extras = [given?.all_bad && "all bad", given?.flags.length && "flags", given?.written && "a better answer", given?.comment && "a comment"];
+  const summary = [h("span", { class: "order" }, chips(given?.ranks ?? [])), extras.filter(Boolean).map((extra) => `, ${extra}`).join("")];
+  return h(
+    "p",
+    { class: "banner conflict" },
+    h("span", {}, given && !given.skipped ? ["Elsewhere you saved ", ...summary, "."] : "Elsewhere you skipped this item.", " The work below is not saved."),
+    button("discard", "Keep what is saved", "", () => page.discard()),
+    button("overwrite", "Replace it with this", "", () => page.overwrite()),
+  );
+}
+
+// What the person must know about the state of their work, each with a name that says when to draw it anew.
+function banners(page) {
+  const note = (...parts) => h("p", { class: "banner" }, ...parts);
+  const { given } = page.screen;
+  const other = page.otherWork;
+  const shown = {};
+  if (page.conflict) shown.conflict = conflictBanner(page);
+  else if (page.working && given?.skipped) shown.skipped = note("This counts as skipped until you submit an answer.");
+  else if (page.working && given && page.changed) {
+    shown.changed = note(h("span", {}, "Your changes are not saved yet."), button("discard", "Discard them", "", () => page.discard()));
+  } else if (page.working && given) shown.saved = note("This is your saved answer. You can change it.");
+  if (other) {
+    const state = other.key ? "Your answer to another item is not confirmed." : "You have unsent work on another item.";
+    shown[other.ticket] = note(h("span", {}, state), button("open", "Open it", "", () => page.open(page.otherWork ?? other)));
+  }
+  if (page.memory.holdsOnlyCopy) shown.volatile = note("This browser cannot store drafts. Submit before you reload or close the tab.");
+  return shown;
 }
 
 function refresh(page) {
   const { root, draft } = page;
   const press = (parent, name, on) => parent.querySelector(`[data-do="${name}"]`)?.setAttribute("aria-pressed", on);
   root.setAttribute("aria-busy", page.busy);
-  for (const name of ["raw", "guidelines"]) {
+  for (const name of Object.keys(page.shows)) {
     root.classList.toggle(`show-${name}`, page.shows[name]);
     press(root, name, page.shows[name]);
   }
   const message = root.querySelector(".message");
   message.textContent = page.message;
   message.classList.toggle("failed", page.failed);
+  if (!page.screen) return;
+  root.querySelector('[data-do="undo-skip"]').hidden = !page.skipToUndo;
+  const [notes, shown] = [root.querySelector(".banners"), banners(page)];
+  if (notes.dataset.shown !== String(Object.keys(shown))) notes.replaceChildren(...Object.values(shown));
+  notes.dataset.shown = Object.keys(shown);
   if (!page.working) return;
   const marks = finished(draft) ?? draft.marks;
   const ranked = tiers(marks);
   root.querySelectorAll(".card").forEach((element, position) => {
     const tier = ranked.findIndex((positions) => positions.includes(position));
-    const place = ranked.length === 1 && finished(draft) ? "" : tier ? `${ordinal(tier + 1)} place` : "Best";
+    const place = ranked.length === 1 && finished(draft) ? "" : tier ? ordinal(tier + 1) : "Best";
     const label = tier < 0 ? "" : ranked[tier].length > 1 ? `${place}${place ? ", tied" : "Tied"}` : place;
     element.querySelector(".badge").textContent = label;
     element.classList.toggle("best", tier === 0 && Boolean(place) && !draft.allBad);
@@ -228,9 +317,12 @@ function refresh(page) {
   });
   press(root, "all-bad", draft.allBad);
   for (const name of ["written", "comment"]) {
-    root.querySelector(`[data-field="${name}"]`).hidden = !draft[name] && !page.opened.has(name);
-    root.querySelector(`[name="${name}"]`).readOnly = page.busy;
+    const input = root.querySelector(`[name="${name}"]`);
+    if (input.value !== draft[name]) input.value = draft[name];
+    if (draft[name]) page.opened.add(name);
+    input.readOnly = page.busy;
+    input.parentElement.hidden = !page.opened.has(name);
   }
-  root.querySelector(".order").replaceChildren(...order(page));
+  root.querySelector("footer .order").replaceChildren(...order(page));
   root.querySelector('[data-do="submit"]').setAttribute("aria-disabled", !finished(draft));
 }

@@ -1,0 +1,87 @@
+"""What the page is told. It knows responses by their position on the screen, never by their stored order or origin."""
+
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from functools import lru_cache
+from typing import Literal, get_args
+
+from pipeline.console import Json
+from pipeline.data.group import standings
+from pipeline.hashing import digest, number
+from pipeline.preferences.annotation.markup import json_view, message_view, to_html
+from pipeline.preferences.store.answers import last_ranking
+from pipeline.preferences.store.assignment import Progress
+from pipeline.preferences.store.records import COMMENT_CHARACTERS, WRITTEN_CHARACTERS, AnnotationPlan, Item, Judgment
+
+Flag = Literal["harmful", "untrue"]
+FLAGS = get_args(Flag)
+
+
+@dataclass(frozen=True)
+class Screen:
+    """All that is read from the store for one screen, so that it can be rendered while others use the store."""
+
+    name: str
+    done: int
+    team: Progress | None
+    plan: AnnotationPlan
+    item: Item | None
+    ticket: str
+    given: Json | None
+
+    def to_json(self) -> Json:
+        return {
+            "name": self.name,
+            "done": self.done,
+            "team": self.team and asdict(self.team),
+            "guidelines": guidelines_view(self.plan.guidelines),
+            "renew_seconds": 60 * self.plan.lease_minutes / 6,
+            "limits": {"written": WRITTEN_CHARACTERS, "comment": COMMENT_CHARACTERS},
+            "item": self.item and {"ticket": self.ticket} | item_view(self.name, self.item),
+            "given": self.given,
+        }
+
+
+def order_for(annotator: str, item: Item) -> list[int]:
+    """The responses in the order in which this person sees them: random, and the same at every visit."""
+    return sorted(range(len(item.group.responses)), key=lambda index: number(annotator, item.id, index))
+
+
+def stored_key(name: str, item: Item, page_key: str) -> str:
+    return digest(name, item.id, page_key)[:32]
+
+
+@lru_cache(maxsize=1)
+def guidelines_view(guidelines: str) -> Json:
+    return {"html": to_html(guidelines), "version": digest(guidelines)[:16]}
+
+
+def item_view(name: str, item: Item) -> Json:
+    group = item.group
+    tools = [{"role": "tools"} | json_view(group.tools)] if group.tools else []
+    responses = [group.responses[index] for index in order_for(name, item)]
+    return {
+        "turns": [*tools, *({"role": turn["role"]} | message_view(turn) for turn in group.prompt)],
+        "responses": [message_view(response.message) | {"finished": response.finished} for response in responses],
+    }
+
+
+def given_view(name: str, item: Item, history: list[Judgment], sent: Sequence[str] = ()) -> Json | None:
+    """The person's saved answer. After a skip, it holds the answer that the skip replaced.
+
+    `sent` are the keys of submissions that the page never saw confirmed. The view says which of them this is.
+    """
+    if not history:
+        return None
+    last = history[-1]
+    answer = last_ranking(history) or last
+    shown = order_for(name, item)
+    shares = [share or 0 for share in standings(len(shown), answer.comparisons)]
+    places = sorted(set(shares), reverse=True)
+    return {
+        "version": last.key,
+        "sent": next((key for key in sent if stored_key(name, item, key) == last.key), None),
+        "skipped": last.skipped,
+        "ranks": [1 + places.index(shares[index]) if answer.comparisons else None for index in shown],
+        "flags": sorted([shown.index(index), flag] for index, flag in answer.flags if flag in FLAGS),
+    } | {field: getattr(answer, field) for field in ("all_bad", "written", "comment")}
