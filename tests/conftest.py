@@ -15,6 +15,7 @@ os.environ.update(
     HF_HUB_DISABLE_TELEMETRY="1",
     OMP_NUM_THREADS="1",  # tiny models gain nothing from more, and the tests run side by side
     TOKENIZERS_PARALLELISM="false",
+    XDG_STATE_HOME=f"{SCRATCH}/state",
 )
 
 

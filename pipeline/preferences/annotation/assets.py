@@ -17,7 +17,7 @@ def script(entry: str) -> str:
 
 @cache
 def style() -> str:
-    return (PAGE / "widget.css").read_text("utf-8")
+    return "\n".join((PAGE / name).read_text("utf-8") for name in ("widget.css", "markup.css"))
 
 
 def content_policy(*scripts: str) -> str:
