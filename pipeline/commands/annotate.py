@@ -8,6 +8,7 @@ from pipeline.preferences.annotation import server
 from pipeline.preferences.annotation.app import application
 from pipeline.preferences.annotation.invitations import Invitations, chosen_token, lead_key
 from pipeline.preferences.annotation.session import AnnotationSession
+from pipeline.preferences.review.routes import review_routes
 from pipeline.preferences.store.links import Links
 from pipeline.preferences.store.store import Store
 from pipeline.settings.preferences import AnnotateSettings
@@ -81,4 +82,4 @@ def serve(store: Store, settings: AnnotateSettings, token: str | None) -> None:
             introduce(invitations)
             print(invitations, flush=True)
 
-        server.Server(application(store, token), announce).run([listener])
+        server.Server(application(store, token, review_routes(store)), announce).run([listener])

@@ -1,13 +1,18 @@
 """A store's statistics as figures, for the lead's notebook."""
 
+import io
+import warnings
 from collections.abc import Sequence
 from datetime import date
 from typing import Any
 
 import numpy as np
+from IPython.display import display
+from matplotlib import rc_context
 from matplotlib.axes import Axes
 from matplotlib.dates import AutoDateLocator, ConciseDateFormatter
 from matplotlib.figure import Figure
+from matplotlib.font_manager import fontManager, get_font
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from pipeline.preferences.analysis.stats import Stats
@@ -15,25 +20,54 @@ from pipeline.preferences.analysis.summary import NAMELESS
 
 COLOUR = "#3b5bdb"
 PEOPLE = 25
+NAME_CHARACTERS = 24
+
+
+class Plot(Figure):
+    def to_svg(self) -> str:
+        """Its text stays text, for the browser to draw: the machine with the kernel may have no font for a name."""
+        with rc_context({"svg.fonttype": "none"}), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Glyph .* missing from|Matplotlib currently does not support")
+            self.savefig(svg := io.StringIO(), format="svg")
+        return svg.getvalue()
+
+    def _ipython_display_(self) -> None:
+        display({"image/svg+xml": self.to_svg(), "text/plain": repr(self)}, raw=True)
+
+
+def fonts_for(text: str) -> list[str]:
+    """The usual font, and then installed ones that have the characters which it lacks."""
+    families, missing = [], {ord(character) for character in text}
+    for font in sorted(fontManager.ttflist, key=lambda font: (font.name != "DejaVu Sans", "Sans" not in font.name)):
+        is_plain = (font.style, font.weight) == ("normal", 400) and not font.name.startswith("Last Resort")
+        if missing and is_plain and (found := missing & get_font(font.fname).get_charmap().keys()):
+            families.append(font.name)
+            missing -= found
+    return [*families, "sans-serif"]
 
 
 def busiest(stats: Stats) -> list[dict[str, Any]]:
-    return sorted(stats.annotators, key=lambda row: -row["judgments"])[:PEOPLE]
+    """Of those whose votes count."""
+    return sorted((row for row in stats.annotators if not row["excluded"]), key=lambda row: -row["judgments"])[:PEOPLE]
 
 
-def panels(titles: Sequence[str], rows: int) -> tuple[Figure, list[Axes]]:
-    figure = Figure(figsize=(12, max(3, 1.2 + 0.35 * rows)))
+def panels(titles: Sequence[str], rows: int, widths: Sequence[float] | None = None) -> tuple[Plot, list[Axes]]:
+    figure = Plot(figsize=(12, max(3, 1.2 + 0.35 * rows)))
     figure.set_layout_engine("constrained", wspace=0.08)
-    axes = list(figure.subplots(1, len(titles)))
+    axes = list(figure.subplots(1, len(titles), width_ratios=widths))
     for panel, title in zip(axes, titles, strict=True):
         panel.set_title(title, loc="left", fontsize=11)
         panel.spines[["top", "right"]].set_visible(False)
     return figure, axes
 
 
-def name_rows(panel: Axes, people: Sequence[dict[str, Any]]) -> None:
+def name_rows(panel: Axes, people: Sequence[dict[str, Any]], numbered: bool = False) -> None:
+    names = [row["name"] or NAMELESS for row in people]
+    half = NAME_CHARACTERS // 2  # long names often differ only at their end
+    names = [name if len(name) <= NAME_CHARACTERS else f"{name[:half]}…{name[1 - half :]}" for name in names]
+    labels = [f"{number}. {name}" for number, name in enumerate(names, 1)] if numbered else names
     # A name is text, even if it holds dollar signs.
-    panel.set_yticks(range(len(people)), [(row["name"] or NAMELESS)[:24] for row in people], parse_math=False)
+    panel.set_yticks(range(len(people)), labels, parse_math=False, fontfamily=fonts_for("".join(labels)))
     panel.set_ylim(max(len(people), 1) - 0.5, -0.5)
 
 
@@ -47,7 +81,7 @@ def bars(panel: Axes, people: Sequence[dict[str, Any]], name: str, form: str) ->
     if not known:
         return say_empty(panel)
     panel.bar_label(panel.barh(list(known), list(known.values()), 0.6, color=COLOUR), fmt=form, padding=3)
-    panel.margins(x=0.15)
+    panel.margins(x=0.3)
     panel.xaxis.set_visible(False)
     panel.spines["bottom"].set_visible(False)
     name_rows(panel, people)
@@ -84,8 +118,8 @@ def progress(stats: Stats) -> Figure:
 
 def agreement(stats: Stats) -> Figure:
     people = busiest(stats)
-    titles = ["Cohen's kappa", "Same verdict as the rest", "Same verdict as gold, 95% interval"]
-    figure, (grid, rest, gold) = panels(titles, len(people))
+    titles = ["Cohen's kappa", "Same verdict\nas the rest", "Same as gold,\n95% interval"]
+    figure, (grid, rest, gold) = panels(titles, len(people), [max(1, len(people) / 6), 1, 1])
     place = {row["name"]: index for index, row in enumerate(people)}
     kappas = np.full((len(people), len(people)), np.nan)
     for row in stats.kappas:
@@ -96,13 +130,16 @@ def agreement(stats: Stats) -> Figure:
         say_empty(grid)
     else:
         figure.colorbar(grid.imshow(kappas, cmap="RdBu", vmin=-1, vmax=1, aspect="auto"), ax=grid)
-        name_rows(grid, people)
-        grid.set_xticks(range(len(people)), [name[:12] for name in place], rotation=30, ha="right", parse_math=False)
-        for i, j in np.argwhere(~np.isnan(kappas)) if len(people) <= 8 else ():
+        name_rows(grid, people, numbered=True)
+        grid.set_xticks(range(len(people)), [str(number) for number in range(1, len(people) + 1)], fontsize=8)
+        for i, j in np.argwhere(~np.isnan(kappas)) if len(people) <= 10 else ():
             ink = "white" if abs(kappas[i, j]) > 0.6 else "black"
-            grid.text(j, i, f"{kappas[i, j]:.2f}", ha="center", va="center", color=ink, fontsize=9)
-    bars(rest, people, "agreement", "{:.0%}")
+            grid.text(j, i, f"{kappas[i, j]:.2f}", ha="center", va="center", color=ink, fontsize=8)
+    bars(rest, people, "agreement", "{:.1%}")
     intervals(gold, people, "gold")
+    if grid.axison:  # its names serve all three panels, whose rows are level
+        for panel in (rest, gold):
+            panel.tick_params(labelleft=False)
     return figure
 
 

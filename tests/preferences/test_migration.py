@@ -8,6 +8,7 @@ import pytest
 from sqlalchemy import delete, insert
 
 import pipeline
+from pipeline.preferences.review.session import ReviewSession
 from pipeline.preferences.store import schema
 from pipeline.preferences.store.store import Store
 from tests.preferences.examples import write_rows
@@ -60,3 +61,24 @@ def test_what_it_imported_before_is_not_added_again(old, tmp_path):
     assert (result.new_judgments, result.corrected) == (1, 1)
     first, second = pipeline.export_preferences(store=old)
     assert (first["ranks"], second["answer"]) == ([1, 2], "new")
+
+
+def test_the_lead_can_look_without_changing_it_and_then_rule_and_forget(old):
+    with Store(old) as store, Store(old) as other_reader:
+        session = ReviewSession(store)
+        assert session.handle({"action": "items", "kind": "settled"})["rows"] == []
+        assert [len(session.handle({"action": "item", "item": id})["votes"]) for id in ids(store)] == [2, 1]
+        assert (session.handle({"action": "figures"})["items"]["total"], version(old)) == (2, "1")
+        assert session.handle({"action": "exclude", "name": "ANN LEE"}) == {"changed": 1}
+        assert (version(old), other_reader.is_excluded("Ann Lee")) == (schema.VERSION, True)
+        assert (
+            session.handle({"action": "figures"})["progress"]["collected"],
+            pipeline.check_data(old).stats.kept,
+        ) == (1, 1)
+        session.store.close()
+    assert pipeline.forget_annotator("Ann Lee", store=old).values["judgments"] == 2
+    assert "lee" not in repr(pipeline.export_preferences(store=old)).lower()
+
+
+def ids(store):
+    return [record.item.id for record in store.records()]

@@ -85,9 +85,17 @@ def test_undefined_figures_are_null(file_store, columns, capsys):
 
 
 def test_the_review_notebook_draws_its_plots(file_store, monkeypatch):
-    fill(file_store, {r"$\nonsense$": [FIRST, SECOND, TIE], "two": [FIRST, SECOND, FIRST]})
+    fill(file_store, {r"$\nonsense$": [FIRST, SECOND, TIE], "张伟": [FIRST, SECOND, FIRST]})
     monkeypatch.setenv("ALIGN_STORE", file_store.name)
     notebook = nbformat.read(Path(__file__).parents[2] / "notebooks/review_preferences.ipynb", 4)
     outputs = [output for cell in NotebookClient(notebook).execute().cells for output in cell.get("outputs", ())]
     assert any("Cohen's kappa" in output.get("text", "") for output in outputs)
-    assert sum("image/png" in output.get("data", {}) for output in outputs) == 3
+    assert sum("image/svg+xml" in output.get("data", {}) for output in outputs) == 3
+    assert sum("application/vnd.jupyter.widget-view+json" in output.get("data", {}) for output in outputs) == 1
+    assert not [output for output in outputs if output.get("name") == "stderr"]
+
+
+def test_a_plot_leaves_names_to_the_browser_s_fonts(file_store):
+    fill(file_store, {"张伟": [FIRST, SECOND], f"{'long ' * 9}name 2": [FIRST, TIE]})
+    svg = plots.agreement(preference_stats(store=file_store.name)).to_svg()
+    assert ">1. long long lo…long name 2</text>" in svg and ">2. 张伟</text>" in svg

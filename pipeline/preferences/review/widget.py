@@ -13,7 +13,7 @@ from pipeline.preferences.store.store import Store
 
 
 class ReviewWidget(anywidget.AnyWidget):
-    """Review a store and rule on it. No item or vote is part of the widget's state, so none is saved with a notebook."""
+    """Review a store and rule on it. No item or vote is in its state, so none is saved with a notebook."""
 
     _esm = assets.script("notebook.js")
     _css = style() + assets.style()
