@@ -16,7 +16,7 @@ STATES = {
     "replaced": "Retired by `align sample`: it is not shown or trained on.",
     "ruled_out": "One of its columns keeps it out of training.",
     "gold": "A gold item: people are checked against its answer, and training uses that answer.",
-    "settled": "Settled: the lead's ranking stands in place of the votes.",
+    "settled": "Settled: the lead's ranking stands in place of the votes and written answers.",
     "for_evaluation": "A pair from `align eval`: it is never trained on.",
 }
 

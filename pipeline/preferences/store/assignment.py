@@ -147,6 +147,8 @@ def renew(connection: Connection, name: str, plan: AnnotationPlan, now: float) -
 
 def hold(connection: Connection, name: str, item: int, plan: AnnotationPlan, now: float) -> None:
     """Reserve this very item, in place of the one that the annotator holds. It is for taking a skip back."""
+    if rulings.is_excluded(connection, name):
+        return
     theirs = update(annotators).where(annotators.c.name == name)
     connection.execute(theirs.values(held=item, held_until=now + 60 * plan.lease_minutes))
 

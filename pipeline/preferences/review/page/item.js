@@ -62,7 +62,7 @@ function rulingBar(review) {
   const { item, draft } = review;
   const ranks = chosenRanks(draft);
   const next = review.nextDispute;
-  const settle = () => ranks && review.rule({ action: "settle", ranks, all_bad: draft.allBad }, "Settled. Training will use your ranking.");
+  const settle = () => ranks && review.rule({ action: "settle", ranks, all_bad: draft.allBad }, "Settled.");
   const isStored = ranks && item.settlement && orderText(ranks) === orderText(item.settlement.ranks) && draft.allBad === item.settlement.all_bad;
   const settling = canSettle(item) && [
     button("All bad", () => review.update({ draft: { ...draft, allBad: !draft.allBad } }), { "aria-pressed": draft.allBad }),

@@ -1,9 +1,11 @@
 // Lists of items.
 
+const PROMPT_SHOWN = 130;
 const KINDS = { all: "All", disputed: "Disputed", flagged: "Flagged", commented: "Commented", settled: "Settled", retired: "Retired", gold: "Gold" };
 
 function itemTable(review, rows) {
-  const open = (row) => link(row.prompt.trim() || "(empty)", () => review.go({ screen: "item", item: row.id }));
+  const start = (text) => (text.length > PROMPT_SHOWN ? `${[...text].slice(0, PROMPT_SHOWN).join("")}…` : text.trim() || "(empty)");
+  const open = (row) => link(start(row.prompt), () => review.go({ screen: "item", item: row.id }));
   const columns = [
     ["Prompt", (row) => [open(row), (row.states ?? []).map((state) => tag(TAGS[state]))]],
     ["Votes", (row) => count(row.judgments)],
