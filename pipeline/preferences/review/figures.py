@@ -8,6 +8,7 @@ from threading import Lock
 from pipeline.console import Json
 from pipeline.errors import UserError
 from pipeline.preferences.analysis.stats import store_stats
+from pipeline.preferences.store.records import AnnotationPlan
 from pipeline.preferences.store.store import Store
 
 DISPUTED = 1000
@@ -28,15 +29,17 @@ class Figures:
 
     def __init__(self, store: Store) -> None:
         self.store, self.lock = store, Lock()
-        self.state: object = None
+        self.latest, self.plan = -1, AnnotationPlan()
         self.figures: Json = {}
 
     def current(self) -> Json:
+        """As of this call or later. Calls that wait for the lock together are served by one run."""
+        asked_at = self.store.latest()
         with self.lock:
-            latest = self.store.latest()
-            if (state := (latest, self.store.plan())) != self.state:
+            latest, plan = self.store.latest(), self.store.plan()
+            if self.latest < asked_at or self.plan != plan:
                 self.figures = figures_of(self.store) if latest <= SMALL_STORE else self.from_a_process()
-                self.state = state
+                self.latest, self.plan = latest, plan
             return self.figures
 
     def from_a_process(self) -> Json:

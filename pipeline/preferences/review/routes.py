@@ -2,7 +2,7 @@
 
 import json
 
-from starlette.concurrency import run_in_threadpool
+from anyio import CapacityLimiter, to_thread
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import HTMLResponse, Response
 from starlette.routing import BaseRoute, Route
@@ -16,6 +16,7 @@ from pipeline.preferences.store.store import Store
 
 def review_routes(store: Store) -> list[BaseRoute]:
     session, script = ReviewSession(store), assets.script("served.js")
+    threads = CapacityLimiter(20)  # its own, so that slow requests leave the annotators theirs
     html = shell(
         f"<body><style>{assets.style()}</style><noscript>This page needs JavaScript.</noscript>"
         f'<script type="module">{script}</script></body>'
@@ -29,7 +30,7 @@ def review_routes(store: Store) -> list[BaseRoute]:
             message = await request.json()
         except (ValueError, RecursionError, ClientDisconnect):
             raise UserError("The page sent something that is not JSON. Reload it.") from None
-        reply = await run_in_threadpool(lambda: json.dumps(session.handle(message)))
+        reply = await to_thread.run_sync(lambda: json.dumps(session.handle(message)), limiter=threads)
         return Response(reply, media_type="application/json")
 
     return [Route("/", page), Route("/api", api, methods=["POST"])]

@@ -25,7 +25,8 @@ class Review {
 
   go(place) {
     this.moved(place);
-    return this.show(place);
+    this.show(place);
+    this.root.scrollIntoView({ block: "nearest" });
   }
 
   async show(place) {
@@ -33,7 +34,6 @@ class Review {
     this.place = Object.hasOwn(SCREENS, place.screen) ? place : { screen: "overview" };
     this.root.replaceChildren();
     this.update({ item: null, list: { rows: [], after: null }, message: "", failed: false });
-    if (this.root.getBoundingClientRect().top < 0) this.root.scrollIntoView();
     if (place.screen === "item") await this.request({ action: "item", item: place.item }, "Loading…", (item) => this.opened(item));
     else if (place.screen === "items" && place.kind !== "disputed") await this.more();
     else await this.loadFigures();
@@ -47,6 +47,7 @@ class Review {
     if (visit !== this.visit) return false;
     if (reply.error) this.update({ waiting: "", message: reply.error, failed: true });
     else this.update({ waiting: "", failed: false, ...apply(reply) });
+    if (reply.error) this.root.querySelector(".status").scrollIntoView({ block: "nearest" });
     return !reply.error;
   }
 
