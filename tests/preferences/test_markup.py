@@ -67,6 +67,8 @@ def shown(text):
         "Name: ___\n___",
         "$5 and $6",
         "$5-$6, $5/$6, US$5 or 6$, 5$ and 6$",
+        "It is $100 (US$) now",
+        "$5, or 4$",
         "$HOME/$USER:${PATH}/$(pwd) and $a = $_POST",
         "$$ for cheap and $$$ for dear, or $$",
         r"sed 's/\(a\)b/\1/' and \[1\] and \(.*\)",

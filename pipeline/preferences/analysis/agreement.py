@@ -2,17 +2,18 @@
 
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
+from functools import lru_cache
 from statistics import NormalDist, fmean
 from typing import Any
 
 import krippendorff
 import numpy as np
 
-from pipeline.data.group import pool
+from pipeline.data.group import Comparison, pool
 from pipeline.preferences.store.records import Judgment
 
 Pair = tuple[int, int]
-Verdicts = dict[Pair, int]
+Verdicts = Mapping[Pair, int]
 Tallies = dict[Pair, list[int]]
 
 SECOND, TIE, FIRST = range(3)
@@ -20,8 +21,13 @@ Z = NormalDist().inv_cdf(0.975)
 
 
 def verdicts(judgment: Judgment) -> Verdicts:
-    count = 1 + max((max(first, second) for first, second, _ in judgment.comparisons), default=0)
-    kept, comparisons = pool(range(count), judgment.comparisons)
+    return verdicts_of(tuple(judgment.comparisons))
+
+
+@lru_cache(maxsize=1024)  # a few rankings make up most of a store
+def verdicts_of(given: tuple[Comparison, ...]) -> Verdicts:
+    count = 1 + max((max(first, second) for first, second, _ in given), default=0)
+    kept, comparisons = pool(range(count), given)
     return {
         (kept[i], kept[j]): TIE if share == 0.5 else FIRST if share > 0.5 else SECOND for i, j, share in comparisons
     }

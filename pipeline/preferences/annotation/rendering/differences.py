@@ -7,6 +7,7 @@ from itertools import combinations
 from rapidfuzz.distance import Indel
 
 SIMILARITY = 0.7  # the share of two answers' words that they have in common, in order
+ANSWERS = 16  # each is compared with every other
 WORDS = range(8, 10_001)  # shorter answers are compared at a glance, and longer ones would take too long
 UNSPACED = "\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff"  # in Thai, Japanese and Chinese each character counts as a word
 ACCENTS = "\u0300-\u036f\u0591-\u05c7\u064b-\u065f\u0900-\u0dff\u200c\u200d\ufe0f"  # which \w would cut a word at
@@ -18,6 +19,8 @@ PIECE = re.compile(
 
 def mark_differences(pages: Sequence[str]) -> list[str | None]:
     """Each HTML with its differences marked, or None if no other is near-identical. Their order does not matter."""
+    if not 1 < len(pages) <= ANSWERS:
+        return [None] * len(pages)
     pieces = [list(PIECE.finditer(page)) for page in pages]
     vocabulary: dict[str, int] = {}
     words = [[vocabulary.setdefault(piece[0], len(vocabulary)) for piece in page if piece["word"]] for page in pieces]

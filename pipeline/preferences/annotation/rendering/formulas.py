@@ -20,7 +20,7 @@ FORMULA = re.compile(
 )
 OPENING = re.compile(rf"(?<!\\)\\\[|\$\$|\\begin\{{{ENVIRONMENTS}\}}")
 TEXT_OR_COMMAND = re.compile(r"\\(?:text\w*|math\w+|operatorname|mbox|begin|end)\{[^{}]*\}|\\[A-Za-z]+|[_^]\{[^{}]*\}")
-PROSE = re.compile(r"(?<!\S)[a-z]{3,}(?!\S)|[\u3001\u3002\uff0c\"]")
+PROSE = re.compile(r"(?<!\S)(?:[a-z]{3,}|or|to|is|in|of|if)(?!\S)|[\u3001\u3002\uff0c\"]")
 UNFINISHED = re.compile(r"(?<![\^_\\])[-+*/=,:;(~.]\Z|\A[/)?!#@]")
 SIGNS = re.compile(r"[\\^_=+<>]")
 BLOCK_LINES = 80
@@ -36,13 +36,14 @@ def is_mathematics(found: re.Match[str]) -> bool:
         return not re.match(r"[A-Za-z0-9^'\"|]", before) and not re.search(r"[.\]][*+]\Z|\A\[[\w^]+-\w", latex)
     if kind == "square":  # unlike a citation
         return latex != latex.strip() or bool(SIGNS.search(latex))
-    if not has_commands and PROSE.search(TEXT_OR_COMMAND.sub("", latex)) and "=" not in latex:
+    if not has_commands and PROSE.search(TEXT_OR_COMMAND.sub("", latex)):
         return False
     if kind == "dollars":
         return any(character.isalnum() for character in latex)
     if latex[0].isspace() or latex[-1].isspace():
         return latex[0] == latex[-1] and (has_commands or bool(re.search(r"[\^_=]|\A [A-Za-z] \Z", latex)))
-    return has_commands or not UNFINISHED.search(latex)
+    is_balanced = sum(map(latex.count, "([")) == sum(map(latex.count, ")]"))
+    return has_commands or (is_balanced and not UNFINISHED.search(latex))
 
 
 def formula(state: StateInline, silent: bool) -> bool:
