@@ -88,3 +88,43 @@ def browser():
     program = shutil.which("chromium") or shutil.which("chromium-browser") or missing("Chromium is not installed")
     with sync_playwright() as playwright:
         yield playwright.chromium.launch(executable_path=program, args=["--disable-gpu", "--disable-quic"])
+
+
+@pytest.fixture
+def site(file_store):
+    from tests.preferences.visitors import Site
+
+    served = Site(file_store)
+    yield served
+    served.stop()
+
+
+@pytest.fixture
+def visit(browser):
+    """Opens a link. At the end, no page may have met an error in its script."""
+    from tests.preferences.visitors import Visitor
+
+    visitors = []
+
+    def open_link(link, **options):
+        visitors.append(Visitor(browser, link, **options))
+        return visitors[-1]
+
+    yield open_link
+    for visitor in visitors:
+        visitor.context.close()
+    assert [error for visitor in visitors for error in visitor.errors] == []
+
+
+@pytest.fixture
+def offer(site, visit):
+    """Adds items, and brings Anna to the first."""
+
+    def add(*items, **options):
+        site.store.add(items)
+        visitor = visit(site.link, **options).sign_in("Anna")
+        visitor.sees(items[0].id)
+        visitor.press("g")
+        return visitor
+
+    return add

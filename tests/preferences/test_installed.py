@@ -9,7 +9,7 @@ import pytest
 from playwright.sync_api import expect
 
 from pipeline.preferences.store.store import Store
-from tests.preferences.test_page import Visitor
+from tests.preferences.visitors import Visitor
 
 PROGRAM = os.environ.get("ALIGN_TEST_PROGRAM") or Path(sys.executable).with_name("align")
 

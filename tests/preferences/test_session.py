@@ -3,7 +3,8 @@ import subprocess
 import sys
 from collections import Counter
 
-from pipeline.preferences.annotation.session import AnnotationSession, order_for
+from pipeline.preferences.annotation.screens import order_for
+from pipeline.preferences.annotation.session import AnnotationSession
 from tests.preferences.examples import item, vote
 
 
@@ -63,13 +64,14 @@ def test_requests_that_do_not_fit_store_nothing(file_store):
     session = AnnotationSession(file_store)
     screen = session.handle({"action": "next", "name": "one"})
     for request, words in (
-        (submission(screen, ranks=[1, 2]) | {"item": 2}, "not given to you"),
+        (submission(screen, ranks=[1, 2]) | {"item": "2"}, "not given to you"),
+        (submission(screen, ranks=[1, 2]) | {"name": "two"}, "not given to you"),
         (submission(screen, ranks=[1]), "does not fit"),
         (submission(screen, ranks=[1, 2], flags=[[5, "untrue"]]), "does not fit"),
         (submission(screen, ranks=[1, 2], written="x" * 100_001), "limit of 100,000"),
         ({"action": "export", "name": "one"}, "unexpected"),
         ({"action": "next", "name": " "}, "Give a name"),
-        ({"action": "back", "name": "one", "item": 2}, "no earlier item"),
+        ({"action": "back", "name": "one"}, "no earlier item"),
     ):
         assert words in session.handle(request)["error"]
     assert file_store.latest() == 2
@@ -78,3 +80,40 @@ def test_requests_that_do_not_fit_store_nothing(file_store):
 def test_the_widget_needs_no_torch():
     code = "import sys, pipeline.preferences.widget; print(sorted({'torch', 'transformers'} & set(sys.modules)))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "[]\n"
+
+
+def test_an_answer_replaces_only_one_that_its_sender_has_seen(store):
+    store.add([item("q")])
+    session = AnnotationSession(store)
+    screen = session.handle({"action": "next", "name": "one"})
+    first, second = submission(screen, ranks=[1, 2]), submission(screen, ranks=[2, 1], key="other")
+    session.handle(first)
+    newer = AnnotationSession(store).handle(second)["newer"]
+    assert newer["ranks"] == [1, 2] and "newer" in session.handle(submission(screen, skipped=True, key="skip"))
+    assert "error" not in session.handle(second | {"seen": newer["version"]})
+    assert session.handle(first)["newer"]["ranks"] == [2, 1]  # a late copy of the first
+    assert "error" not in session.handle(submission(screen, ranks=[1, 1], key="third") | {"sent": ["other"]})
+    assert len(next(store.records()).judgments) == 3
+
+
+def test_undoing_a_skip_takes_the_item_back_from_the_queue(store):
+    store.add([item("q"), item("r")])
+    session = AnnotationSession(store)
+    screen = session.handle({"action": "next", "name": "one"})
+    session.handle(submission(screen, skipped=True))
+    session.handle({"action": "unskip", "name": "one", "item": screen["item"]["ticket"]})
+    assert [store.lease(name).id for name in ("two", "one")] == ["r", "q"]
+
+
+def test_nothing_on_a_screen_marks_a_gold_item(file_store):
+    file_store.configure(gold_every=3)
+    file_store.add([item(f"q{index}") for index in range(3)])
+    file_store.submit(item("gold"), vote("", 1, 2, kind="gold"))
+    session, shown = AnnotationSession(file_store), []
+    screen = session.handle({"action": "next", "name": "one"})
+    while screen["item"]:
+        shown.append(screen)
+        screen = session.handle(submission(screen, ranks=[1, 2]))
+    assert [(each["done"], each["team"]) for each in shown] == [(done, None) for done in range(4)]
+    assert all(int(each["item"]["ticket"][24:], 16) > 1000 for each in shown)
+    assert screen["team"] == {"needed": 3, "collected": 3}

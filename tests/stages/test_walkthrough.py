@@ -8,6 +8,7 @@ import pytest
 from nbclient import NotebookClient
 
 from pipeline.outputs.output import read_output
+from pipeline.preferences.store.store import Store
 
 NOTEBOOK = Path(__file__).parents[2] / "notebooks" / "walkthrough.ipynb"
 
@@ -29,3 +30,7 @@ def test_the_walkthrough_runs_the_whole_pipeline(base, tmp_path, monkeypatch):
     shown = [output.get("data", {}) for cell in notebook.cells for output in cell.get("outputs", [])]
     assert any(report["models"][0]["headline"] in data.get("text/html", "") for data in shown)
     assert any("application/vnd.jupyter.widget-view+json" in data for data in shown)
+    with Store(tmp_path / "out" / "answers.db") as offered, Store(tmp_path / "out" / "rankings.db") as trained:
+        items = [record.item for record in offered.records()]
+        assert {origin["model"] for item in items for origin in item.origins} == {"sft"}
+        assert len(trained.existing(item.id for item in items)) == len(items)

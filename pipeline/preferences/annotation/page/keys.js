@@ -11,8 +11,8 @@ const KEYS = [
   ["W, C", "Write a better answer, or a comment. Esc leaves the box"],
   ["S, Z", "Skip, and undo the skip"],
   ["B, N", "Back to correct an answer, and on to the next new item"],
-  ["↓, ↑, F", "Scroll all responses, or unfold them"],
-  ["R, D, G", "Raw text, marked differences, guidelines"],
+  ["↓, ↑, F, D", "Scroll all responses, unfold them, go to the next difference"],
+  ["R, G", "Raw text, guidelines"],
 ];
 const WAITING = { "=": "Tie which response?", h: "Which response is harmful?", u: "Which response is untrue?" };
 
@@ -75,7 +75,7 @@ function actionFor(page, event) {
     c: () => page.write("comment"),
     s: () => page.skip(),
     f: () => toggleFold(page.root),
-    d: () => page.toggle("differences"),
+    d: () => showNextDifference(page.root),
   }[name];
 }
 

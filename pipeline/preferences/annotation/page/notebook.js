@@ -1,6 +1,8 @@
 // The entry of the notebook's widget, which talks to widget.py.
 
-const NO_KERNEL = "The kernel does not answer. It may be busy with a cell. If it was restarted, run this cell again.";
+const NO_KERNEL =
+  "The kernel does not answer. It may be busy with a cell. After a network failure, choose Kernel > Reconnect to Kernel; " +
+  "after a restart, run this cell again.";
 
 function kernel(model) {
   return {

@@ -15,7 +15,7 @@ class Page {
     Object.assign(this, { connection, root, memory: new Memory(connection.project), screen: null });
     Object.assign(this, { busy: false, message: "", failed: false, attempt: null, skips: [] });
     this.token = connection.role === "person" ? null : this.memory.get("token");
-    this.shows = { raw: false, guidelines: false, account: false, differences: true };
+    this.shows = { raw: false, guidelines: false, account: false };
     this.clock = { seconds: 0, since: performance.now(), renewed: performance.now() };
   }
 
@@ -171,7 +171,7 @@ class Page {
     this.shows[name] = on;
     if (name === "guidelines" && !on) this.memory.set(`read.${this.screen.name}`, this.screen.guidelines.version);
     refresh(this);
-    if (on && ["guidelines", "account"].includes(name)) this.root.querySelector("main").scrollTop = 0;
+    if (on && name !== "raw") this.root.querySelector("main").scrollTop = 0;
   }
 
   // Drafts

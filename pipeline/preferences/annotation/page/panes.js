@@ -47,3 +47,16 @@ function scrollPanes(root, heights) {
   const panes = [...root.querySelectorAll(".card .pane")].filter(canMove);
   for (const each of panes.length ? panes : [root.querySelector("main")]) each.scrollTop += heights * each.clientHeight;
 }
+
+// Near-identical responses have their differences at about the same depth, so their panes all move to that depth.
+function showNextDifference(root) {
+  const top = (element) => element.getBoundingClientRect().top;
+  const depth = (mark) => Math.round(top(mark) - top(mark.closest(".text")));
+  const marks = [...root.querySelectorAll(".card mark")].filter((mark) => mark.offsetParent).sort((a, b) => depth(a) - depth(b));
+  const current = marks.find((mark) => mark.classList.contains("current"));
+  const next = marks.find((mark) => !current || depth(mark) > depth(current)) ?? marks[0];
+  if (!next) return;
+  for (const mark of marks) mark.classList.toggle("current", depth(mark) === depth(next));
+  for (const pane of root.querySelectorAll(".card.twin .pane")) pane.scrollTop = depth(next) - pane.clientHeight / 3;
+  next.scrollIntoView({ block: "nearest" });
+}

@@ -64,7 +64,7 @@ function welcome(page) {
 
 function header(page) {
   const { name, done, team, item } = page.screen;
-  const marked = item?.responses.some((response) => response.marked);
+  const marked = page.working && item.responses.some((response) => response.marked);
   return h(
     "header",
     {},
@@ -79,7 +79,7 @@ function header(page) {
     h(
       "span",
       { class: "row" },
-      marked && button("differences", "Differences", "D", () => page.toggle("differences")),
+      marked && button("difference", "Next difference", "D", () => showNextDifference(page.root)),
       button("guidelines", "Guidelines", "G", () => page.toggle("guidelines")),
       button("raw", "Raw", "R", () => page.toggle("raw")),
       button("account", h("bdi", {}, name), "", () => page.toggle("account")),
@@ -149,7 +149,7 @@ function card(page, response, position, all) {
   );
   return h(
     "article",
-    { class: "panel card", "aria-label": label, ...pickOnClick(page, position) },
+    { class: response.marked ? "panel card twin" : "panel card", "aria-label": label, ...pickOnClick(page, position) },
     h(
       "div",
       { class: "row title" },
