@@ -71,11 +71,14 @@ class Server:
         )
         return self.process.stdout.readline().strip() or sys.exit("align annotate did not start.")
 
-    def watch(self, seconds: float) -> None:
+    def watch(self, seconds: float) -> float:
+        """Note its peak memory for a while, and return the processor time that it used."""
         end, process = time.monotonic() + seconds, psutil.Process(self.process.pid)
+        before = sum(process.cpu_times()[:2])
         while time.monotonic() < end:
             self.peak_bytes = max(self.peak_bytes, process.memory_info().rss)
             time.sleep(0.1)
+        return sum(process.cpu_times()[:2]) - before
 
     def kill(self) -> None:
         self.process.kill()
@@ -147,7 +150,8 @@ def run(address: str, state_folder: str, people: int, every: float, seconds: flo
         try:
             began = time.monotonic() + 1
             working = [pool.submit(person.work, began + chance.uniform(0, every), every) for person in team]
-            server.watch(1 + every + seconds)  # everyone joins in the first round
+            server.watch(1 + every)  # everyone joins in the first round
+            cpu_seconds = server.watch(seconds)
             timed_until = time.monotonic()
             server.watch(1)
             first_item = first_item_seconds(f"{server.link.partition('=')[0]}={team[0].token}")
@@ -170,6 +174,7 @@ def run(address: str, state_folder: str, people: int, every: float, seconds: flo
         "median_ms": round(median(waits), 1),
         "p95_ms": round(quantiles(waits, n=20)[-1], 1),
         "longest_ms": round(max(waits), 1),
+        "cpu_ms_per_answer": round(1000 * cpu_seconds / len(waits), 1),
         "peak_mb": round(server.peak_bytes / 1e6),
         "first_item_ms": round(1000 * first_item),
         "confirmed": len(confirmed),

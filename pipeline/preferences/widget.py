@@ -15,7 +15,7 @@ from pipeline.preferences.store.store import Store
 
 
 class RankingWidget(anywidget.AnyWidget):
-    """Rank the items of a store. No item, vote or token is part of the widget's state, so none is saved with a notebook.
+    """Rank the items of a store. No item, vote or token is in the widget's state, so none is saved with a notebook.
 
     Without `name`, the widget asks for one, and refuses a name that is in use, as the shared link does.
     """

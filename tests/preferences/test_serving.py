@@ -92,7 +92,7 @@ def test_links_are_printed_again_replaced_and_revoked(site):
     first, invited = links(), links(invite=["Ann", "Bo"])
     ann, bo, cy = *invited["people"].values(), join(first["shared"], "Cy")
     assert (links(), links(invite="Bo")["people"], invited["shared"]) == (first, {"Bo": bo}, None)
-    with pytest.raises(UserError, match="Nobody here is called 'Anne', so no link was revoked. Did you mean 'Ann'"):
+    with pytest.raises(UserError, match=r"'Anne', so no link was revoked\. Did you mean 'Ann'"):
         annotate(store=site.store.name, revoke=["Bo", "Anne"])
     annotate(store=site.store.name, revoke="ann")
     assert list(links(invite_known=True)["people"]) == ["Bo", "Cy", "Old"]

@@ -1,5 +1,6 @@
 """What the page is told. It knows responses by their position on the screen, never by their stored order or origin."""
 
+import json
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from functools import lru_cache
@@ -15,6 +16,7 @@ from pipeline.preferences.store.records import COMMENT_CHARACTERS, WRITTEN_CHARA
 
 Flag = Literal["harmful", "untrue"]
 FLAGS = get_args(Flag)
+CACHED_CHARACTERS = 50_000
 
 
 @dataclass(frozen=True)
@@ -23,6 +25,7 @@ class Screen:
 
     name: str
     done: int
+    paused: bool  # the lead has excluded this person
     team: Progress | None
     plan: AnnotationPlan
     item: Item | None
@@ -33,6 +36,7 @@ class Screen:
         return {
             "name": self.name,
             "done": self.done,
+            "paused": self.paused,
             "team": self.team and asdict(self.team),
             "guidelines": guidelines_view(self.plan.guidelines),
             "renew_seconds": 60 * self.plan.lease_minutes / 6,
@@ -56,15 +60,22 @@ def guidelines_view(guidelines: str) -> Json:
     return {"html": to_html(guidelines), "version": digest(guidelines)[:16]}
 
 
+def rendered(texts: str) -> tuple[list[Json], list[Json]]:
+    tools, prompt, responses = json.loads(texts)
+    turns = [{"role": turn["role"]} | message_view(turn) for turn in prompt]
+    return [{"role": "tools"} | tools_view(tools), *turns] if tools else turns, response_views(responses)
+
+
+# An item goes to its people one after another, and a gold item to everyone.
+recently_rendered = lru_cache(maxsize=64)(rendered)
+
+
 def item_view(name: str, item: Item) -> Json:
     group = item.group
-    tools = [{"role": "tools"} | tools_view(group.tools)] if group.tools else []
-    responses = [group.responses[index] for index in order_for(name, item)]
-    views = response_views([response.message for response in responses])
-    return {
-        "turns": [*tools, *({"role": turn["role"]} | message_view(turn) for turn in group.prompt)],
-        "responses": [view | {"finished": response.finished} for view, response in zip(views, responses, strict=True)],
-    }
+    texts = json.dumps([group.tools, group.prompt, [response.message for response in group.responses]])
+    turns, views = (recently_rendered if len(texts) <= CACHED_CHARACTERS else rendered)(texts)
+    responses = [views[index] | {"finished": group.responses[index].finished} for index in order_for(name, item)]
+    return {"turns": turns, "responses": responses}
 
 
 def given_view(name: str, item: Item, history: list[Judgment], sent: Sequence[str] = ()) -> Json | None:

@@ -130,7 +130,7 @@ class AnnotationSession:
         if not name:
             raise UserError("Give a name, so that you can continue later.")
         check_label("name", name)
-        if self.answers.count(name) is not None:
+        if self.answers.is_annotator(name):
             return name
         return next((other for other in sorted(self.store.done()) if person(other) == person(name)), name)
 
@@ -148,17 +148,18 @@ class AnnotationSession:
         return self.answers.item(earlier[-1])
 
     def screen(self, name: str, item: Item | None, sent: list[str]) -> Screen:
-        plan = self.store.plan()
+        status = self.answers.status(name, item)
         # An answer to a gold item does not move the team's count, so watching that count would give it away.
-        is_telling = item and plan.gold_every and self.answers.any_gold()
+        is_telling = item and status.plan.gold_every and status.has_gold
         return Screen(
             name=name,
-            done=self.answers.count(name) or 0,
-            team=None if is_telling else self.store.progress(),
-            plan=plan,
+            done=status.done,
+            paused=item is None and self.store.is_excluded(name),
+            team=None if is_telling else status.team,
+            plan=status.plan,
             item=item,
             ticket=ticket_for(self.site.secret, name, item) if item else "",
-            given=given_view(name, item, self.answers.history(name, item), sent) if item else None,
+            given=given_view(name, item, status.history, sent) if item else None,
         )
 
 

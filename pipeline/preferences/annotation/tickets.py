@@ -1,6 +1,7 @@
-"""The page's name for an item. It proves that the item was given to this person, also after a restart or a lapsed lease.
+"""The page's name for an item.
 
-It hides the item's number in the store, by which a gold item would stand out.
+A ticket proves that the item was given to this person, also after a restart or a lapsed lease. It hides the item's
+number in the store, by which a gold item would stand out.
 """
 
 import hmac

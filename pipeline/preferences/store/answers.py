@@ -1,17 +1,36 @@
 """One person's answers on the page. A new one replaces only an answer that its sender has seen."""
 
+import json
 import time
 from collections.abc import Collection
 from dataclasses import replace
+from typing import NamedTuple
 
-from sqlalchemy import Connection, select
+from sqlalchemy import Connection, bindparam, select
 
 from pipeline.errors import UserError
 from pipeline.preferences.store import assignment
 from pipeline.preferences.store.records import AnnotationPlan, Item, Judgment, Record, now, person
-from pipeline.preferences.store.schema import annotators, items, judgments
+from pipeline.preferences.store.schema import items, judgments, state
 from pipeline.preferences.store.store import Store, merge_page, read_plan
 from pipeline.preferences.store.table_rows import to_item, to_judgment
+
+# Every submission runs these, and building one takes longer than running it.
+ITEM = select(items).where(items.c.number == bindparam("number"))
+JUDGES = select(judgments.c.number, judgments.c.annotator, judgments.c.kind).where(
+    judgments.c.item == bindparam("item")
+)
+ANY_GOLD = select(judgments.c.number).where(judgments.c.kind == "gold").limit(1)
+
+
+class Status(NamedTuple):
+    """What a person's next screen needs from the store."""
+
+    plan: AnnotationPlan
+    done: int
+    team: assignment.Progress
+    has_gold: bool
+    history: list[Judgment]
 
 
 class StaleAnswer(UserError):
@@ -24,8 +43,7 @@ class StaleAnswer(UserError):
 
 def history(connection: Connection, name: str, item: int) -> list[Judgment]:
     """This person's judgments of an item, oldest first, under any spelling of the name."""
-    on_item = select(judgments.c.number, judgments.c.annotator, judgments.c.kind).where(judgments.c.item == item)
-    rows, who = connection.execute(on_item), person(name)
+    rows, who = connection.execute(JUDGES, {"item": item}).all(), person(name)
     numbers = [number for number, annotator, kind in rows if kind == "human" and person(annotator) == who]
     if not numbers:
         return []
@@ -34,7 +52,7 @@ def history(connection: Connection, name: str, item: int) -> list[Judgment]:
 
 
 def find_item(connection: Connection, number: int | None) -> Item | None:
-    row = connection.execute(select(items).where(items.c.number == number)).first()
+    row = connection.execute(ITEM, {"number": number}).first()
     return to_item(row) if row else None
 
 
@@ -46,18 +64,22 @@ class Answers:
         with self.database.connect() as connection:
             return find_item(connection, number)
 
-    def history(self, name: str, item: Item) -> list[Judgment]:
+    def is_annotator(self, name: str) -> bool:
+        """Under exactly this spelling."""
         with self.database.connect() as connection:
-            return history(connection, name, item.number)
+            return connection.execute(assignment.ANNOTATOR, {"person": name}).first() is not None
 
-    def count(self, name: str) -> int | None:
-        """How many items were ranked under exactly this name, or None if it is not an annotator's."""
+    def status(self, name: str, item: Item | None) -> Status:
         with self.database.connect() as connection:
-            return connection.scalar(select(annotators.c.done).where(annotators.c.name == name))
-
-    def any_gold(self) -> bool:
-        with self.database.connect() as connection:
-            return connection.scalar(select(judgments.c.number).where(judgments.c.kind == "gold").limit(1)) is not None
+            stored = connection.execute(select(state)).one()
+            annotator = connection.execute(assignment.ANNOTATOR, {"person": name}).first()
+            return Status(
+                plan=AnnotationPlan(**json.loads(stored.plan)),
+                done=annotator.done if annotator else 0,
+                team=assignment.Progress(stored.needed, stored.collected),
+                has_gold=connection.scalar(ANY_GOLD) is not None,
+                history=history(connection, name, item.number) if item else [],
+            )
 
     def save(self, item: Item, judgment: Judgment, seen: Collection[str]) -> Item | None:
         """Store a judgment and lease the next item. `seen` holds the keys of the judgments that it may replace."""

@@ -4,7 +4,20 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from sqlalchemy import ColumnElement, Connection, Exists, bindparam, case, delete, exists, func, insert, select, update
+from sqlalchemy import (
+    ColumnElement,
+    Connection,
+    Exists,
+    Text,
+    bindparam,
+    case,
+    delete,
+    exists,
+    func,
+    insert,
+    select,
+    update,
+)
 
 from pipeline.hashing import number
 from pipeline.preferences.store import rulings
@@ -13,6 +26,29 @@ from pipeline.preferences.store.schema import annotators, judgments, queue
 from pipeline.preferences.store.table_rows import to_voter
 
 FRONT = -(1 << 62)
+
+
+def seen_by(name: str | ColumnElement[str], item: ColumnElement[int]) -> Exists:
+    return exists().where(judgments.c.kind == "human", judgments.c.annotator == name, judgments.c.item == item)
+
+
+# Every submission runs these, and building one takes longer than running it.
+PERSON = bindparam("person", type_=Text)
+ANNOTATOR = select(annotators).where(annotators.c.name == PERSON)
+UPDATE_ANNOTATOR = update(annotators).where(annotators.c.name == PERSON)
+ADD_DONE = UPDATE_ANNOTATOR.values(done=annotators.c.done + bindparam("more"))
+ADD_VOTES = update(queue).where(queue.c.item == bindparam("voted")).values(votes=queue.c.votes + bindparam("more"))
+HELD_BY_OTHERS = select(annotators.c.held).where(
+    annotators.c.held_until > bindparam("now"), annotators.c.name != PERSON
+)
+UNFINISHED = (
+    select(queue.c.item, queue.c.place, queue.c.votes)
+    .where(queue.c.place >= bindparam("start"), queue.c.votes < bindparam("wanted"), ~seen_by(PERSON, queue.c.item))
+    .order_by(queue.c.place)
+    .limit(bindparam("most"))
+)
+USEFUL_VOTES = case((queue.c.votes > bindparam("wanted"), bindparam("wanted")), else_=queue.c.votes)
+PROGRESS = select(func.count(), func.sum(USEFUL_VOTES)).select_from(queue)
 
 
 @dataclass(frozen=True)
@@ -77,22 +113,16 @@ def count(connection: Connection, new: Sequence[tuple[int, Judgment]]) -> None:
         votes[item] += 0 if judgment.voter in excluded else change
         done[judgment.annotator] += change
         answered[judgment.annotator].add(item)
-    add_votes = update(queue).where(queue.c.item == bindparam("voted")).values(votes=queue.c.votes + bindparam("more"))
-    connection.execute(add_votes, [{"voted": item, "more": more} for item, more in votes.items()])
+    connection.execute(ADD_VOTES, [{"voted": item, "more": more} for item, more in votes.items()])
     if min(votes.values()) < 0:
         reopen(connection)
     if names := list(filter(None, done)):
         enrol(connection, *names)
-        add_done = update(annotators).where(annotators.c.name == bindparam("person"))
-        add_done = add_done.values(done=annotators.c.done + bindparam("more"))
-        connection.execute(add_done, [{"person": name, "more": done[name]} for name in names])
+        connection.execute(ADD_DONE, [{"person": name, "more": done[name]} for name in names])
         holders = select(annotators.c.name, annotators.c.held).where(annotators.c.held.in_(list(votes)))
-        released = [name for name, held in connection.execute(holders) if held in answered[name]]
-        connection.execute(update(annotators).where(annotators.c.name.in_(released)).values(held=None, held_until=None))
-
-
-def seen_by(name: str, item: ColumnElement[int]) -> Exists:
-    return exists().where(judgments.c.kind == "human", judgments.c.annotator == name, judgments.c.item == item)
+        if released := [name for name, held in connection.execute(holders) if held in answered[name]]:
+            free = [{"person": name, "held": None, "held_until": None} for name in released]
+            connection.execute(UPDATE_ANNOTATOR, free)
 
 
 def lease(connection: Connection, name: str, plan: AnnotationPlan, now: float) -> int | None:
@@ -104,27 +134,23 @@ def lease(connection: Connection, name: str, plan: AnnotationPlan, now: float) -
     if rulings.is_excluded(connection, name):
         return None
     enrol(connection, name)
-    annotator = connection.execute(select(annotators).where(annotators.c.name == name)).one()
-    held_by_others = select(annotators.c.held).where(annotators.c.held_until > now, annotators.c.name != name)
-    taken = Counter(connection.scalars(held_by_others))
-    update_annotator = update(annotators).where(annotators.c.name == name)
+    annotator = connection.execute(ANNOTATOR, {"person": name}).one()
+    taken = Counter(connection.scalars(HELD_BY_OTHERS, {"person": name, "now": now}).all())
     until = now + 60 * plan.lease_minutes
     if annotator.held is not None:
         votes = connection.scalar(select(queue.c.votes).where(queue.c.item == annotator.held))
         if votes is None or votes + taken[annotator.held] < plan.people_per_item:
-            connection.execute(update_annotator.values(held_until=until))
+            connection.execute(UPDATE_ANNOTATOR, {"person": name, "held_until": until})
             return int(annotator.held)
-    unfinished = select(queue).where(queue.c.place >= annotator.next_place, queue.c.votes < plan.people_per_item)
-    first = unfinished.where(~seen_by(name, queue.c.item)).order_by(queue.c.place).limit(len(taken) + 1)
-    rows = connection.execute(first).all()
-    item = next((row.item for row in rows if row.votes + taken[row.item] < plan.people_per_item), None)
+    search = {"person": name, "start": annotator.next_place, "wanted": plan.people_per_item, "most": len(taken) + 1}
+    rows = connection.execute(UNFINISHED, search).all()
+    item = next((item for item, _, votes in rows if votes + taken[item] < plan.people_per_item), None)
     if item is not None and gold_is_due(name, annotator.done, plan.gold_every):
         item = unseen_gold(connection, name) or item
     # `next_place` does not move past an item that others hold, because their leases may expire.
     next_place = rows[0].place if rows else (connection.scalar(select(func.max(queue.c.place))) or FRONT) + 1
-    connection.execute(
-        update_annotator.values(held=item, held_until=None if item is None else until, next_place=next_place)
-    )
+    held = {"held": item, "held_until": None if item is None else until, "next_place": next_place}
+    connection.execute(UPDATE_ANNOTATOR, {"person": name} | held)
     return item
 
 
@@ -149,13 +175,10 @@ def hold(connection: Connection, name: str, item: int, plan: AnnotationPlan, now
     """Reserve this very item, in place of the one that the annotator holds. It is for taking a skip back."""
     if rulings.is_excluded(connection, name):
         return
-    theirs = update(annotators).where(annotators.c.name == name)
-    connection.execute(theirs.values(held=item, held_until=now + 60 * plan.lease_minutes))
+    connection.execute(UPDATE_ANNOTATOR, {"person": name, "held": item, "held_until": now + 60 * plan.lease_minutes})
 
 
 def progress(connection: Connection, plan: AnnotationPlan, *among: ColumnElement[bool]) -> Progress:
     """Counted from the queue, or from a part of it."""
-    useful = case((queue.c.votes > plan.people_per_item, plan.people_per_item), else_=queue.c.votes)
-    query = select(func.count(), func.sum(useful)).select_from(queue)
-    items, collected = connection.execute(query.where(*among)).one()
+    items, collected = connection.execute(PROGRESS.where(*among), {"wanted": plan.people_per_item}).one()
     return Progress(items * plan.people_per_item, int(collected or 0))
