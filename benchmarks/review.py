@@ -55,8 +55,10 @@ def main() -> None:
         session = ReviewSession(store)
         for request in REQUESTS:
             began = time.monotonic()
-            if error := session.handle(request).get("error"):
-                raise SystemExit(error)
+            while (reply := session.handle(request)).get("pending"):
+                pass
+            if "error" in reply:
+                raise SystemExit(reply["error"])
             report(request, began)
         began = time.monotonic()
         forget(store, "person 8")

@@ -68,11 +68,11 @@ def test_the_lead_can_look_without_changing_it_and_then_rule_and_forget(old):
         session = ReviewSession(store)
         assert session.handle({"action": "items", "kind": "settled"})["rows"] == []
         assert [len(session.handle({"action": "item", "item": id})["votes"]) for id in ids(store)] == [2, 1]
-        assert (session.handle({"action": "figures"})["items"]["total"], version(old)) == (2, "1")
+        assert (session.handle({"action": "figures"})["figures"]["items"]["total"], version(old)) == (2, "1")
         assert session.handle({"action": "exclude", "name": "ANN LEE"}) == {"changed": 1}
         assert (version(old), other_reader.is_excluded("Ann Lee")) == (schema.VERSION, True)
         assert (
-            session.handle({"action": "figures"})["progress"]["collected"],
+            session.handle({"action": "figures"})["figures"]["progress"]["collected"],
             pipeline.check_data(old).stats.kept,
         ) == (1, 1)
         session.store.close()

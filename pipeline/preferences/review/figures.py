@@ -3,6 +3,8 @@
 import json
 import subprocess
 import sys
+from contextlib import suppress
+from tempfile import TemporaryFile
 from threading import Lock
 
 from pipeline.console import Json
@@ -12,6 +14,7 @@ from pipeline.preferences.store.records import AnnotationPlan
 from pipeline.preferences.store.store import Store
 
 DISPUTED = 1000
+WAIT_SECONDS = 1
 SMALL_STORE = 2_000  # items and judgments. Their figures take less time than starting a process does
 
 
@@ -21,34 +24,58 @@ def figures_of(store: Store) -> Json:
     return figures
 
 
-class Figures:
-    """They are worked out once for each state of the store, and for a large one in a process of their own.
+class Run:
+    """The figures, being worked out in another process. In the server's, that would keep annotators waiting."""
 
-    In the server's process that work would hold the interpreter's lock for seconds, and annotators would wait.
-    """
+    def __init__(self, store: Store, latest: int) -> None:
+        self.latest, self.plan, self.output = latest, store.plan(), TemporaryFile()  # noqa: SIM115
+        command = [sys.executable, "-P", "-m", __name__]
+        self.process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=self.output)
+        assert self.process.stdin
+        with self.process.stdin as pipe:  # anyone could read a password on the command line
+            pipe.write(json.dumps(store.database.whole_address).encode())
+
+    def has_ended(self) -> bool:
+        with suppress(subprocess.TimeoutExpired):
+            self.process.wait(WAIT_SECONDS)
+        return self.process.returncode is not None
+
+    def figures(self) -> Json:
+        with self.output:
+            if self.process.returncode:
+                raise UserError("The figures could not be worked out. `align prefs stats` on this store will say why.")
+            self.output.seek(0)
+            return dict(json.load(self.output))
+
+
+class Figures:
+    """The figures last worked out. No request waits long for newer ones, since a proxy would give up on it."""
 
     def __init__(self, store: Store) -> None:
         self.store, self.lock = store, Lock()
         self.latest, self.plan = -1, AnnotationPlan()
-        self.figures: Json = {}
+        self.figures: Json | None = None
+        self.run: Run | None = None
 
-    def current(self) -> Json:
-        """As of this call or later. Calls that wait for the lock together are served by one run."""
-        asked_at = self.store.latest()
+    def as_of(self, number: int | None) -> Json:
+        """At least as new as that number of the store, or as now. If not yet, `pending` is the number to ask for."""
         with self.lock:
             latest, plan = self.store.latest(), self.store.plan()
-            if self.latest < asked_at or self.plan != plan:
-                self.figures = figures_of(self.store) if latest <= SMALL_STORE else self.from_a_process()
-                self.latest, self.plan = latest, plan
-            return self.figures
+            wanted = latest if number is None else min(number, latest)
 
-    def from_a_process(self) -> Json:
-        address = self.store.database.whole_address  # it goes through a pipe, since anyone can read a command line
-        command = [sys.executable, "-P", "-m", __name__]
-        child = subprocess.run(command, input=json.dumps(address), capture_output=True, text=True, check=False)
-        if child.returncode:
-            raise UserError("The figures could not be worked out. `align prefs stats` on this store will say why.")
-        return dict(json.loads(child.stdout))
+            def is_old() -> bool:
+                return self.latest < wanted or self.plan != plan
+
+            if is_old() and latest <= SMALL_STORE:
+                self.figures, self.latest, self.plan = figures_of(self.store), latest, plan
+            elif is_old():
+                self.run = run = self.run or Run(self.store, latest)
+                if run.has_ended():
+                    self.run = None
+                    self.figures, self.latest, self.plan = run.figures(), run.latest, run.plan
+            if self.store.has_forgotten_since(self.latest):
+                self.figures, self.latest = None, -1
+            return {"figures": self.figures, "pending": wanted if is_old() else None}
 
 
 def main() -> None:

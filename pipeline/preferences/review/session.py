@@ -27,6 +27,7 @@ class Request(BaseModel):
     kind: Kind = "all"
     search: Line = ""
     after: int = Field(0, ge=0, lt=1 << 62)
+    pending: int | None = None
     ranks: list[int] = []
     all_bad: bool = False
     undo: bool = False
@@ -55,7 +56,7 @@ class ReviewSession:
     def reply(self, request: Request) -> Json:
         match request.action:
             case "figures":
-                return self.figures.current()
+                return self.figures.as_of(request.pending)
             case "items":
                 return list_items(self.store, request.kind, request.search.strip(), request.name, request.after)
             case "exclude":

@@ -74,7 +74,7 @@ class Database:
             self.address = Address(address)
         except ValueError as error:
             raise UserError(str(error)) from None
-        self.mode = mode
+        self.mode, self.known_format = mode, 0
         self.place = locate(self.address)
         self.name = str(self.place if isinstance(self.place, Path) else self.address)
         self.engine = file_engine(self.place, mode) if isinstance(self.place, Path) else server_engine(self.place, mode)
@@ -146,7 +146,7 @@ class Database:
             version = self.version(connection)
         if version is None and mode != "create":
             raise UserError(f"There is no store at {self.name}. {HOW_TO_FILL}")
-        self.known_format: int = int(version if version and mode == "read" else schema.VERSION)
+        self.known_format = int(version if version and mode == "read" else schema.VERSION)
         if version != schema.VERSION and mode != "read":
             self.migrate()
 

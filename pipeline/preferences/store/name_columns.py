@@ -28,7 +28,8 @@ def remove_name(connection: Connection, name: str, imported: Sequence[int]) -> N
 
     A column names voters if it names one on each of those items. A reference answer may equal a short name by chance.
     """
-    naming, other = set(), set()
+    naming: set[str] = set()
+    other: set[str] = set()
     for page in pages(imported):
         voters = defaultdict(set)
         for item, voter in connection.execute(

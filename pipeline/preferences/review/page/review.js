@@ -10,6 +10,7 @@ class Review {
     Object.assign(this, { sortedBy: "Agrees", everyone: false, raw: false, message: "", failed: false, waiting: "" });
     this.closed = new Set(); // disputes that were settled or retired here, which the figures may still list
     this.visit = 0; // counts places, so that a late reply is not shown at another
+    this.loads = 0;
     root.classList.add("align", "review");
   }
 
@@ -33,30 +34,50 @@ class Review {
     this.visit += 1;
     this.place = Object.hasOwn(SCREENS, place.screen) ? place : { screen: "overview" };
     this.root.replaceChildren();
-    this.update({ item: null, list: { rows: [], after: null }, message: "", failed: false });
+    this.update({ item: null, list: { rows: [], after: null }, message: "", failed: false, waiting: "" });
     if (place.screen === "item") await this.request({ action: "item", item: place.item }, "Loading…", (item) => this.opened(item));
     else if (place.screen === "items" && place.kind !== "disputed") await this.more();
     else await this.loadFigures();
   }
 
-  // `apply` turns the reply into changes of state.
+  send(message) {
+    return this.ask(message).catch(() => ({ error: "No reply came. Refresh to see what is stored." }));
+  }
+
+  fail(message) {
+    this.update({ waiting: "", message, failed: true });
+    this.root.querySelector(".status").scrollIntoView({ block: "nearest" });
+  }
+
+  // `apply` turns the reply into changes of state. Resolves with whether it was applied.
   async request(message, waiting, apply) {
     const visit = this.visit;
-    this.update({ waiting });
-    const reply = await this.ask(message).catch(() => ({ error: "No reply came. Refresh to see what is stored." }));
+    this.update({ waiting, message: "", failed: false });
+    const reply = await this.send(message);
     if (visit !== this.visit) return false;
-    if (reply.error) this.update({ waiting: "", message: reply.error, failed: true });
-    else this.update({ waiting: "", failed: false, ...apply(reply) });
-    if (reply.error) this.root.querySelector(".status").scrollIntoView({ block: "nearest" });
+    if (reply.error) this.fail(reply.error);
+    else this.update({ waiting: "", ...apply(reply) });
     return !reply.error;
   }
 
-  loadFigures() {
-    const waiting = this.figures ? "Updating the figures…" : "Working out the figures…";
-    return this.request({ action: "figures" }, waiting, (figures) => ({ figures, closed: new Set() }));
+  // A large store's figures take a while. Until they come, any earlier ones are shown.
+  async loadFigures() {
+    const load = ++this.loads;
+    const visit = this.visit;
+    const isWanted = () => load === this.loads && visit === this.visit;
+    this.update({ waiting: this.figures ? "Updating the figures…" : "Working out the figures…" });
+    let reply = { pending: null };
+    do {
+      reply = await this.send({ action: "figures", pending: reply.pending });
+      if (!isWanted()) return;
+      if (reply.error) return this.fail(reply.error);
+      if (reply.pending !== null && reply.figures && !this.figures) this.update({ figures: reply.figures, waiting: "Updating the figures…" });
+    } while (reply.pending !== null);
+    this.update({ figures: reply.figures, closed: new Set(), waiting: "" });
   }
 
   more() {
+    if (this.waiting) return;
     const { kind, search, name } = this.place;
     const { rows, after } = this.list;
     const message = { action: "items", kind, search, name, after: after ?? 0 };
