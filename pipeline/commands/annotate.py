@@ -2,7 +2,7 @@
 
 import socket
 
-from pipeline.console import Result, say
+from pipeline.console import Result, say, visible
 from pipeline.errors import UserError
 from pipeline.preferences.annotation import server
 from pipeline.preferences.annotation.app import application
@@ -10,6 +10,7 @@ from pipeline.preferences.annotation.invitations import Invitations, chosen_toke
 from pipeline.preferences.annotation.session import AnnotationSession
 from pipeline.preferences.review.routes import review_routes
 from pipeline.preferences.store.links import Links
+from pipeline.preferences.store.records import person
 from pipeline.preferences.store.store import Store
 from pipeline.settings.preferences import AnnotateSettings
 
@@ -19,15 +20,15 @@ def run(settings: AnnotateSettings) -> Invitations | Result | None:
     if token and "shared" in settings.replace_link:
         raise UserError("ALIGN_TOKEN sets the shared link. To replace that link, change or unset the variable.")
     with Store(settings.store, "write") as store:
-        if settings.serve and not settings.only_revokes:
-            server.refuse_in_notebook()
-            serve(store, settings, token)
-            return None
         if settings.only_revokes:
             Links(store).revoke("person", settings.revoke)
             return Result(f"Revoked the links of {', '.join(settings.revoke)}.", {"revoked": settings.revoke})
+        if settings.serve:
+            server.refuse_in_notebook()
+            serve(store, settings, token)
+            return None
         last_url = Links(store).site().url if settings.port is None else None
-        url = settings.url or last_url or f"http://{settings.host}:{settings.port or server.DEFAULT_PORT}/"
+        url = settings.url or last_url or server.url_of(settings.host, settings.port or server.DEFAULT_PORT)
         invitations = invite(store, settings, token, url)
         introduce(invitations)
         return invitations
@@ -41,7 +42,10 @@ def invite(store: Store, settings: AnnotateSettings, token: str | None, url: str
         links.revoke(role, [""])
     if settings.invite_known:
         names += links.people()
-    people = {name: links.issue(key, "person", name) for name in names}
+        if not names:
+            raise UserError("Nobody has a name in this store yet. Name people with --invite, or drop --invite-known.")
+    once = {person(name): name for name in names}.values()
+    people = {name: links.issue(key, "person", name) for name in once}
     shared = None if people and "shared" not in settings.replace_link else token or links.issue(key, "shared")
     return Invitations(url, links.issue(key, "lead"), shared, people, settings.revoke)
 
@@ -70,7 +74,8 @@ def serve(store: Store, settings: AnnotateSettings, token: str | None) -> None:
     links, progress = Links(store), store.progress()
     last_port = links.site().port
     with listen(settings, last_port) as listener:
-        url, port = settings.url or server.url_of(listener), listener.getsockname()[1]
+        host, port = listener.getsockname()[:2]
+        url = settings.url or server.url_of(host, port)
         invitations = invite(store, settings, token, url)
         if settings.port is not None or last_port in (None, port):  # a stopgap port is not the one to come back to
             links.note_address(port, url)
@@ -80,6 +85,6 @@ def serve(store: Store, settings: AnnotateSettings, token: str | None) -> None:
             if server.is_public(listener):
                 say("Other machines can connect over plain HTTP. On an untrusted network, use a TLS proxy or SSH.")
             introduce(invitations)
-            print(invitations, flush=True)
+            print(visible(str(invitations)), flush=True)
 
         server.Server(application(store, token, review_routes(store)), announce).run([listener])

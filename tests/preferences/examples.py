@@ -5,6 +5,8 @@ import json
 from pipeline.data.group import Group, Response, assistant, from_scores, user
 from pipeline.preferences.store.records import Item, Judgment
 
+ESSAYS = [f"{letter}: " + "\n\n".join([f"{letter}word " * 80] * 10) for letter in "wxyz"]  # 800 words each
+
 
 def item(prompt, responses=("a", "b"), **about):
     group = Group([user(prompt)], [Response(assistant(text)) for text in responses], conversational=False)

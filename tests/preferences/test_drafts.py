@@ -35,7 +35,7 @@ def test_a_ranking_survives_a_failed_save_and_a_reload(site, offer):
     with site.store.database.write() as connection:
         connection.exec_driver_sql("DROP TRIGGER full")
     visitor.page.reload()
-    visitor.is_told("This is not saved yet")
+    visitor.is_told("This answer is not confirmed yet")
     visitor.has_draft("b", "mine")
     visitor.press("Enter")
     visitor.is_done()

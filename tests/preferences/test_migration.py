@@ -8,8 +8,10 @@ import pytest
 from sqlalchemy import delete, insert
 
 import pipeline
+from pipeline.preferences.annotation.access import Access
 from pipeline.preferences.review.session import ReviewSession
 from pipeline.preferences.store import schema
+from pipeline.preferences.store.links import Link
 from pipeline.preferences.store.store import Store
 from tests.preferences.examples import write_rows
 
@@ -51,6 +53,20 @@ def test_reading_leaves_it_as_it_is_and_writing_keeps_every_vote(old):
         assert (store.progress().collected, store.done()) == (2, {"Ann Lee": 1})
         assert store.lease("Bo").group.text == "q"
     assert (pipeline.export_preferences(store=old), version(old)) == (before, schema.VERSION)
+
+
+@pytest.mark.parametrize("start", ["1", "2"])
+def test_an_upgraded_store_has_links_and_its_people_keep_their_names(old, start, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(schema, "VERSION", start)
+        Store(old, "write").close()
+    assert (version(old), pipeline.check_data(old).stats.kept) == (start, 2)
+    (link,) = pipeline.annotate(store=old, invite_known=True, serve=False).to_json()["people"].values()
+    with Store(old, "write") as store:
+        access = Access(store)
+        assert access.handle(Link("shared"), {"action": "join", "name": "ann lee", "browser_key": "0" * 32})["taken"]
+        screen = access.handle(access.identify(link.partition("=")[2]), {"action": "next"})
+    assert (screen["name"], screen["done"]) == ("Ann Lee", 1)
 
 
 def test_what_it_imported_before_is_not_added_again(old, tmp_path):

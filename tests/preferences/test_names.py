@@ -2,7 +2,7 @@
 
 from playwright.sync_api import expect
 
-from pipeline import annotate
+from pipeline import annotate, rule_preferences
 from tests.preferences.examples import item
 from tests.preferences.visitors import judgments
 
@@ -57,3 +57,10 @@ def test_a_name_is_text(site, visit):
     visitor = visit(site.link).sign_in(name)
     visitor.is_done()
     assert visitor.page.locator("img").count() == 0
+
+
+def test_someone_whom_the_lead_excludes_is_not_told_that_the_work_is_done(site, offer):
+    visitor = offer(item("q"), item("r"))
+    rule_preferences(store=site.store.name, exclude="Anna")
+    visitor.rank("a")
+    expect(visitor.page.locator(".notice")).to_contain_text("The lead has paused your work.")

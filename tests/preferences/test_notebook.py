@@ -10,11 +10,10 @@ from playwright.sync_api import expect
 
 from pipeline import bundled
 from pipeline.preferences.widget import RankingWidget
-from tests.preferences.examples import item, vote
+from tests.preferences.examples import ESSAYS, item, vote
 from tests.preferences.visitors import Network, free_port, judgments, running, shares, wait_until
 
 NOTEBOOK = bundled.ROOT / "notebooks/collect_preferences.ipynb"
-ESSAYS = [f"{letter}: " + "\n\n".join([f"{letter}word " * 80] * 10) for letter in "wxyz"]
 
 
 @pytest.fixture
@@ -30,6 +29,9 @@ def lab(file_store, tmp_path):
         "--LanguageServerManager.autodetect=False",
     ]
     private = {f"JUPYTER_{name}_DIR": str(tmp_path / f".{name}") for name in ("CONFIG", "RUNTIME", "DATA")}
+    settings = tmp_path / ".CONFIG/lab/user-settings/@jupyterlab/apputils-extension"
+    settings.mkdir(parents=True)
+    (settings / "notification.jupyterlab-settings").write_text('{"fetchNews": "false"}')  # or it asks, over the widget
     with running(["jupyterlab", *options], tmp_path, ALIGN_STORE=file_store.name, **private) as process:
         wait_until(lambda: "is running at" in (tmp_path / "log").read_text() or process.poll() is not None)
         yield port
@@ -107,6 +109,7 @@ def test_two_people_a_cut_network_a_reload_and_a_new_kernel(lab, visit, file_sto
     bo.page.reload()
     run_cell(bo)
     bo.sees("s")
+    expect(bo.button("submit")).to_be_in_viewport()
     bo.has_draft("b", "before the restart")
     bo.button("submit").click()
     bo.is_done()

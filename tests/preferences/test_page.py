@@ -9,10 +9,8 @@ from playwright.sync_api import expect
 from pipeline.data.group import Group, Response, assistant, user
 from pipeline.preferences.store.records import Item
 from pipeline.preferences.store.store import Store
-from tests.preferences.examples import item
+from tests.preferences.examples import ESSAYS, item
 from tests.preferences.visitors import Site, judgments, shares
-
-ESSAYS = [f"{letter}: " + "\n\n".join([f"{letter}word " * 80] * 10) for letter in "wxyz"]
 
 
 def test_keyboard_ranks_a_pair_in_two_keys_and_four_in_five(site, offer):
@@ -125,7 +123,7 @@ def test_letter_keys_work_on_keyboards_without_latin_letters(site, offer):
 
     press("ч", "KeyX")
     press("٢", "Digit2")
-    best = visitor.page.locator(".card.best, .card:has(.badge:text-is('Best'))").get_attribute("aria-label")
+    best = visitor.page.locator(".card:has(.badge:text-is('Best'))").get_attribute("aria-label")
     visitor.press("Enter")
     visitor.sees("r")
     press("لا", "KeyB")

@@ -6,13 +6,22 @@ import subprocess
 from pathlib import Path
 
 import pytest
+from playwright.sync_api import expect
 
 from pipeline import annotate
+from pipeline.preferences.review.routes import review_routes
 from tests.preferences.conftest import missing
 from tests.preferences.examples import item
-from tests.preferences.visitors import free_port, judgments, wait_until
+from tests.preferences.visitors import Site, free_port, judgments, wait_until
 
 MANUAL = Path(__file__).parents[2] / "docs" / "serving.md"
+
+
+@pytest.fixture
+def site(file_store):
+    served = Site(file_store, lead_routes=review_routes(file_store))
+    yield served
+    served.stop()
 
 
 @pytest.fixture
@@ -53,4 +62,6 @@ def test_the_page_works_under_a_path_with_tls_and_through_a_restart(site, proxy,
     elsewhere.sees("r")
     assert own.startswith(f"{proxy}/?token=") and judgments(site.store, "q")[0].written == written
     assert all(url.startswith(proxy) for url in visitor.requests + elsewhere.requests)
+    lead = visit(links["lead"], ignore_https_errors=True)
+    expect(lead.page.locator(".align")).to_contain_text("Anna")
     assert "token=" not in (tmp_path / "nginx.log").read_text()

@@ -39,7 +39,7 @@ class Access:
         with self.session.turn():
             link = self.links.find(token)
         if link is None:
-            raise NoAccess("This link is incomplete, or belongs to another project. Ask the lead for yours.")
+            raise NoAccess("This link is not known here. Check that it is whole, or ask the lead for yours.")
         if link.revoked or (link.role == "shared" and self.shared_token):
             raise NoAccess("This link has been revoked. Ask the lead for a new one.")
         return link

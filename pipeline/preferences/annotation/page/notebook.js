@@ -56,6 +56,10 @@ function fitWindow(root, signal) {
     root.scrollIntoView({ block: "nearest" });
   };
   for (const name of ["keyup", "click"]) root.addEventListener(name, reveal, { signal });
+  requestAnimationFrame(() => {
+    const { top, height } = root.getBoundingClientRect();
+    if (height && top > 0 && top < innerHeight) reveal(); // not if the person is reading another part of the notebook
+  });
 }
 
 function render({ model, el }) {

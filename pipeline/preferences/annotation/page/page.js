@@ -8,6 +8,7 @@
 const REPLY_SECONDS = 15;
 const RETRY_SECONDS = 2;
 const SENT_KEYS = 100; // the most that a request may list
+const UNCONFIRMED = "This answer is not confirmed yet. Submit it again.";
 const FIELDS = { written: "better answer", comment: "comment" };
 
 class Page {
@@ -53,7 +54,8 @@ class Page {
     if (this.busy) return null;
     const attempt = (this.attempt = {});
     const unconfirmed = this.screen ? this.memory.drafts(this.screen.name).flatMap((draft) => draft.sent.toReversed()) : [];
-    const whole = { ...request, sent: [...(request.key ? [request.key] : []), ...unconfirmed].slice(0, SENT_KEYS) };
+    const sent = request.sent ?? [...(request.key ? [request.key] : []), ...unconfirmed];
+    const whole = { ...request, sent: sent.slice(0, SENT_KEYS) };
     this.busy = true;
     this.tell(during);
     let reply = await this.connection.ask(whole, this.token);
@@ -195,7 +197,7 @@ class Page {
       if (given?.sent) this.rebase();
       this.keep({ skipped: this.covered });
       if (!this.changed && this.conflict) this.rebase();
-      if (this.draft.key && !this.conflict) Object.assign(this, { message: "This is not saved yet. Submit it again.", failed: true });
+      if (this.draft.key && !this.conflict) Object.assign(this, { message: UNCONFIRMED, failed: true });
     }
     this.known = this.memory.stored(this.draft)?.revision;
     this.restart = Boolean(given) && !this.changed; // the first pick on a saved answer starts the ranking afresh
@@ -218,9 +220,14 @@ class Page {
     if (!this.screen?.item || this.busy) return;
     const stored = this.memory.stored(this.draft);
     if (stored?.revision === this.known) return;
-    Object.assign(this, { known: stored?.revision, draft: stored ?? this.savedDraft(), undo: [] });
-    refresh(this);
+    Object.assign(this, { known: stored?.revision, draft: stored ?? this.savedDraft(), undo: [], attempt: null });
+    this.tell(this.draft.key ? UNCONFIRMED : "", Boolean(this.draft.key));
   };
+
+  // Once the store has the answer. What another tab has typed meanwhile stays.
+  dropDraft() {
+    if (this.memory.stored(this.draft)?.revision === this.known) this.memory.drop(this.draft);
+  }
 
   // A changed answer is a new submission. An unchanged one keeps its key.
   change(fields, undoable = true) {
@@ -316,7 +323,7 @@ class Page {
     this.keep({ sent: [...new Set([...sent, answer.key])], key: answer.skipped ? null : answer.key });
     const whole = { flags, comment: comment.trim().toWellFormed(), seconds: this.clock.seconds, ...answer };
     const words = { during: "Saving…", failure: "Not confirmed. " };
-    const reply = await this.go({ action: "submit", item: ticket, seen, answer: whole }, words);
+    const reply = await this.go({ action: "submit", item: ticket, seen, sent: sent.toReversed(), answer: whole }, words);
     if (reply?.newer) {
       this.keep({ key: null, sent: [] });
       this.show({ ...this.screen, given: reply.newer }, "open");
@@ -333,7 +340,7 @@ class Page {
     if (obstacle) return this.tell(obstacle, true);
     const next = await this.send({ ranks, all_bad: allBad, written: written.trim().toWellFormed(), key: key ?? randomKey() });
     if (!next) return;
-    this.memory.drop(this.draft);
+    this.dropDraft();
     this.skips = [];
     if (this.memory.get(`read.${next.name}`) !== this.screen.guidelines.version) this.toggle("guidelines", false);
     this.show(next, "submit");
@@ -347,7 +354,7 @@ class Page {
     const next = await this.send({ skipped: true, key: randomKey() });
     if (!next) return;
     if (this.changed) this.keep({ skipped: true });
-    else this.memory.drop(this.draft);
+    else this.dropDraft();
     this.skips.push(this.draft.ticket);
     const withdrawn = this.screen.given && !this.screen.given.skipped;
     this.show(next, "submit");
@@ -395,6 +402,11 @@ function mount(connection, root, keys, signal) {
   on(window, "storage", page.follow);
   on(window, "beforeunload", (event) => page.memory.holdsOnlyCopy && event.preventDefault());
   for (const name of ["pointerdown", "wheel", "focusin"]) on(root, name, page.active);
+  // A double click selects a word, so its second press takes back the pick that its first made.
+  on(root, "mousedown", (event) => {
+    if (event.detail === 2 && !event.shiftKey && page.clicked && page.clicked === page.undo.at(-1)) page.takeBack();
+    page.clicked = null;
+  });
   // After a click, Enter must submit, and not press that button again.
   on(root, "click", (event) => {
     const typing = document.activeElement.matches("input, textarea");

@@ -71,7 +71,7 @@ function header(page) {
     h("strong", {}, "Which answer is better?"),
     h(
       "span",
-      { class: "progress" },
+      { class: "counts" },
       team && h("progress", { value: team.collected, max: team.needed || 1, "aria-label": "The team's progress" }),
       `You ${done.toLocaleString()}`,
       team && ` · Team ${team.collected.toLocaleString()} of ${team.needed.toLocaleString()}`,
@@ -123,20 +123,17 @@ function foldButton(page, shortcut) {
 // A click ranks, unless it selects text, ends a selection, or works something inside the response.
 function pickOnClick(page, position) {
   let selecting = false;
-  let picked = null; // the undo step of the click before, which a double click takes back
   return {
     onmousedown(event) {
       if (event.shiftKey) event.preventDefault();
       const onScrollbar = event.target.clientWidth > 0 && event.offsetX > event.target.clientWidth;
       selecting = onScrollbar || (!event.shiftKey && Boolean(String(getSelection())));
-      if (event.detail === 2 && picked && picked === page.undo.at(-1) && !event.shiftKey) page.takeBack();
     },
     onclick(event) {
-      picked = null;
       const reading = event.detail > 1 || selecting || String(getSelection()) || event.target.closest("button, summary");
       if (reading || page.busy) return;
       page.pick(position, event.shiftKey, true);
-      picked = page.undo.at(-1);
+      page.clicked = page.undo.at(-1);
     },
   };
 }
