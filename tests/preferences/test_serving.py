@@ -113,6 +113,7 @@ def test_the_store_holds_no_token_and_links_outlast_the_key(site, tmp_path, monk
     assert (tmp_path / "first/align/link-key").stat().st_mode & 0o777 == 0o600
 
 
+@pytest.mark.slow
 def test_a_killed_server_comes_back_with_the_same_link_and_every_vote(address, tmp_path):
     command = ["pipeline", "annotate", "--store", address]
     with Store(address, "create") as store, Store(tmp_path / "other.db", "create"):

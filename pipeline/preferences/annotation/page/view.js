@@ -220,7 +220,7 @@ function footer(page) {
       "span",
       { class: "row actions" },
       button("back", "Back", "B", once(() => page.back())),
-      given && button("next", ["Next", h("span", { class: "wide" }, "new item")], "N", once(() => page.next())),
+      given && button("next", h("span", {}, "Next", h("span", { class: "wide" }, " new item")), "N", once(() => page.next())),
       extras,
     ),
     h(
