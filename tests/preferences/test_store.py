@@ -133,13 +133,13 @@ def test_several_programs_can_create_one_store_at_once(address):
 
 
 def test_a_newer_store_is_refused_untouched(store, address):
-    sql(store, "UPDATE align_version SET version_num = '3'")
+    sql(store, "UPDATE align_version SET version_num = '999'")
     before = Path(address).read_bytes() if store.database.is_file else None
     for mode in ("read", "write", "create"):
         with pytest.raises(UserError, match="newer release"):
             Store(address, mode)
     with store.database.connect() as connection:
-        assert connection.exec_driver_sql("SELECT * FROM align_version").all() == [("3",)]
+        assert connection.exec_driver_sql("SELECT * FROM align_version").all() == [("999",)]
     assert before is None or Path(address).read_bytes() == before
 
 
