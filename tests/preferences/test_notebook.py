@@ -89,17 +89,19 @@ def test_two_people_a_cut_network_a_reload_and_a_new_kernel(lab, visit, file_sto
         bo.type_name("anna")
         bo.is_told("That name is in use")
         bo.sign_in("Bo").sees("r")
-        network.cut()
         anna.write("while away")
-        anna.rank("b")
+        anna.press(anna.key("b"))
+        network.cut()
+        anna.button("submit").dispatch_event("click")  # at any moment JupyterLab may cover it with a dialog of its own
         anna.is_told(re.compile("Not confirmed. The kernel does not answer.*Your work is kept"))
         bo.rank("a")
         bo.sees("s")
         assert judgments(file_store, "q") == []
         network.mend()
+        anna.page.add_locator_handler(anna.page.locator(".jp-Dialog"), lambda: anna.press("Escape"))
         # JupyterLab also reconnects by itself, but after a random wait of up to a minute.
         anna.page.get_by_role("menuitem", name="Kernel", exact=True).click()
-        anna.page.get_by_role("menuitem", name="Reconnect to Kernel").click()
+        anna.page.locator(".lm-Menu").get_by_text("Reconnect to Kernel").click()
         anna.is_done()
     bo.press(bo.key("b"))
     bo.write("before the restart")

@@ -16,7 +16,7 @@ from pipeline.preferences.annotation import server
 from pipeline.preferences.annotation.app import application
 from pipeline.preferences.store.links import Links
 
-PATIENCE = 60_000  # milliseconds, for a busy machine
+PATIENCE = 120_000  # milliseconds, for a busy machine
 expect.set_options(timeout=PATIENCE)
 
 
