@@ -32,5 +32,5 @@ def test_the_walkthrough_runs_the_whole_pipeline(base, tmp_path, monkeypatch):
     assert any("application/vnd.jupyter.widget-view+json" in data for data in shown)
     with Store(tmp_path / "out" / "answers.db") as offered, Store(tmp_path / "out" / "rankings.db") as trained:
         items = [record.item for record in offered.records()]
-        assert {origin["model"] for item in items for origin in item.origins} == {"sft"}
+        assert {Path(origin["model"]).name for item in items for origin in item.origins} == {"sft"}
         assert len(trained.existing(item.id for item in items)) == len(items)
