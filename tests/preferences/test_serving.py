@@ -81,6 +81,23 @@ def test_one_of_many_browsers_gets_a_name_and_a_name_with_votes_is_taken(store):
         links.claim("imported", "browser")
 
 
+def test_people_at_once_fill_every_seat_exactly(store):
+    store.configure(people_per_item=2)
+    store.add([item(f"q{index}") for index in range(9)])
+    site = Site(store)
+
+    def work(name):
+        screen = ask(link := join(site.link, name), action="next")
+        while screen["item"]:
+            screen = submit(link, screen)
+
+    with ThreadPoolExecutor(6) as pool:
+        list(pool.map(work, "abcdef"))
+    site.stop()
+    assert [len({judgment.annotator for judgment in record.judgments}) for record in store.records()] == [2] * 9
+    assert store.latest() == 9 + 18
+
+
 def test_links_are_printed_again_replaced_and_revoked(site):
     def links(**settings):
         return annotate(store=site.store.name, serve=False, port=site.port, **settings).to_json()

@@ -25,6 +25,7 @@ from pipeline.preferences.store.store import Store
 from pipeline.settings.parsing import explain
 
 TURN_SECONDS = 10  # less than the page waits for a reply
+SERVER_CONNECTIONS = 4
 YEAR_SECONDS = 365 * 24 * 3600
 
 Position = Annotated[int, Field(ge=0, lt=RANKABLE.stop)]
@@ -67,17 +68,20 @@ class NotGiven(UserError):
 class AnnotationSession:
     def __init__(self, store: Store) -> None:
         self.store, self.answers, self.site = store, Answers(store), Links(store).site()
-        self.lock = threading.Lock()
+        self.turns = threading.Semaphore(1 if store.database.is_file else SERVER_CONNECTIONS)
 
     @contextmanager
     def turn(self) -> Iterator[None]:
-        """Threads use the store in turn. SQLite would make them sleep and try again, which takes far longer."""
-        if not self.lock.acquire(timeout=TURN_SECONDS):
+        """Threads use a file in turn, since SQLite would make them sleep and try again, which takes far longer.
+
+        PostgreSQL queues its writers itself, so there a few threads wait for the network side by side.
+        """
+        if not self.turns.acquire(timeout=TURN_SECONDS):
             raise Busy("The store is busy.")
         try:
             yield
         finally:
-            self.lock.release()
+            self.turns.release()
 
     def handle(self, message: Any) -> Json:
         return self.guarded(self.respond, message)
