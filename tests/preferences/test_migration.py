@@ -8,7 +8,10 @@ import pytest
 from sqlalchemy import delete, insert
 
 import pipeline
+from pipeline.preferences.annotation.access import Access
+from pipeline.preferences.review.session import ReviewSession
 from pipeline.preferences.store import schema
+from pipeline.preferences.store.links import Link
 from pipeline.preferences.store.store import Store
 from tests.preferences.examples import write_rows
 
@@ -49,7 +52,21 @@ def test_reading_leaves_it_as_it_is_and_writing_keeps_every_vote(old):
     with Store(old, "write") as store:
         assert (store.progress().collected, store.done()) == (2, {"Ann Lee": 1})
         assert store.lease("Bo").group.text == "q"
-    assert (pipeline.export_preferences(store=old), version(old)) == (before, "2")
+    assert (pipeline.export_preferences(store=old), version(old)) == (before, schema.VERSION)
+
+
+@pytest.mark.parametrize("start", ["1", "2"])
+def test_an_upgraded_store_has_links_and_its_people_keep_their_names(old, start, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(schema, "VERSION", start)
+        Store(old, "write").close()
+    assert (version(old), pipeline.check_data(old).stats.kept) == (start, 2)
+    (link,) = pipeline.annotate(store=old, invite_known=True, serve=False).to_json()["people"].values()
+    with Store(old, "write") as store:
+        access = Access(store)
+        assert access.handle(Link("shared"), {"action": "join", "name": "ann lee", "browser_key": "0" * 32})["taken"]
+        screen = access.handle(access.identify(link.partition("=")[2]), {"action": "next"})
+    assert (screen["name"], screen["done"]) == ("Ann Lee", 1)
 
 
 def test_what_it_imported_before_is_not_added_again(old, tmp_path):
@@ -60,3 +77,24 @@ def test_what_it_imported_before_is_not_added_again(old, tmp_path):
     assert (result.new_judgments, result.corrected) == (1, 1)
     first, second = pipeline.export_preferences(store=old)
     assert (first["ranks"], second["answer"]) == ([1, 2], "new")
+
+
+def test_the_lead_can_look_without_changing_it_and_then_rule_and_forget(old):
+    with Store(old) as store, Store(old) as other_reader:
+        session = ReviewSession(store)
+        assert session.handle({"action": "items", "kind": "settled"})["rows"] == []
+        assert [len(session.handle({"action": "item", "item": id})["votes"]) for id in ids(store)] == [2, 1]
+        assert (session.handle({"action": "figures"})["figures"]["items"]["total"], version(old)) == (2, "1")
+        assert session.handle({"action": "exclude", "name": "ANN LEE"}) == {"changed": 1}
+        assert (version(old), other_reader.is_excluded("Ann Lee")) == (schema.VERSION, True)
+        assert (
+            session.handle({"action": "figures"})["figures"]["progress"]["collected"],
+            pipeline.check_data(old).stats.kept,
+        ) == (1, 1)
+        session.store.close()
+    assert pipeline.forget_annotator("Ann Lee", store=old).values["judgments"] == 2
+    assert "lee" not in repr(pipeline.export_preferences(store=old)).lower()
+
+
+def ids(store):
+    return [record.item.id for record in store.records()]

@@ -2,17 +2,18 @@
 
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
+from functools import lru_cache
 from statistics import NormalDist, fmean
 from typing import Any
 
 import krippendorff
 import numpy as np
 
-from pipeline.data.group import pool
+from pipeline.data.group import Comparison, pool
 from pipeline.preferences.store.records import Judgment
 
 Pair = tuple[int, int]
-Verdicts = dict[Pair, int]
+Verdicts = Mapping[Pair, int]
 Tallies = dict[Pair, list[int]]
 
 SECOND, TIE, FIRST = range(3)
@@ -20,8 +21,13 @@ Z = NormalDist().inv_cdf(0.975)
 
 
 def verdicts(judgment: Judgment) -> Verdicts:
-    count = 1 + max((max(first, second) for first, second, _ in judgment.comparisons), default=0)
-    kept, comparisons = pool(range(count), judgment.comparisons)
+    return verdicts_of(tuple(judgment.comparisons))
+
+
+@lru_cache(maxsize=1024)  # a few rankings make up most of a store
+def verdicts_of(given: tuple[Comparison, ...]) -> Verdicts:
+    count = 1 + max((max(first, second) for first, second, _ in given), default=0)
+    kept, comparisons = pool(range(count), given)
     return {
         (kept[i], kept[j]): TIE if share == 0.5 else FIRST if share > 0.5 else SECOND for i, j, share in comparisons
     }
@@ -42,6 +48,32 @@ def alpha(units: Sequence[Sequence[int]]) -> float | None:
     if np.count_nonzero(counts.sum(axis=0)) < 2:
         return None
     return float(krippendorff.alpha(value_counts=counts, level_of_measurement="nominal"))
+
+
+def coincidences(unit: Sequence[int]) -> np.ndarray:
+    """What a pair's tally adds to alpha's sums: the count of each verdict, and then the weight of its disagreements."""
+    if (n := sum(unit)) < 2:
+        return np.zeros(4)
+    return np.array([*unit, (n**2 - sum(count**2 for count in unit)) / (n - 1)])
+
+
+def alphas_without(
+    units: Sequence[Sequence[int]], verdicts_in: Mapping[str, Mapping[tuple[tuple[int, ...], int], int]]
+) -> dict[str, float | None]:
+    """Alpha without each judge in turn, for the cost of one alpha.
+
+    `verdicts_in` counts, for each judge, how often they gave a verdict on a pair with a certain tally.
+    """
+    total = sum((times * coincidences(unit) for unit, times in Counter(map(tuple, units)).items()), np.zeros(4))
+    alphas: dict[str, float | None] = {}
+    for name, given in verdicts_in.items():
+        sums = total.copy()
+        for (unit, verdict), times in given.items():
+            rest = [count - 1 if index == verdict else count for index, count in enumerate(unit)]
+            sums += times * (coincidences(rest) - coincidences(unit))
+        n, by_chance = sums[:3].sum(), sums[:3].sum() ** 2 - (sums[:3] ** 2).sum()
+        alphas[name] = float(1 - (n - 1) * sums[3] / by_chance) if by_chance else None
+    return alphas
 
 
 def observed(table: Mapping[Pair, int]) -> float:
