@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pipeline
 
-RUNS = (("135M", 24), ("360M", 24), ("1.7B", 8), ("135M", 240))  # a size, and its steps
+RUNS = (("135M", 12), ("135M", 120), ("360M", 12), ("1.7B", 6))  # a size, and its steps
 
 
 def main() -> None:

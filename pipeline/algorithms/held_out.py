@@ -44,7 +44,7 @@ def held_out_accuracy(
     results |= {"accuracy": accuracy.value, "accuracy_low": accuracy.low, "accuracy_high": accuracy.high}
     lines = [f"Accuracy on {accuracy.count} held-out prompts: {accuracy}{detail}"]
     if accuracy.low <= 0.5:
-        lines.append(inconclusive(accuracy.count, "that is better than chance"))
+        lines.append(inconclusive(accuracy.count, "it is better than chance"))
     return Findings(results, [*lines, *notes])
 
 

@@ -8,7 +8,7 @@ from statistics import fmean, variance
 from pydantic import BaseModel
 from scipy.special import stdtrit
 
-LARGE_CHANGE = 0.15  # in the stop rate, or in the share of an answer that repeats itself
+LARGE_CHANGE = 0.15  # in a share: of answers that stop or are empty, or of an answer that repeats itself
 CONFIDENCE = 0.975
 # Garbage passes both. Sound answers may pass the first if they are long, and the second if they are one word.
 LARGE_KL, LARGE_KL_PER_TOKEN = 10, 0.5
@@ -21,6 +21,11 @@ class AnswerFigures(BaseModel):
     stop_rate: list[float]
     repetition: list[float]
     kl: list[float] = []
+
+    @property
+    def empty(self) -> list[float]:
+        """1 for an answer that is only its stop token."""
+        return [stopped * (length <= 1) for length, stopped in zip(self.length, self.stop_rate, strict=True)]
 
     def means(self) -> dict[str, float]:
         return {name: fmean(values) for name, values in self if values}
@@ -50,6 +55,8 @@ class HealthLimits:
             return f"the stop rate fell from {old['stop_rate']:.0%} to {new['stop_rate']:.0%}"
         if surely_exceeds(now.repetition, start.repetition, LARGE_CHANGE):
             return f"repetition rose from {old['repetition']:.0%} to {new['repetition']:.0%}"
+        if surely_exceeds(now.empty, start.empty, LARGE_CHANGE):
+            return f"empty answers rose from {fmean(start.empty):.0%} to {fmean(now.empty):.0%}"
         if new.get("kl", 0) > min(self.max_kl, self.kl or max(LARGE_KL, LARGE_KL_PER_TOKEN * new["length"])):
             return f"the KL reached {new['kl']:.1f} nats on answers of {new['length']:.0f} tokens"
         if self.data_length is not None:

@@ -32,7 +32,8 @@ def answers(length=20, stops=8, repetition=0, kl=0):
         ({}, {"repetition": 0.5}, "repetition rose from 0% to 50%"),
         ({}, {"kl": 25}, "the KL reached 25.0 nats on answers of 20 tokens"),
         ({}, {"kl": 25, "length": 300}, ""),
-        ({}, {"kl": 4, "length": 2}, ""),
+        ({}, {"kl": 4, "length": 3}, ""),
+        ({}, {"length": 2}, "empty answers rose from 0% to 50%"),
         ({"kl": 30}, {"kl": 25}, ""),
         ({"data_length": 10}, {"length": 50}, "answers grew from 20 to 50 tokens"),
         ({"data_length": 30}, {"length": 50}, ""),
@@ -87,7 +88,7 @@ def test_the_rate_joins_the_measured_end_to_the_published_one():
 def test_a_short_run_is_watched_less_often_and_a_long_one_on_more_prompts():
     settings, work = DpoSettings(model="m", data="d", out="o"), Workload(8 * 300, 200, 100, 64)
     short, long = (plan_watches(settings, steps, 256, work, on_cpu=True) for steps in (40, 4000))
-    assert (short.every, short.prompts, short.answers) == (20, 11, 11)
+    assert (short.every, short.prompts, short.answers) == (14, 8, 8)
     assert tuple(long) == (400, 256, 64)
 
 

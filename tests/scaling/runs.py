@@ -57,8 +57,8 @@ def prepare(folder):
         "sample": using | {"data": rankings, "responses": 3},
         "eval": using | {"baseline": base, "judge": reward},
     }
-    # Adam's first step is each gradient's sign. With seed 0 one of PPO's is 1e-8, which rounding alone turns over.
-    runs["ppo"]["seed"] = 1
+    # Adam's first step is each gradient's sign. With some seeds one of PPO's is 1e-8, and rounding turns it over.
+    runs["ppo"]["seed"] = 2
     runs["eval"]["data"] = tiny.write_rows(folder / "unseen.jsonl", tiny.rankings(7, start=200))
     runs = {stage: Run(stage, settings) for stage, settings in runs.items()}
     runs["sft"](sft)

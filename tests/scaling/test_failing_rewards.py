@@ -45,7 +45,9 @@ def ppo(runs, tmp_path):
 
     def with_reward(trouble="pass", kind="def", **changes):
         (tmp_path / "rule.py").write_text(RULE.format(trouble=trouble, kind=kind))
-        return runs["ppo"].but(reward=f"{tmp_path}/rule.py:f", max_steps=4, checkpoint_every=25, **changes)
+        return runs["ppo"].but(
+            reward=f"{tmp_path}/rule.py:f", max_steps=4, checkpoint_every=25, **{"eval_every": 0} | changes
+        )
 
     return with_reward
 
@@ -64,6 +66,14 @@ def test_a_mended_reward_goes_on_from_the_step_that_failed(ppo, tmp_path):
     assert ppo()(out).manifest == resumed.manifest
     assert "changes" not in ppo()(tmp_path / "unbroken").manifest
     assert_identical(out, tmp_path / "unbroken")
+
+
+def test_a_reward_that_fails_in_a_watch_costs_no_step(ppo, tmp_path):
+    with pytest.raises(UserError, match=r"ZeroDivisionError.*Step 1 is saved"):
+        ppo("1 / 0", eval_every=1)(tmp_path / "out")
+    ppo(eval_every=1, resume=True)(tmp_path / "out")
+    ppo(eval_every=1)(tmp_path / "unbroken")
+    assert_identical(tmp_path / "out", tmp_path / "unbroken")
 
 
 @pytest.fixture
