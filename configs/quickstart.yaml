@@ -18,7 +18,7 @@ stages:
   - name: ppo
     model: sft
     reward: reward
-    data: data/honesty/rankings.jsonl
+    data: data/honesty/rankings.jsonl,limit=132
     advantages: rloo  # with no critic to train, it takes half the time
 
   - name: eval

@@ -25,8 +25,11 @@ def batch_size(examples: int) -> int:
 
 
 def epochs(stage: Purpose, steps_in_epoch: int) -> int:
-    """Enough to fill a short run. PPO samples new answers on each visit, so it has none to learn by heart."""
-    needed = math.ceil(SHORT_RUN / steps_in_epoch)
+    """Enough to fill a short run, or two for a reward model, whose head starts from nothing.
+
+    PPO samples new answers on each visit, so it has none to learn by heart.
+    """
+    needed = math.ceil(SHORT_RUN * (2 if stage == "reward" else 1) / steps_in_epoch)
     return needed if stage == "ppo" else min(needed, MOST_EPOCHS)
 
 

@@ -177,7 +177,9 @@ class Job:
         key = "tokens", self.source.identity, how, passes, [(example.prompt, example.responses) for example in examples]
 
         def work() -> list[str]:
-            return [b64encode(logprobs.numpy()).decode() for logprobs in reference.response_logprobs(examples)]
+            return [
+                b64encode(logprobs.numpy().tobytes()).decode() for logprobs in reference.response_logprobs(examples)
+            ]
 
         stored = remembered(world, "reference", key, work) if examples else []
         return [torch.frombuffer(bytearray(b64decode(text)), dtype=torch.float32) for text in stored]

@@ -76,6 +76,11 @@ def test_batch_and_epochs_follow_the_data(examples, size, epochs):
     assert defaults.epochs("dpo", math.ceil(examples / size)) == epochs
 
 
+def test_a_reward_model_gets_more_steps_and_ppo_any_number_of_epochs():
+    assert [defaults.epochs(stage, 33) for stage in ("sft", "reward")] == [1, 2]
+    assert [defaults.epochs(stage, 2) for stage in ("sft", "ppo")] == [4, 16]
+
+
 def test_the_rate_joins_the_measured_end_to_the_published_one():
     def rate(steps, width=4096, **settings):
         return defaults.learning_rate(DpoSettings(model="m", data="d", out="o", **settings), steps, width)
