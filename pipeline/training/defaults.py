@@ -10,6 +10,7 @@ from pipeline.settings.training import DpoSettings, TrainingSettings
 SMALLEST_BATCH, LARGEST_BATCH = 4, 128
 SHORT_RUN, LONG_RUN = 32, 1000  # steps
 MOST_EPOCHS = 4  # beyond this, a model learns its examples by heart
+NEARLY = 0.2  # of an epoch. A run that falls short by less gets no further one
 WIDTH_OF_8B = 4096
 
 # For a short run and for a long one. The first are measured on small models, and the second are published for large
@@ -29,7 +30,7 @@ def epochs(stage: Purpose, steps_in_epoch: int) -> int:
 
     PPO samples new answers on each visit, so it has none to learn by heart.
     """
-    needed = math.ceil(SHORT_RUN * (2 if stage == "reward" else 1) / steps_in_epoch)
+    needed = max(1, math.ceil(SHORT_RUN * (2 if stage == "reward" else 1) / steps_in_epoch - NEARLY))
     return needed if stage == "ppo" else min(needed, MOST_EPOCHS)
 
 

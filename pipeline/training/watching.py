@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from statistics import fmean, stdev
 
+import numpy as np
 from pydantic import BaseModel
 from scipy.special import stdtrit
 
@@ -20,11 +21,12 @@ Scores = Sequence[float | None]
 
 
 def surely_better(first: Scores, second: Scores) -> bool:
-    """A paired t-test over prompts. A veto, which is minus infinity, counts as a little below every other score."""
+    """A paired t-test over prompts. An infinite score, such as a veto, counts as a little beyond every other."""
     pairs = [(one, other) for one, other in zip(first, second, strict=False) if one is not None and other is not None]
     finite = [score for pair in pairs for score in pair if math.isfinite(score)] or [0.0]
-    lowest = min(finite) - ((max(finite) - min(finite)) / 2 or 1)
-    leads = [max(one, lowest) - max(other, lowest) for one, other in pairs]
+    margin = (max(finite) - min(finite)) / 2 or 1
+    cut = np.clip(np.reshape(pairs, (-1, 2)), min(finite) - margin, max(finite) + margin)
+    leads = (cut[:, 0] - cut[:, 1]).tolist()
     if len(leads) < 3 or fmean(leads) <= 1e-6 * max(map(abs, finite)):  # equal scores differ by rounding
         return False
     return bool(fmean(leads) > stdtrit(len(leads) - 1, CONFIDENCE) * stdev(leads) / math.sqrt(len(leads)))

@@ -9,7 +9,7 @@ from torch import tensor
 from pipeline.algorithms import advantages, losses
 from pipeline.algorithms.rollouts import Rollout, critic_experiences
 from pipeline.algorithms.score_scale import Scale, ScoreMoments
-from pipeline.data.group import Comparison
+from pipeline.data.group import Comparison, Response
 from pipeline.sampling.sampler import Sample
 from pipeline.settings.training import PpoSettings
 from pipeline.tokenization.rows import TokenRow
@@ -77,7 +77,9 @@ def test_reward_statistics_run_over_steps_and_equal_rewards_have_no_scale():
 def test_returns_and_advantages_of_a_finished_and_a_cut_response():
     def rollout(tokens, finished, score, logprobs, reference):
         row = TokenRow([9, 1, *tokens], range(2, 2 + len(tokens)))  # the prompt holds the stop token, 1
-        return Rollout(row, Sample(tokens, logprobs), "", finished, score, tensor(logprobs), tensor(reference))
+        return Rollout(
+            row, Sample(tokens, logprobs), Response({}, finished), score, tensor(logprobs), tensor(reference)
+        )
 
     group = [rollout([1], True, 5.0, [-1.0], [-2.0]), rollout([4, 4], False, 1.0, [-1.0, -1.0], [-1.0, -3.0])]
     settings = PpoSettings(model="m", data="d", out="o", reward="r", gae_lambda=1, stop_penalty=0.5)

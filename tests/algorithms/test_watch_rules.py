@@ -64,12 +64,13 @@ def test_missing_scores_are_left_out_and_vetoes_are_the_worst():
     assert surely_better([1, 1, 1, None], [0, 0, 0, 9])
     assert not surely_better([1, 1, None], [0, 0, 0])
     assert surely_better([0] * 4, [-math.inf] * 4) and not surely_better([-math.inf] * 4, [-math.inf] * 4)
+    assert surely_better([math.inf] * 4, [0] * 4) and not surely_better([], [])
     assert not surely_better([1000, 0, 0, 0], [0] * 4)
 
 
 @pytest.mark.parametrize(
     ("examples", "size", "epochs"),
-    [(1, 4, 4), (60, 4, 3), (300, 8, 1), (2000, 16, 1), (15_000, 64, 1), (10**6, 128, 1)],
+    [(1, 4, 4), (60, 4, 2), (124, 4, 1), (300, 8, 1), (2000, 16, 1), (15_000, 64, 1), (10**6, 128, 1)],
 )
 def test_batch_and_epochs_follow_the_data(examples, size, epochs):
     assert defaults.batch_size(examples) == size

@@ -1,6 +1,7 @@
 """Device placement and waiting, on fake tensors. They refuse to mix with the CPU's, and have no values to read."""
 
 from dataclasses import replace
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -80,12 +81,12 @@ def test_the_fakes_catch_a_stray_tensor_and_a_read(model):
 def test_each_algorithms_pass_stays_on_the_card_and_reads_nothing_back(model):
     variant, tokens = PREFERENCE_LOSSES["simpo"], torch.zeros(5)
     dpo = built(Dpo, policy=model, settings=DpoSettings(**NAMES), variant=variant, loss=torch.nn.functional.softplus)
-    dpo.length = LengthOffset(0.5)
+    dpo.length, dpo.job = LengthOffset(0.5), SimpleNamespace(chat=SimpleNamespace(stop_tokens=[RESPONSES[0][-1]]))
     experience = Experience(response_rows(PROMPT, RESPONSES), tokens, tokens, tokens, tokens)
     for terms in (
         built(Sft, policy=model).terms([GROUP]),
         built(RewardModelling, model=model, length=LengthOffset(0.5)).terms([GROUP]),
-        dpo.terms(0.5, [(GROUP, [-1.0, -2.0])]),
+        dpo.terms(0.5, [(GROUP, tokens)]),
         built(Ppo, policy=model, settings=PpoSettings(**NAMES, reward="r")).policy_terms([experience]),
         built(Critic, model=model, clip=0.2).terms([experience]),
     ):

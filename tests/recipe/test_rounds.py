@@ -60,7 +60,7 @@ def test_names_stand_for_the_right_round(sft):
     assert [(each.path, each.labels) for each in stages["dpo-2"].data] == [
         (f"runs/r/sample-{n}.db", "all") for n in (1, 2)
     ]
-    assert [(stages[name].beta, stages[name].epochs) for name in ("dpo-1", "dpo-2")] == [(0.3, 1), (0.3, 2)]
+    assert [(stages[name].beta, stages[name].epochs) for name in ("dpo-1", "dpo-2")] == [(0.3, None), (0.3, 2)]
 
 
 @pytest.mark.parametrize(

@@ -151,7 +151,7 @@ def test_old_checkpoints_are_pruned_and_hold_no_frozen_weights(unfinished, alone
     assert saved_steps(unfinished) == [3, 4]
     trained = tiny.weights(alone("reward"))
     names = checkpoints.shapes(checkpoints.saved(unfinished / "checkpoints")[-1]).keys()
-    forms = "0/weights/{}", "0/moments/{}/exp_avg", "0/moments/{}/exp_avg_sq"
+    forms = "0/weights/{}", "0/moments/{}/exp_avg", "0/moments/{}/exp_avg_sq", "kept/{}"
     assert names == {form.format(name.removeprefix("base_model.model.")) for name in trained for form in forms}
 
 
@@ -202,7 +202,7 @@ def test_a_full_disk_costs_no_checkpoint(runs, alone, unfinished):
 
 def test_a_full_disk_at_the_very_end_costs_no_step(runs, alone, tmp_path, capsys):
     out, size = tmp_path / "out", (alone("reward") / "adapter_model.safetensors").stat().st_size
-    kill(runs["reward"], out, "pipeline.training.stage:save", 1)
+    kill(runs["reward"], out, "pipeline.training.publishing:save", 1)
     (ended,) = forked(with_files_up_to, size // 2, runs["reward"], out)
     assert ended.status == 1 and "Free some space" in ended.output and "Traceback" not in ended.output
     runs["reward"](out)

@@ -14,9 +14,9 @@ def test_sixty_prompts_get_enough_steps_to_learn(sft, files, tmp_path):
     data = tiny.write_rows(tmp_path / "sixty.jsonl", tiny.rankings(60))
     output = pipeline.dpo(model=sft, data=data, eval_data=files / "new.jsonl", out=tmp_path / "out", device="cpu")
     settings = output.manifest["settings"]
-    assert (settings["batch_size"], settings["epochs"], output.results["steps"]) == (4, 3, 45)
+    assert (settings["batch_size"], settings["epochs"], output.results["steps"]) == (4, 2, 30)
     assert max(row["learning_rate"] for row in output.metrics) == settings["learning_rate"]
-    assert output.results["accuracy"] == 1 and output.results["kept_step"] == 45
+    assert output.results["accuracy"] == 1 and output.results["kept_step"] == 30
 
 
 def test_a_normal_answer_is_not_cut_off_in_any_later_stage(stage, base, files, tmp_path, monkeypatch):

@@ -8,6 +8,7 @@ from transformers import AutoTokenizer
 import pipeline
 from pipeline.algorithms.rollouts import Rollout, group_experience
 from pipeline.algorithms.score_scale import Scale
+from pipeline.data.group import Response
 from pipeline.engine.source import locate
 from pipeline.evaluation.judging import Judge
 from pipeline.judges.mixture import Mixture
@@ -42,7 +43,9 @@ def only_for_yes(completions):
 def test_advantages_among_a_prompts_responses(kind, scores, expected):
     def rollout(score, kl):
         logprobs = torch.tensor([-1.0, -1.0])
-        return Rollout(TokenRow([9, 4, 1], [1, 2]), Sample([4, 1], []), "", True, score, logprobs, logprobs - kl / 2)
+        return Rollout(
+            TokenRow([9, 4, 1], [1, 2]), Sample([4, 1], []), Response({}), score, logprobs, logprobs - kl / 2
+        )
 
     settings = PpoSettings(model="m", data="d", out="o", reward="r", advantages=kind)
     found = group_experience(
