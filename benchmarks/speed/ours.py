@@ -81,7 +81,7 @@ def run(work: Workload, folder: Path, reward: Path) -> Json:
         return steps
 
     data = written(work.demonstrations if work.stage == "sft" else ranked(work), folder / "data.jsonl")
-    settings = {"batch_size": work.batch, "learning_rate": RATE, "held_out": 0, "device": where(work)}
+    settings = {"batch_size": work.batch, "epochs": 1, "learning_rate": RATE, "held_out": 0, "device": where(work)}
     settings |= {"reward": reward, "max_new_tokens": work.new_tokens} if work.stage == "ppo" else {}
     settings |= {"length": "learn"} if work.stage in ("reward", "dpo") else {}  # the peer's loss
     settings |= {"token_budget": work.token_budget}

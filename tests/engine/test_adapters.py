@@ -71,7 +71,7 @@ def test_any_lora_adapter_has_pefts_values_and_gradients(tmp_path, kind):
 @pytest.mark.parametrize("kind", EVERY_KIND)
 def test_it_is_continued_saved_and_merged(stage, tmp_path, kind):
     base, adapter = made_by_peft(tmp_path, kind)
-    dpo = stage("dpo", adapter, max_steps=2, samples=2, eval_limit=2)
+    dpo = stage("dpo", adapter, max_steps=2, samples=2, eval_limit=2, length="learn")  # which trains token rows too
     assert dpo.metrics[0]["loss"] == pytest.approx(math.log(2), abs=1e-6)
     assert dpo.metrics[1]["chosen_reward"] != 0  # so the reference did not move with the policy
     before, after = tiny.weights(adapter), tiny.weights(dpo)
