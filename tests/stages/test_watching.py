@@ -58,7 +58,7 @@ def test_keep_last_trains_to_the_end_as_an_unwatched_run_does(overfit):
     assert_same_weights(last, unwatched)
 
 
-@pytest.mark.parametrize("full", [False, True])
+@pytest.mark.parametrize("full", [False, pytest.param(True, marks=pytest.mark.fp32)])
 def test_a_resumed_run_keeps_the_same_model(overfit, full, tmp_path, monkeypatch):
     step, settings = Optimizer.step, {"snapshots": True, "full": full, "learning_rate": 3e-5 if full else 1e-4}
 
