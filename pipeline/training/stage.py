@@ -95,7 +95,7 @@ def new_watcher(algorithm: Algorithm, job: Job) -> Watcher:
 def few_steps(job: Job) -> list[str]:
     if job.schedule.steps >= FEW_STEPS:
         return []
-    return [f"A run of fewer than {FEW_STEPS} steps rarely changes a model by enough to show. Add data or steps."]
+    return [f"A run of fewer than {FEW_STEPS} steps may be too short to change a model. Add data or steps."]
 
 
 def fit_memory(algorithm: Algorithm, job: Job, needs: Needs) -> None:
