@@ -15,6 +15,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from pipeline.console import Json
+from pipeline.training.curves import series, smoothed
 
 INK = "#7d8590"
 COLOURS = ("#3b82d6", "#e08a1e", "#2fa36b", "#b061c9", "#d65a5a")
@@ -57,11 +58,9 @@ def brief(name: str) -> str:
 
 
 def curve(rows: list[Json], name: str, axes: Axes) -> None:
-    steps, values = np.array([(row["step"], row[name]) for row in rows if row.get(name) is not None]).T
-    reach = len(values) // 16
-    smooth = [values[max(0, index - reach) : index + reach + 1].mean() for index in range(len(values))]
+    steps, values = series(rows, name)
     axes.plot(steps, values, color=COLOURS[0], alpha=0.25, linewidth=1)
-    axes.plot(steps, smooth, color=COLOURS[0], marker="o" if len(values) < 3 else "")
+    axes.plot(steps, smoothed(values), color=COLOURS[0], marker="o" if len(values) < 3 else "")
     axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
     axes.set(xlabel="step")
 
