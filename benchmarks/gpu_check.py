@@ -20,7 +20,7 @@ from typing import NamedTuple
 ROOT = Path(__file__).parents[1]
 TOTAL_SECONDS = 520
 LOG_LINES = 60  # of a part that failed
-SAVE_MODEL = "import sys; from benchmarks.speed import synthetic as s; s.save_model(sys.argv[1], *{})"
+SAVE_MODEL = "import sys; from benchmarks.speed import synthetic as s; s.save_model(sys.argv[1], '{}', s.{})"
 
 
 class Part(NamedTuple):
@@ -74,22 +74,28 @@ def report(outcomes: Sequence[Outcome], rehearsal: bool, seconds: float) -> str:
     return "\n".join(lines) + "\n"
 
 
-def rounds(model: Path, out: Path, rehearsal: bool) -> list[list[Part]]:
+def rounds(scratch: Path, out: Path, rehearsal: bool) -> list[list[Part]]:
     """A round's parts run side by side, given enough cores. Those that measure speed have a round to themselves."""
     flags = ["--rehearse"] if rehearsal else []
-    save = SAVE_MODEL.format("('cpu', s.TINY)" if rehearsal else "('cuda', s.LLAMA_1B)")
-    workers = max(1, min(6, (os.cpu_count() or 1) // 2))
+    model, mixture = scratch / "llama", scratch / "mixture"
+    device, *sizes = ("cpu", "TINY", "TINY_MIXTURE") if rehearsal else ("cuda", "LLAMA_1B", "MIXTURE_8B")
+    workers = max(1, min(10, (os.cpu_count() or 1) * 2 // 3))
     tests = ["-m", "pytest", "-q", "--tb=short", "-W", "ignore", "-m", "gpu", "-n", workers, *flags]
-    tests += ["tests/engine/test_kernels.py", "tests/scaling/test_gpu.py"]
-    stages = ["-m", "benchmarks.gpu_stages", model]
+    tests += ["tests/engine/test_kernels.py", "tests/sampling/test_batching.py"]
+    tests += ["tests/scaling/test_gpu.py", "tests/scaling/test_gpu_families.py"]
+    stages = ["-m", "benchmarks.gpu_stages"]
     speed = ["-m", "benchmarks.speed.compare", "--model", model, "--ppo-peer", ".venv/ppo-peer", "--out", out, *flags]
     return [
-        [Part("A random Llama", ["-c", save, model], 45)],
+        [
+            Part("A random 1B Llama", ["-c", SAVE_MODEL.format(device, sizes[0]), model], 90),
+            Part("A random 8B mixture", ["-c", SAVE_MODEL.format(device, sizes[1]), mixture], 90),
+        ],
         [Part("align doctor", ["-m", "pipeline", "doctor", "--model", model, "--precision", "bf16"], 60)],
         [
-            Part("GPU tests", tests, 180, markdown=False),
-            Part("Every stage in bf16", stages, 180),
-            Part("Every stage in 4 bits", [*stages, "--quantize", "4bit"], 180),
+            Part("GPU tests", tests, 240, markdown=False),
+            Part("Every stage in bf16", [*stages, model], 240),
+            Part("Every stage in 4 bits", [*stages, model, "--quantize", "4bit"], 240),
+            Part("Every stage on the mixture", [*stages, mixture], 240),
         ],
         [Part("Speed beside TRL", speed, TOTAL_SECONDS)],
     ]
@@ -118,9 +124,7 @@ def main() -> int:
     ):
         parser.error("torch sees no CUDA device. `make gpu-check REHEARSE=1` rehearses the check on the CPU")
     with tempfile.TemporaryDirectory() as scratch:
-        passed = check(
-            rounds(Path(scratch, "model"), out, given.rehearse), out / "report.md", Path(scratch), given.rehearse
-        )
+        passed = check(rounds(Path(scratch), out, given.rehearse), out / "report.md", Path(scratch), given.rehearse)
     print(f"The report is {given.out / 'report.md'}.")
     return int(not passed)
 

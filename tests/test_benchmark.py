@@ -11,16 +11,22 @@ SIZE |= {"num_attention_heads": 2, "num_key_value_heads": 1}
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["sft", "reward", "dpo", "reward-rankings", "dpo-rankings", "sampling"])
-def test_both_sides_run(tmp_path, name):
+@pytest.mark.parametrize("name", ["sft", "reward", "dpo", "reward-rankings", "dpo-rankings", "sampling", "grpo"])
+def test_both_sides_run(tmp_path, monkeypatch, name):
     from benchmarks.speed import ours, peer
 
+    monkeypatch.setattr("torch.backends.cuda.enable_cudnn_sdp", lambda _: None)  # it would outlast this test
     synthetic.save_model(tmp_path / "model", "cpu", SIZE)
     work = synthetic.generated(tmp_path / "model", "cpu")[name]
-    work = replace(work, groups=work.groups[:4], batch=2)
+    work = replace(work, groups=work.groups[:4], batch=2, new_tokens=8 if name == "grpo" else 64)
     mine = ours.run(work, tmp_path, tmp_path)
     if name == "sampling":
         assert peer.run(work, 2, tmp_path, tmp_path)["tokens"] == pytest.approx(mine["tokens"], rel=0.3)
+        return
+    if name == "grpo":
+        trainer = peer.grpo(work, 2, tmp_path)
+        assert trainer.train().global_step == len((tmp_path / "out/metrics.jsonl").read_text().splitlines()) == 2
+        assert len((tmp_path / "out/rollouts.jsonl").read_text().splitlines()) == 4 * trainer.num_generations
         return
     trainer = peer.supervised(work, 1, tmp_path)
     assert trainer.train().global_step == len((tmp_path / "out/metrics.jsonl").read_text().splitlines()) == 2

@@ -1,6 +1,7 @@
-"""Alternates our runs and the peer's, each in a process of its own, and prints a table.
+"""Alternates our runs and the peer's, and prints a table.
 
-With --data it runs SmolLM2 on a CPU. Without, it runs a random 1B Llama on a GPU.
+With --data it runs SmolLM2 on a CPU, and each run has a process of its own. Without, it runs a random 1B Llama on a
+GPU. A run there takes less time than starting CUDA, so each side keeps its process, and warms up before it is timed.
 """
 
 import argparse
@@ -14,12 +15,13 @@ from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import redirect_stdout
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 from statistics import median
 from typing import Any
 
 from benchmarks.speed import synthetic
-from benchmarks.speed.measuring import matrix_rate, peak_gigabytes
+from benchmarks.speed.measuring import matrix_rate, peak_gigabytes, start_counting_memory
 from benchmarks.speed.workloads import Json, Workload, real
 from pipeline.errors import first_line
 
@@ -34,6 +36,19 @@ def alone(function: Callable[..., Any], *arguments: Any) -> Any:
         return process.submit(function, *arguments).result()
 
 
+@cache
+def lasting_process(side: str) -> ProcessPoolExecutor:
+    multiprocessing.set_forkserver_preload(IMPORTS)
+    return ProcessPoolExecutor(1, multiprocessing.get_context("forkserver"))
+
+
+def in_process(work: Workload, peer_batch: int | None, *places: Path) -> Json:
+    if work.device == "cpu":
+        return alone(measure, work, peer_batch, *places)
+    side = "ours" if not peer_batch else "the older TRL" if work.stage == "ppo" else "TRL"
+    return lasting_process(side).submit(measure, work, peer_batch, *places).result()
+
+
 def prepare_reward(work: Workload, folder: Path) -> None:
     from benchmarks.speed import ours
 
@@ -42,6 +57,7 @@ def prepare_reward(work: Workload, folder: Path) -> None:
 
 def measure(work: Workload, peer_batch: int | None = None, reward: Path = Path(), ppo_peer: Path = Path()) -> Json:
     """One run: the peer's if it is given a batch size, else ours."""
+    held = start_counting_memory(work.device)
     with tempfile.TemporaryDirectory() as folder, redirect_stdout(sys.stderr):
         # An empty cache, so that no run finds another's reference log-probabilities.
         os.environ.update(ALIGN_CACHE=folder, HF_HUB_DISABLE_TELEMETRY="1", TRL_EXPERIMENTAL_SILENCE="1")
@@ -58,19 +74,23 @@ def measure(work: Workload, peer_batch: int | None = None, reward: Path = Path()
             from benchmarks.speed import ours
 
             result = ours.run(work, Path(folder), reward)
-    return result | {"gigabytes": peak_gigabytes(work.device), "matrix_rate": matrix_rate(work.device)}
+    return result | {"gigabytes": peak_gigabytes(work.device) - held, "matrix_rate": matrix_rate(work.device)}
 
 
 def compare(work: Workload, repeats: int, *places: Path) -> dict[str, list[Json]]:
     """The peer's first run is the fastest of its batch sizes, and the rest use that size."""
-    trials = [alone(measure, work, size, *places) for size in work.peer_batches]
-    theirs, ours = [min(trials, key=lambda run: run["seconds"])], [alone(measure, work, None, *places)]
+    if work.device != "cpu":
+        little = replace(work, groups=work.groups[: work.batch], new_tokens=4)
+        for size in (work.peer_batches[0], None):
+            in_process(little, size, *places)
+    trials = [in_process(work, size, *places) for size in work.peer_batches]
+    theirs, ours = [min(trials, key=lambda run: run["seconds"])], [in_process(work, None, *places)]
     for _ in range(repeats - 1):
-        theirs.append(alone(measure, work, theirs[0]["batch"], *places))
-        ours.append(alone(measure, work, None, *places))
+        theirs.append(in_process(work, theirs[0]["batch"], *places))
+        ours.append(in_process(work, None, *places))
     equal = replace(work, token_budget=theirs[0].get("largest_pass"))
     larger = equal.token_budget and gigabytes(ours) > gigabytes(theirs)
-    return {"peer": theirs, "ours": ours, "trials": trials, "equal": [alone(measure, equal)] if larger else []}
+    return {"peer": theirs, "ours": ours, "trials": trials, "equal": [in_process(equal, None)] if larger else []}
 
 
 def gigabytes(runs: list[Json]) -> float:
@@ -83,7 +103,7 @@ def seconds(runs: list[Json]) -> list[float]:
 
 def table_row(title: str, runs: dict[str, list[Json]]) -> str:
     times = [seconds(runs[side]) for side in ("peer", "ours")]
-    spans = [f"{median(own):.1f}" + f" ({min(own):.1f} to {max(own):.1f})" * (len(own) > 1) for own in times]
+    spans = [f"{median(own):.3g}" + f" ({min(own):.3g} to {max(own):.3g})" * (len(own) > 1) for own in times]
     memory = [f"{gigabytes(runs[side]):.1f}" for side in ("peer", "ours")]
     memory[1] += f" ({gigabytes(runs['equal']):.1f} in the peer's passes)" if runs["equal"] else ""
     whole = [run["flops"] / run["seconds"] / run["matrix_rate"] for run in runs["ours"] if "flops" in run]
@@ -95,7 +115,7 @@ def table_row(title: str, runs: dict[str, list[Json]]) -> str:
 def chart(results: dict[str, dict[str, list[Json]]], path: Path) -> None:
     from matplotlib.figure import Figure
 
-    figure = Figure((8, 3.2), layout="constrained")
+    figure = Figure((8, 0.8 + 0.3 * len(results)), layout="constrained")
     axes = figure.add_subplot()
     ratios = [median(seconds(runs["peer"])) / median(seconds(runs["ours"])) for runs in results.values()]
     axes.bar_label(axes.barh(list(results), ratios, 0.6, color="#3b82d6"), fmt="%.1f", padding=4)

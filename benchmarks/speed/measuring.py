@@ -1,5 +1,6 @@
 """Time, memory, and the arithmetic that a method needs."""
 
+import gc
 import resource
 import sys
 import time
@@ -13,6 +14,16 @@ def clock() -> float:
     if torch.cuda.is_initialized():
         torch.cuda.synchronize()
     return time.perf_counter()
+
+
+def start_counting_memory(device: str) -> float:
+    """Returns the GB that earlier runs in this process have left on a GPU."""
+    if device == "cpu":
+        return 0
+    gc.collect()
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats()
+    return torch.cuda.memory_allocated() / 1e9
 
 
 def peak_gigabytes(device: str) -> float:

@@ -2,6 +2,7 @@
 
 import json
 from pathlib import Path
+from statistics import quantiles
 from typing import Any
 from unittest.mock import patch
 
@@ -9,7 +10,7 @@ import torch
 
 import pipeline
 from benchmarks.speed.measuring import clock, needed_flops
-from benchmarks.speed.workloads import RATE, SAMPLES, Json, Workload
+from benchmarks.speed.workloads import KL_COEFFICIENT, RATE, Json, Workload, arbitrary_reward
 from pipeline.data.group import user
 from pipeline.distributed.world import World
 from pipeline.engine import layouts
@@ -42,15 +43,16 @@ def prepare_reward(work: Workload, folder: Path) -> None:
 
 
 def sampling(work: Workload) -> Json:
-    hardware, source = Hardware(device=where(work)), locate(work.model)
+    hardware, source = Hardware(device=where(work), layout=work.layout), locate(work.model)
     model, chat = ModelLoader(hardware, World(hardware)).frozen(source), source.chat()
     requests = [
-        Request(chat.prompt([user(group["prompt"])]), range(index * SAMPLES, (index + 1) * SAMPLES))
+        Request(chat.prompt([user(group["prompt"])]), range(index * work.samples, (index + 1) * work.samples))
         for index, group in enumerate(work.groups)
     ]
     started = clock()
-    groups = LocalSampler(model).sample(requests, Decoding(work.new_tokens, chat.stop_tokens))
-    return {"seconds": clock() - started, "tokens": sum(len(s.tokens) for group in groups for s in group)}
+    groups = LocalSampler(model).sample(requests, Decoding(work.new_tokens, work.stops or chat.stop_tokens))
+    seconds, lengths = clock() - started, [len(sample.tokens) for group in groups for sample in group]
+    return {"seconds": seconds, "tokens": sum(lengths), "length_deciles": quantiles(lengths, n=10)}
 
 
 def run(work: Workload, folder: Path, reward: Path) -> Json:
@@ -74,7 +76,7 @@ def run(work: Workload, folder: Path, reward: Path) -> Json:
         with patch.object(layouts, "lay_out", noted), patch.object(algorithm, "step", step):
             steps = train(algorithm, *more)
         result["seconds"] = clock() - started
-        if work.stage != "ppo":
+        if work.stage not in ("ppo", "grpo"):
             model, (warm, first) = algorithm.models[0], ends[0]
             result["flops"] = needed_flops(model, passes)
             result["later_rate"] = needed_flops(model, passes[first:]) / (ends[-1][0] - warm) if steps > 1 else None
@@ -82,9 +84,14 @@ def run(work: Workload, folder: Path, reward: Path) -> Json:
 
     data = written(work.demonstrations if work.stage == "sft" else ranked(work), folder / "data.jsonl")
     settings = {"batch_size": work.batch, "epochs": 1, "learning_rate": RATE, "held_out": 0, "device": where(work)}
-    settings |= {"reward": reward, "max_new_tokens": work.new_tokens} if work.stage == "ppo" else {}
+    if online := work.stage in ("ppo", "grpo"):
+        settings |= {"reward": reward, "max_new_tokens": work.new_tokens, "responses": work.samples}
+    if work.stage == "grpo":  # as the peer: one update for each batch of samples
+        settings |= {"reward": arbitrary_reward, "advantages": "grpo", "ppo_epochs": 1, "minibatches": 1}
+        settings |= {"kl_coefficient": KL_COEFFICIENT}
     settings |= {"length": "learn"} if work.stage in ("reward", "dpo") else {}  # the peer's loss
     settings |= {"token_budget": work.token_budget}
+    stage = pipeline.ppo if online else getattr(pipeline, work.stage)
     with patch.object(loop, "train", timed):
-        output = getattr(pipeline, work.stage)(model=work.model, data=data, out=folder / "out", **settings)
+        output = stage(model=work.model, data=data, out=folder / "out", **settings)
     return result | {"tokens": sum(row["tokens"] for row in output.metrics)}

@@ -7,12 +7,20 @@ import torch
 import trl
 from datasets import Dataset
 from peft import AutoPeftModelForSequenceClassification, LoraConfig
-from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
+from transformers import (
+    AutoModelForCausalLM,
+    AutoModelForSequenceClassification,
+    AutoTokenizer,
+    ContinuousBatchingConfig,
+    GenerationConfig,
+)
 
 from benchmarks.speed import workloads
 from benchmarks.speed.measuring import clock
-from benchmarks.speed.workloads import SAMPLES, Json, Workload
+from benchmarks.speed.workloads import CONTINUOUS, Json, Workload
 from pipeline.data.group import user
+
+PAGE = 32  # tokens, in continuous batching
 
 
 def tuned(work: Workload) -> Json:
@@ -70,7 +78,7 @@ def ppo(work: Workload, size: int, folder: Path, reward: Path) -> Any:
     options = {"num_labels": 1, "dtype": dtype(work)}
     scorer = AutoPeftModelForSequenceClassification.from_pretrained(reward, **options).merge_and_unload()
     critic = AutoPeftModelForSequenceClassification.from_pretrained(reward, is_trainable=True, **options)
-    episodes = len(work.groups) * SAMPLES
+    episodes = len(work.groups) * work.samples
     config = PPOConfig(
         str(folder),
         total_episodes=episodes,
@@ -84,32 +92,68 @@ def ppo(work: Workload, size: int, folder: Path, reward: Path) -> Any:
         num_sample_generations=0,
         **tuned(work),
     )
-    rows = Dataset.from_dict({"input_ids": prompt_tokens(work, tokenizer) * SAMPLES})
+    rows = Dataset.from_dict({"input_ids": prompt_tokens(work, tokenizer) * work.samples})
     models = policy(work), None, scorer, rows, critic.get_base_model()
     return PPOTrainer(config, tokenizer, *models, eval_dataset=rows, peft_config=lora("CAUSAL_LM"))
 
 
+def grpo(work: Workload, size: int, folder: Path) -> Any:
+    config = trl.GRPOConfig(
+        str(folder),
+        per_device_train_batch_size=size,
+        gradient_accumulation_steps=work.batch * work.samples // size,
+        num_train_epochs=1,
+        num_generations=work.samples,
+        max_completion_length=work.new_tokens,
+        beta=workloads.KL_COEFFICIENT,
+        **tuned(work),
+    )
+    return trl.GRPOTrainer(
+        model=policy(work),
+        reward_funcs=workloads.arbitrary_reward,
+        args=config,
+        train_dataset=Dataset.from_list([{"prompt": [user(group["prompt"])]} for group in work.groups]),
+        processing_class=AutoTokenizer.from_pretrained(work.model, padding_side="left"),
+        peft_config=lora("CAUSAL_LM"),
+    )
+
+
 def sampling(work: Workload, size: int) -> Json:
     tokenizer, model = AutoTokenizer.from_pretrained(work.model, padding_side="left"), policy(work)
-    prompts, tokens = sorted(prompt_tokens(work, tokenizer), key=len), 0
+    prompts = sorted(prompt_tokens(work, tokenizer) * work.samples, key=len)
+    stops, tokens = list(work.stops or [tokenizer.eos_token_id]), 0
+    config = GenerationConfig(do_sample=True, top_k=0, max_new_tokens=work.new_tokens, eos_token_id=stops)
     torch.manual_seed(0)
     started = clock()
-    for start in range(0, len(prompts), size):
-        inputs = tokenizer.pad({"input_ids": prompts[start : start + size]}, return_tensors="pt").to(work.device)
-        drawn = model.generate(
-            **inputs, do_sample=True, top_k=0, num_return_sequences=SAMPLES, max_new_tokens=work.new_tokens
+    if size == CONTINUOUS:
+        pages = sum(-(-(len(prompt) + work.new_tokens) // PAGE) for prompt in prompts)  # else it takes all the memory
+        paging = ContinuousBatchingConfig(
+            block_size=PAGE, num_blocks=2 * pages, max_batch_tokens=work.peer_batches[0] * 8
         )
-        lengths = (drawn[:, inputs["input_ids"].shape[1] :] != tokenizer.eos_token_id).sum(1) + 1
+        answers = model.generate_batch(prompts, config, paging)
+        if len(answers) < len(prompts) or any(answer.error for answer in answers.values()):
+            raise RuntimeError("generate_batch left prompts unanswered")
+        return {"seconds": clock() - started, "tokens": sum(len(each.generated_tokens) for each in answers.values())}
+    for start in range(0, len(prompts), size * work.samples):
+        batch = {"input_ids": prompts[start : start + size * work.samples]}
+        inputs = tokenizer.pad(batch, return_tensors="pt").to(work.device)
+        drawn = model.generate(**inputs, generation_config=config)[:, inputs["input_ids"].shape[1] :]
+        lengths = (torch.isin(drawn, drawn.new_tensor(stops)).cumsum(1) == 0).sum(1) + 1
         tokens += int(lengths.clamp(max=work.new_tokens).sum())
     return {"seconds": clock() - started, "tokens": tokens}
 
 
 def run(work: Workload, size: int, folder: Path, reward: Path) -> Json:
+    torch.backends.cuda.enable_cudnn_sdp(False)  # as on our side: it would plan anew for every shape
     if work.stage == "sample":
         return sampling(work, size)
-    trainer = ppo(work, size, folder, reward) if work.stage == "ppo" else supervised(work, size, folder)
     sizes = [0]
-    if work.stage != "ppo":
+    if work.stage == "ppo":
+        trainer = ppo(work, size, folder, reward)
+    elif work.stage == "grpo":
+        trainer = grpo(work, size, folder)
+    else:
+        trainer = supervised(work, size, folder)
         trainer.model.get_input_embeddings().register_forward_pre_hook(lambda _, given: sizes.append(given[0].numel()))
     started = clock()
     trainer.train()

@@ -1,17 +1,20 @@
-"""Work that needs no network and no data: a random 1B Llama, and generated rows with the real sets' lengths."""
+"""Work that needs no network and no data: random models, and generated rows with the real sets' lengths."""
 
 import random
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from benchmarks.speed.workloads import Json, Workload
+from benchmarks.speed.workloads import CONTINUOUS, Json, Workload, of_unequal_lengths
 from pipeline.tokenization.templates import CHATML, CHATML_MARKERS
 
 LLAMA_1B = {"vocab_size": 128_256, "hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16}
-LLAMA_1B |= {"num_attention_heads": 32, "num_key_value_heads": 8}
+LLAMA_1B |= {"num_attention_heads": 32, "num_key_value_heads": 8, "max_position_embeddings": 8192}
+MIXTURE_8B = LLAMA_1B | {"model_type": "qwen3_moe", "num_hidden_layers": 24, "num_key_value_heads": 4, "head_dim": 128}
+MIXTURE_8B |= {"num_experts": 64, "num_experts_per_tok": 8, "moe_intermediate_size": 768, "norm_topk_prob": True}
 TINY = {"vocab_size": 256, "hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 2}
 TINY |= {"num_attention_heads": 2, "num_key_value_heads": 1}
+TINY_MIXTURE = MIXTURE_8B | TINY | {"head_dim": 32, "num_experts": 16, "moe_intermediate_size": 16}
 # In SmolLM2's tokens: the median, the deviation of the logarithm, and the maximum, of prompts and then of responses.
 HH = (12, 0.54, 55), (37, 0.97, 450)
 QA_FEEDBACK = (696, 0.41, 1092), (97, 0.47, 288)
@@ -21,7 +24,7 @@ WORDS = 200  # that the rows are made of
 def save_model(folder: Path, device: str, size: Json = LLAMA_1B) -> None:
     import torch
     from tokenizers import Tokenizer, models, pre_tokenizers
-    from transformers import AutoModelForCausalLM, LlamaConfig, PreTrainedTokenizerFast
+    from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
     special = ["<|endoftext|>", *CHATML_MARKERS]
     words = [*special, "unknown", *(f"w{index}" for index in range(size["vocab_size"] - 4))]
@@ -30,7 +33,8 @@ def save_model(folder: Path, device: str, size: Json = LLAMA_1B) -> None:
     backend.add_special_tokens(special)
     names = {"pad_token": special[0], "eos_token": special[2], "chat_template": CHATML}
     PreTrainedTokenizerFast(tokenizer_object=backend, **names).save_pretrained(folder)
-    config = LlamaConfig(**size, tie_word_embeddings=True, pad_token_id=0, bos_token_id=1, eos_token_id=2)
+    ids = {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
+    config = AutoConfig.for_model(**{"model_type": "llama"} | size | ids, tie_word_embeddings=True)
     torch.manual_seed(0)
     with torch.device(device):
         AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
@@ -50,6 +54,9 @@ def groups(count: int, responses: int, lengths: tuple[tuple[int, float, int], ..
 def generated(model: Path, device: str) -> dict[str, Workload]:
     """Sized for one large GPU."""
     pairs, ranked, work = groups(1024, 2, HH), groups(32, 4, QA_FEEDBACK), partial(Workload, str(model), device)
+    unequal = of_unequal_lengths([" ".join([group["prompt"]] * 2) for group in ranked * 2], 20, 400)
+    # A random model never stops by itself. With every 64th token a stop, half the answers end within 44 tokens.
+    varied = {"new_tokens": 256, "samples": 1, "stops": range(2, LLAMA_1B["vocab_size"], 64)}
     return {
         "sft": work("SFT, 1,024 replies", "sft", pairs, 64, (32, 64)),
         "reward": work("Reward model, 512 pairs", "reward", pairs[:512], 32, (8, 16)),
@@ -58,6 +65,13 @@ def generated(model: Path, device: str) -> dict[str, Workload]:
         "dpo-rankings": work("DPO, 32 rankings of 4", "dpo", ranked, 8, (8,)),
         "ppo": work("PPO, 32 prompts with 4 samples", "ppo", pairs[:32], 32, (64,)),
         "sampling": work("Sampling, 64 prompts with 4 samples", "sample", pairs[:64], 64, (64,)),
+        "grpo": work("GRPO, 8 long prompts with 8 samples", "grpo", ranked[:8], 8, (16,), samples=8),
+        "sampling-varied": work(
+            "Sampling, 128 answers of varied lengths", "sample", pairs[:128], 128, (128, CONTINUOUS), **varied
+        ),
+        "sampling-plain": work(
+            "Sampling, 64 unequal prompts, plain layout", "sample", unequal, 64, (64,), samples=1, layout="plain"
+        ),
     }
 
 

@@ -2,7 +2,8 @@
 
 import gzip
 import json
-from collections.abc import Iterator
+import zlib
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import combinations, islice
@@ -15,7 +16,8 @@ Json = dict[str, Any]
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 RANK, ALPHA, RATE = 16, 32, 1e-4
-SAMPLES, PPO_EPOCHS, MINIBATCHES = 4, 2, 2
+PPO_EPOCHS, MINIBATCHES, KL_COEFFICIENT = 2, 2, 0.05
+CONTINUOUS = -1  # in place of a batch size: transformers' continuous batching
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,9 @@ class Workload:
     peer_batches: tuple[int, ...]  # the sizes of a pass that the peer chooses from
     new_tokens: int = 64
     token_budget: int | None = None  # ours, where it is not the default
+    samples: int = 4  # responses to each prompt
+    stops: Sequence[int] = ()  # in place of the model's own stop token
+    layout: str = "auto"  # ours
 
     @property
     def pairs(self) -> list[Json]:
@@ -41,6 +46,17 @@ class Workload:
     @property
     def demonstrations(self) -> list[Json]:
         return [{"prompt": pair["prompt"], "completion": pair["chosen"]} for pair in self.pairs]
+
+
+def arbitrary_reward(completions: list[Any], **_: Any) -> list[float]:
+    """It costs neither side any time, and tells responses apart."""
+    return [zlib.crc32(str(completion).encode()) / 2**32 for completion in completions]
+
+
+def of_unequal_lengths(texts: Sequence[str], fewest: int, most: int) -> list[Json]:
+    """Prompts whose counts of words are spread evenly over that range."""
+    counts = [fewest + (most - fewest) * index // (len(texts) - 1) for index in range(len(texts))]
+    return [{"prompt": " ".join(text.split()[-count:])} for text, count in zip(texts, counts, strict=True)]
 
 
 def hh_pairs(data: Path) -> Iterator[Json]:
@@ -65,10 +81,11 @@ def rankings(data: Path) -> Iterator[Json]:
 
 def real(data: Path) -> dict[str, Workload]:
     """Sized for two CPU cores. The ranking is the one whose prompt has the median length."""
-    pairs, ranked = list(islice(hh_pairs(data), 64)), sorted(rankings(data), key=lambda group: len(group["prompt"]))
+    pairs, ranked = list(islice(hh_pairs(data), 128)), sorted(rankings(data), key=lambda group: len(group["prompt"]))
     median, work = [ranked[len(ranked) // 2]], partial(Workload, MODEL, "cpu")
+    unequal = of_unequal_lengths([group["prompt"] for group in ranked[-64:]], 5, 280)
     return {
-        "sft": work("SFT, 64 HH replies", "sft", pairs, 16, (4, 8)),
+        "sft": work("SFT, 64 HH replies", "sft", pairs[:64], 16, (4, 8)),
         "reward": work("Reward model, 32 HH pairs", "reward", pairs[:32], 16, (1, 2)),
         "dpo": work("DPO, 32 HH pairs", "dpo", pairs[:32], 16, (1, 2)),
         "reward-rankings": work("Reward model, a qa_feedback ranking of 4", "reward", median, 1, (1,)),
@@ -76,4 +93,11 @@ def real(data: Path) -> dict[str, Workload]:
         "ppo": work("PPO, 8 HH prompts, up to 64 tokens", "ppo", pairs[:8], 8, (4, 8)),
         "sampling": work("Sampling, 16 HH prompts, up to 64 tokens", "sample", pairs[:16], 16, (8, 16)),
         "sampling-long": work("Sampling, 8 HH prompts, up to 256 tokens", "sample", pairs[:8], 8, (8,), 256),
+        "grpo": work("GRPO, 8 responses to a qa_feedback prompt", "grpo", median, 1, (2,), samples=8),
+        "sampling-varied": work(
+            "Sampling, 128 HH prompts, up to 384 tokens", "sample", pairs, 128, (64, CONTINUOUS), 384, samples=1
+        ),
+        "sampling-plain": work(
+            "Sampling, 64 unequal prompts, plain layout", "sample", unequal, 64, (16, 64), samples=1, layout="plain"
+        ),
     }

@@ -14,7 +14,18 @@ from torch.utils.checkpoint import checkpoint
 
 from pipeline.distributed.sharding import Sharding
 from pipeline.distributed.world import World
-from pipeline.engine import cpu_tuning, experts, kernels, layouts, packed_experts, structure, token_rows, tree
+from pipeline.engine import (
+    cpu_tuning,
+    experts,
+    kernels,
+    layers,
+    layouts,
+    packed_experts,
+    replay,
+    structure,
+    token_rows,
+    tree,
+)
 from pipeline.engine.adapter_files import StoredAdapter
 from pipeline.engine.adapters import Adapter, Adapters
 from pipeline.engine.balancing import Balancing, model_balancing
@@ -83,6 +94,15 @@ class Backbone:
     def can_share(self) -> bool:
         return not self.own_layout and structure.only_attends(self.model)
 
+    @property
+    def can_replay(self) -> bool:
+        """Some code is known to read values back: rotations that change with length, and a loop over experts."""
+        rotations = str(getattr(self.config, "rope_parameters", ""))
+        if not replay.is_possible(self.device) or self.sharding or "dynamic" in rotations or "longrope" in rotations:
+            return False
+        is_grouped = not self.full and all(map(experts.is_groupable, self.experts.values()))
+        return not self.experts or (is_grouped and experts.has_grouped_kernel(self.placement))
+
     @cached_property
     def balancing(self) -> Balancing | None:
         """The routers are trained only along with all other weights. Every process asks for this together."""
@@ -102,16 +122,21 @@ class Backbone:
             paths.add(FastPath.HEAD)
         if not self.full and any(map(experts.is_groupable, self.experts.values())):
             paths.add(FastPath.EXPERTS)
+        counts_padding = getattr(self.config, "attn_temperature_tuning", False)  # Llama 4
         if sharing and self.can_share:
             paths |= {FastPath.SHARED, FastPath.DECODING}
+            if not self.full and not self.sharding:
+                paths.add(FastPath.LAYERS)
+            if self.can_replay:
+                paths.add(FastPath.REPLAY)
+        elif self.source.form == "decoder" and self.adapters.head_name and not counts_padding:
+            paths.add(FastPath.PADDED_DECODING)
         if kernels.fusable(self.device):
             paths.add(FastPath.FUSED_LOGPROBS)
             if self.placement.precision != "fp32":
                 paths.add(FastPath.FUSED_ATTENTION)
         if self.device.type == "cpu" and self.precise and not self.full:
             paths.add(FastPath.CPU_HEAD)
-            if FastPath.SHARED in paths and not self.sharding:
-                paths.add(FastPath.CPU_LAYERS)
         return usable(paths)
 
     def use(self, paths: Paths) -> None:
@@ -146,10 +171,12 @@ class Backbone:
                 yield module, "forward", partial(token_rows.patched_forward, module)
             elif isinstance(module, LoraLayer) and not module.lora_variant:
                 yield module, "cast_input_dtype_enabled", False  # PEFT casts to fp32, and autocast straight back
-        if FastPath.CPU_LAYERS in self.paths:
-            inside = [pair for block in self.blocks for pair in cpu_tuning.replacements(block)]
-            for module, forward in (*inside, *cpu_tuning.head_replacement(self.model)):
+        for block in self.blocks if FastPath.LAYERS in self.paths else ():
+            for module, forward in layers.replacements(block, self.placement.dtype):
                 yield module, "forward", forward
+        is_tuned = {FastPath.LAYERS, FastPath.CPU_HEAD} <= self.paths
+        for module, forward in cpu_tuning.head_replacement(self.model) if is_tuned else ():
+            yield module, "forward", forward
         for block in self.blocks if FastPath.RECOMPUTE in self.paths else ():
             yield block, "forward", partial(self.recomputing, block.forward)
 
@@ -197,7 +224,7 @@ class Backbone:
 
     def prompted(self, prompts: Sequence[Tokens]) -> dict[str, Any]:
         """The inputs from which the model's own `generate` continues."""
-        return layouts.padded(prompts, self.device)
+        return layouts.padded(prompts, self.device, on_left=self.source.form == "decoder")
 
     def probe_row(self, tokens: Tokens) -> TokenRow:
         """A row that this kind of model can read, with as many wanted positions as it allows."""

@@ -1,100 +1,131 @@
-"""Decoding in the shared layout: each prompt is read once, and its keys and values are copied to its rows."""
+"""Decoding in the shared layout. Prompts come and go as others are answered, and a step reads nothing back."""
 
-from collections.abc import Callable, Sequence
-from itertools import chain
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from pipeline.engine import layouts
+from pipeline.engine import layouts, replay
 from pipeline.engine.backbone import Backbone
 from pipeline.engine.head import Head
+from pipeline.engine.key_value_cache import KeyValueCache, Places
 from pipeline.engine.paths import FastPath
-from pipeline.engine.tree import AttentionOptions, Tree, as_bias, attention
+from pipeline.engine.tree import Tree
 from pipeline.tensors import to_device
 from pipeline.tokenization.rows import Tokens
 
+# From logits [rows, V] and a number for each row [rows], the next tokens and their log-probabilities.
+Choose = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
 
-class KeyValueCache:
-    """Each layer's keys and values, [rows, key heads, columns, D] each. All prompts end in the same column."""
+RECORDED_STEPS = 128  # that a recording has columns for
+FEW_ROWS = 64  # below which a GPU's step is hardly faster
 
-    def __init__(self, lengths: Sequence[int], new_tokens: int, device: torch.device) -> None:
-        self.device = device
-        self.width = self.column = max(lengths)
-        self.columns = self.width + new_tokens
-        self.starts = self.width - np.array(lengths)  # [rows], on the host so that reading it waits for nothing
-        self.layers: dict[int, list[Tensor]] = {}
-        self.biases: dict[int | None, Tensor] = {}  # of this step, by sliding window
 
-    def filling(self, tree: Tree, rows: list[int]) -> Callable[..., Tensor]:
-        """An `attend` that reads the prompts in `tree`, and copies each to the row that continues it."""
-        padded = np.stack([np.pad(path, (self.width - len(path), 0), "edge") for path in tree.paths])
-        nodes, targets = to_device(padded, self.device), to_device(rows, self.device)
+class Size(NamedTuple):
+    rows: int
+    slots: int
+    columns: int
 
-        def attend(query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
-            if options.layer not in self.layers:
-                shape = len(self.starts), key.shape[1], self.columns
-                self.layers[options.layer] = [value.new_empty(*shape, part.shape[3]) for part in (key, value)]
-            for held, part in zip(self.layers[options.layer], (key, value), strict=True):
-                held[targets, :, : self.width] = part[0, :, nodes].transpose(0, 1).to(held.dtype)
-            return tree.attend(query, key, value, options)
+    def holds(self, other: "Size") -> bool:
+        return all(own >= theirs for own, theirs in zip(self, other, strict=True))
 
-        return attend
 
-    def bias(self, window: int | None, dtype: torch.dtype) -> Tensor:
-        """[rows, 1, 1, the columns that any row can see]. A slice of a wider one would be misaligned for CUDA."""
-        if window not in self.biases:
-            first = max(self.starts.min(), self.column + 1 - (window or self.columns))
-            visible = np.arange(first, self.column + 1) >= self.starts[:, None]
-            self.biases[window] = as_bias(to_device(visible[:, None, None], self.device), dtype)
-        return self.biases[window]
+@dataclass(eq=False)
+class Slot:
+    length: int  # of its prompt
+    steps: int = 0  # tokens that each of its members has read since
 
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
-        """One new token for each row: [rows, heads, 1, D] in, [rows, 1, heads, D] out."""
-        count, heads, _, size = query.shape
-        bias = self.bias(options.window, value.dtype)
-        seen = slice(self.column + 1 - bias.shape[-1], self.column + 1)
-        keys, values = (held[:count, :, seen] for held in self.layers[options.layer])
-        keys[:, :, -1:], values[:, :, -1:] = key, value
-        grouped = query.reshape(count, key.shape[1], -1, size)  # the heads that share a key act as its queries
-        return attention(grouped, keys, values, bias, options).reshape(count, 1, heads, -1)
 
-    def advance(self) -> None:
-        self.column, self.biases = self.column + 1, {}
+class Row(NamedTuple):
+    slot: Slot
+    member: int
+    token: int  # the last that was chosen
 
-    def keep(self, places: list[int]) -> None:
-        """Row i becomes what row places[i] was."""
-        moves = [(target, source) for target, source in enumerate(places) if target != source]
-        for held in chain(*self.layers.values()):
-            for target, source in moves:
-                held[target, :, : self.column] = held[source, :, : self.column]
-        self.starts = self.starts[places]
+
+def step(
+    backbone: Backbone, cache: KeyValueCache, choose: Choose, width: int, tokens: Tensor, points: Tensor, *given: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Reads a token in each row, and chooses the next. `given` are the `Places`."""
+    places = Places(*given)
+    inputs = {"input_ids": tokens[:, None], "position_ids": places.positions[places.slots][:, None]}
+    hidden = backbone.body(**inputs, attend=cache.appending(places, width), use_cache=False)[0][:, 0]
+    return choose(Head(backbone.model).logits(hidden), points)
 
 
 class SharedDecoder:
-    """Use it without gradients, while the backbone is `running`."""
+    """Use it without gradients, while the backbone is `running` and tensors are `reusing`."""
 
-    def __init__(self, backbone: Backbone, prompts: Sequence[Tokens], new_tokens: int) -> None:
-        self.backbone, self.head = backbone, Head(backbone.model)
-        self.cache = KeyValueCache([len(prompt) for prompt in prompts], new_tokens, backbone.device)
-        states = []
-        for rows in layouts.micro_batches(
-            range(len(prompts)), lambda row: [prompts[row]], backbone.plan.token_budget, shared=True
+    def __init__(self, backbone: Backbone, choose: Choose, capacity: Size, members: int) -> None:
+        self.backbone, self.choose, self.capacity, self.members = backbone, choose, capacity, members
+        self.cache = KeyValueCache(capacity.slots, capacity.columns, backbone.device)
+        self.slots: list[Slot] = []  # in the cache's order
+        self.recorded: tuple[Size, replay.Function] | None = None
+
+    def admit(self, prompts: Sequence[Tokens]) -> tuple[list[Slot], Tensor]:
+        """Reads the prompts into free slots. Returns those, and the logits [prompts, V] of the first tokens."""
+        backbone, first, states = self.backbone, len(self.slots), []
+        for batch in layouts.micro_batches(
+            range(len(prompts)), lambda index: [prompts[index]], backbone.plan.token_budget, shared=True
         ):
-            tree = Tree.of([prompts[row] for row in rows], FastPath.FUSED_ATTENTION in backbone.paths)
-            inputs = tree.inputs(backbone.device) | {"attend": self.cache.filling(tree, rows)}
-            ends = to_device([path[-1] for path in tree.paths], backbone.device)
-            states.append(backbone.body(**inputs, use_cache=False)[0][0].index_select(0, ends))
-        self.hidden = torch.cat(states)
+            tree = Tree.of([prompts[index] for index in batch], FastPath.FUSED_ATTENTION in backbone.paths)
+            attend = self.cache.filling(tree, [first + index for index in batch])
+            output = backbone.body(**tree.inputs(backbone.device) | {"attend": attend}, use_cache=False)
+            states.append(output[0][0].index_select(0, to_device([path[-1] for path in tree.paths], backbone.device)))
+        self.slots += [Slot(len(prompt)) for prompt in prompts]
+        return self.slots[first:], Head(backbone.model).logits(torch.cat(states))
 
-    def logits(self) -> Tensor:
-        """Of each row's next token, [rows, V]."""
-        return self.head.logits(self.hidden)
+    def keep(self, wanted: Collection[Slot]) -> None:
+        """Frees the other slots. The last ones fill the gaps, so few are copied."""
+        gaps = [index for index, slot in enumerate(self.slots[: len(wanted)]) if slot not in wanted]
+        late = [index for index in range(len(wanted), len(self.slots)) if self.slots[index] in wanted]
+        if gaps:
+            self.cache.move(late, gaps, max(self.width(self.slots[index]) for index in late))
+        for gap, index in zip(gaps, late, strict=True):
+            self.slots[gap] = self.slots[index]
+        del self.slots[len(wanted) :]
 
-    def read(self, tokens: Tensor) -> None:
-        """Appends tokens [rows]."""
-        positions = to_device(self.cache.column - self.cache.starts[:, None], self.backbone.device)
-        inputs = {"input_ids": tokens[:, None], "position_ids": positions, "attend": self.cache.attend}
-        self.hidden = self.backbone.body(**inputs, use_cache=False)[0][:, 0]
-        self.cache.advance()
+    def width(self, slot: Slot, more_steps: int = 0) -> int:
+        return slot.length + (slot.steps + more_steps) * self.members
+
+    def advance(self, rows: Sequence[Row], points: np.ndarray, more_to_come: bool = False) -> tuple[Tensor, Tensor]:
+        """A step for each line of points [steps, rows]. Returns tokens and log-probabilities of that shape."""
+        device, steps = self.backbone.device, len(points)
+        needed = Size(len(rows), len(self.slots), max(self.width(slot, steps) for slot in self.slots))
+        size, take_step = self.stepper(needed, more_to_come)
+        self.cache.clear(size.columns)
+
+        # A recorded step has a fixed size. Spare rows repeat the first, and spare slots attend to their first column.
+        order = [*range(len(rows)), *[0] * (size.rows - len(rows))]
+        index = {slot: number for number, slot in enumerate(self.slots)}
+        by_row = np.array([(index[row.slot], row.member, row.token) for row in rows])
+        by_slot = [(slot.length, slot.length + slot.steps) for slot in self.slots]
+        grid = np.zeros((size.slots, self.members), dtype=np.int64)
+        grid[by_row[:, 0], by_row[:, 1]] = range(len(rows))
+        slots, members, tokens = to_device(by_row[order].T.copy(), device)
+        lengths, positions = to_device(by_slot + [(1, 0)] * (size.slots - len(by_slot)), device).T
+        places, chosen = Places(lengths, positions, to_device(grid, device), slots, members), []
+
+        for number, line in enumerate(to_device(points[:, order].copy(), device)):
+            chosen.append(take_step(tokens, line, *places._replace(positions=positions + number)))
+            tokens = chosen[-1][0].to(device)
+        for slot in self.slots:
+            slot.steps += steps
+        tokens, logprobs = (torch.stack(part)[:, : len(rows)] for part in zip(*chosen, strict=True))
+        return tokens, logprobs
+
+    def stepper(self, needed: Size, more_to_come: bool) -> tuple[Size, replay.Function]:
+        """A function for a step of at least that size, and the size that it takes."""
+        of_width = partial(step, self.backbone, self.cache, self.choose)
+        if FastPath.REPLAY not in self.backbone.paths:
+            return needed, partial(of_width, needed.columns)
+        columns = min(self.capacity.columns, needed.columns + RECORDED_STEPS * self.members)
+        best = (self.capacity if more_to_come else needed)._replace(columns=columns)
+        size = self.recorded[0] if self.recorded else None
+        if not size or not size.holds(needed) or size.rows >= 2 * max(best.rows, FEW_ROWS):
+            self.recorded = best, replay.Replayed(partial(of_width, columns))
+        assert self.recorded
+        return self.recorded

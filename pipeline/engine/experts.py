@@ -13,6 +13,8 @@ from torch import Tensor, nn
 from transformers.integrations import moe
 
 from pipeline.engine.packed_experts import Packing, packings
+from pipeline.engine.placement import Placement
+from pipeline.tensors import reused
 
 RANK_MULTIPLE = 8  # a grouped product needs rows of a multiple of 16 bytes
 
@@ -42,16 +44,27 @@ class PackedProduct(torch.autograd.Function):
 def low_rank_update(wrapper: Any, adapter: str, inputs: Tensor, ends: Tensor) -> Tensor:
     """PEFT holds all experts' A as [experts * rank, I], and their B as [O, rank * experts]."""
     rank, padding = wrapper.r[adapter], -wrapper.r[adapter] % RANK_MULTIPLE
-    down = wrapper.lora_A[adapter].weight.unflatten(0, (-1, rank))
-    up = wrapper.lora_B[adapter].weight.unflatten(1, (rank, -1)).permute(2, 0, 1) * wrapper.scaling[adapter]
-    down = nn.functional.pad(down.to(inputs.dtype), (0, 0, 0, padding)).contiguous()
-    up = nn.functional.pad(up.to(inputs.dtype), (0, padding)).contiguous()
-    return grouped(grouped(inputs, down.mT, ends), up.mT, ends)
+    a, b = wrapper.lora_A[adapter].weight, wrapper.lora_B[adapter].weight
+
+    def down() -> Tensor:
+        return nn.functional.pad(a.unflatten(0, (-1, rank)).to(inputs.dtype), (0, 0, 0, padding)).contiguous()
+
+    def up() -> Tensor:
+        scaled = b.unflatten(1, (rank, -1)).permute(2, 0, 1) * wrapper.scaling[adapter]
+        return nn.functional.pad(scaled.to(inputs.dtype), (0, padding)).contiguous()
+
+    return grouped(grouped(inputs, reused(a, down).mT, ends), reused(b, up).mT, ends)
 
 
 def is_groupable(experts: nn.Module) -> bool:
     """Whether it is written for transformers' interface of experts, which sets this."""
     return hasattr(experts, "has_gate")
+
+
+def has_grouped_kernel(placement: Placement) -> bool:
+    """Elsewhere PyTorch loops over the experts."""
+    is_recent = placement.device.type == "cuda" and torch.cuda.get_device_capability(placement.device)[0] in (9, 10)
+    return is_recent and placement.precision == "bf16"
 
 
 def grouped_forward(module: Any, *inputs: Any, **options: Any) -> Any:

@@ -21,11 +21,13 @@ from pipeline.tokenization.rows import TokenRow, Tokens, common_length, tree_siz
 T = TypeVar("T")
 
 
-def padded(sequences: Sequence[Tokens], device: torch.device) -> dict[str, Any]:
+def padded(sequences: Sequence[Tokens], device: torch.device, on_left: bool = False) -> dict[str, Any]:
     width = max(map(len, sequences))
-    tokens = to_device([sequence + [0] * (width - len(sequence)) for sequence in sequences], device)
-    mask = torch.arange(width) < torch.tensor([len(sequence) for sequence in sequences])[:, None]
-    return {"input_ids": tokens, "attention_mask": to_device(mask.long(), device)}
+    tokens, mask = np.zeros((2, len(sequences), width), dtype=np.int64)
+    for row, sequence in enumerate(sequences):
+        place = slice(width - len(sequence), width) if on_left else slice(len(sequence))
+        tokens[row, place], mask[row, place] = sequence, 1
+    return {"input_ids": to_device(tokens, device), "attention_mask": to_device(mask, device)}
 
 
 def lay_out(rows: Sequence[TokenRow], paths: Paths, device: torch.device) -> tuple[dict[str, Any], Tensor]:

@@ -10,10 +10,12 @@ class FastPath(StrEnum):
     HEAD = "chunked output head"
     SHARED = "shared prompts"
     DECODING = "shared decoding"
+    PADDED_DECODING = "padded decoding"
     FUSED_ATTENTION = "fused attention"
     FUSED_LOGPROBS = "fused log-probabilities"
-    CPU_LAYERS = "in-place CPU layers"
+    LAYERS = "in-place layers"
     CPU_HEAD = "streamed CPU head"
+    REPLAY = "replayed decoding"
 
 
 Paths = frozenset[FastPath]
@@ -25,6 +27,7 @@ BUILDS_ON = {
     FastPath.FUSED_ATTENTION: {FastPath.SHARED},
     FastPath.FUSED_LOGPROBS: {FastPath.HEAD},
     FastPath.CPU_HEAD: {FastPath.HEAD},
+    FastPath.REPLAY: {FastPath.SHARED, FastPath.HEAD, FastPath.DECODING},
 }
 
 

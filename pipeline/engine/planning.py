@@ -14,7 +14,7 @@ from pipeline.distributed.launch import launched_with
 from pipeline.distributed.sharding import local
 from pipeline.engine import experts, memory, structure, tree
 from pipeline.engine.backbone import Backbone, replaced
-from pipeline.engine.decoding import SharedDecoder
+from pipeline.engine.key_value_cache import KeyValueCache
 from pipeline.engine.memory import Footprint, MemoryUse
 from pipeline.engine.model import Model
 from pipeline.engine.paths import STOCK, FastPath
@@ -71,8 +71,11 @@ def cached_per_token(model: Model) -> int:
     if not backbone.adapters.head_name:
         return 1
     if FastPath.DECODING in backbone.paths:  # ours holds each layer's keys whole, where a stock cache may hold less
+        cache, one_token = KeyValueCache(1, 1, backbone.device), tree.Tree.of([[5]])
+        inputs = one_token.inputs(backbone.device) | {"attend": cache.filling(one_token, [0])}
         with backbone.running(model.adapter):
-            return cache_bytes(SharedDecoder(backbone, [[5]], new_tokens=0).cache.layers)
+            backbone.body(**inputs, use_cache=False)
+        return cache_bytes(cache.layers)
     with backbone.using(STOCK), backbone.running(model.adapter):
         for length in (5, 6):  # shorter than any sliding window, beyond which a stock cache stops growing
             output = backbone.model(**backbone.lay_out([row_of(backbone, length)])[0], use_cache=True)

@@ -8,25 +8,29 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import count
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from pipeline.distributed.sharding import local
 from pipeline.engine import gradient_flow, kernels, memory
-from pipeline.engine.backbone import replaced
-from pipeline.engine.decoding import SharedDecoder
+from pipeline.engine.backbone import Backbone, replaced
+from pipeline.engine.decoding import Row, SharedDecoder, Size
 from pipeline.engine.head import picked
 from pipeline.engine.model import Model
 from pipeline.engine.paths import STOCK, FastPath, Paths, usable
+from pipeline.engine.plain_decoding import generate
 from pipeline.engine.routing import Routing
 from pipeline.errors import UserError, first_line
-from pipeline.tensors import to_device
-from pipeline.tokenization.rows import TokenRow
+from pipeline.tensors import reusing, to_device
+from pipeline.tokenization.rows import TokenRow, Tokens
 
 TEMPERATURE = 0.7  # not 1, so that a path which ignores it shows
-DECODED = 3  # tokens at the end of each row
+# The rows are also decoded, from prompts of these lengths. The first two are one prompt, and the last is much shorter.
+PROMPTS, DECODED = (12, 12, 3), 4
 # Rows as long as a real sliding window would take minutes, so both sides' windows are narrowed to fit in short ones.
 # So is any other length past which a model attends differently.
 WINDOW, WINDOW_SETTING = 6, re.compile(r"\w*window(_size)?|attention_chunk_size|floor_scale")
@@ -63,7 +67,7 @@ class Overflow(Untrainable):
 class Outcome:
     values: Tensor  # [wanted positions]: log-probabilities, or scores
     gradients: list[Tensor] = field(default_factory=list)  # a `gradient_sample` for each trained weight
-    decoded: Tensor | None = None  # [rows * DECODED]: the last log-probabilities again, a token at a time
+    decoded: Tensor | None = None  # [rows * DECODED]: some log-probabilities again, a token at a time
 
 
 @dataclass(frozen=True)
@@ -88,6 +92,33 @@ def probe_rows(model: Model) -> list[TokenRow]:
         drawn[place] = token
     sequences = drawn[:22], drawn[:12] + drawn[22:32], drawn[:2] + drawn[32:]
     return [model.backbone.probe_row(tokens) for tokens in sequences]
+
+
+def decode_shared(backbone: Backbone, prompts: list[Tokens], forced: np.ndarray) -> Tensor:
+    """The log-probabilities of the tokens `forced` [steps, rows], as the sampler would find them."""
+
+    def choose(logits: Tensor, tokens: Tensor) -> tuple[Tensor, Tensor]:
+        return tokens, picked(logits, tokens, TEMPERATURE)
+
+    # It has a row and a slot to spare, as a recorded step mostly has.
+    decoder = SharedDecoder(backbone, choose, Size(4, 3, max(PROMPTS) + 2 * DECODED), members=2)
+    (pair, lone), logits = decoder.admit(prompts[1:])
+    _, first = choose(logits[to_device([0, 0, 1], logits.device)], to_device(forced[0], logits.device))
+    rows = [Row(*place, token) for place, token in zip([(pair, 0), (pair, 1), (lone, 0)], forced[0], strict=True)]
+    return torch.cat([first[None], decoder.advance(rows, forced[1:], more_to_come=True)[1]])
+
+
+def decode_padded(backbone: Backbone, prompts: list[Tokens], forced: np.ndarray) -> Tensor:
+    """The same, by the model's own `generate` on prompts that are padded on the left."""
+    logprobs: list[Tensor] = []
+
+    def choose(logits: Tensor) -> Tensor:
+        tokens = to_device(forced[len(logprobs)], logits.device)
+        logprobs.append(picked(logits, tokens, TEMPERATURE))
+        return tokens
+
+    generate(backbone, prompts, len(forced), [next(token for token in count() if token not in forced)], choose)
+    return torch.stack(logprobs)
 
 
 @contextmanager
@@ -125,16 +156,15 @@ class SelfCheck:
         return self.model.scores(self.rows)
 
     @torch.no_grad()
-    def decoded(self) -> Tensor:
-        with self.backbone.running(self.model.adapter):
-            decoder = SharedDecoder(self.backbone, [row.tokens[:-DECODED] for row in self.rows], DECODED)
-            logprobs = []
-            for place in range(-DECODED, 0):
-                tokens = to_device([row.tokens[place] for row in self.rows], self.backbone.device)
-                logprobs.append(picked(decoder.logits(), tokens, TEMPERATURE))
-                if place < -1:
-                    decoder.read(tokens)
-        return torch.stack(logprobs, 1).flatten()
+    def decoded(self, paths: Paths) -> Tensor | None:
+        if self.model.score is not None or not paths & {FastPath.DECODING, FastPath.PADDED_DECODING}:
+            return None
+        cut = [(row.tokens[:end], row.tokens[end : end + DECODED]) for row, end in zip(self.rows, PROMPTS, strict=True)]
+        decode = decode_shared if FastPath.DECODING in paths else decode_padded
+        with self.backbone.running(self.model.adapter), reusing():
+            return decode(
+                self.backbone, [prompt for prompt, _ in cut], np.array([rest for _, rest in cut]).T
+            ).T.flatten()
 
     def outcome(self, paths: Paths, routing: AbstractContextManager[None]) -> Outcome:
         weights = list(self.model.parameters().values()) if self.trained else []
@@ -150,8 +180,7 @@ class SelfCheck:
             finally:
                 for weight in weights:
                     weight.grad = None
-            decodes = FastPath.DECODING in paths and self.model.score is None
-            return Outcome(values.detach(), gradients, self.decoded() if decodes else None)
+            return Outcome(values.detach(), gradients, self.decoded(paths))
 
     def is_finite(self, *tensors: Tensor) -> bool:
         return not self.backbone.world.any(not all(bool(tensor.isfinite().all()) for tensor in tensors))
@@ -194,7 +223,8 @@ class SelfCheck:
         differences = [found.values - expected.values]
         if found.decoded is not None:
             rows = expected.values.split([len(row.at) for row in self.rows])
-            differences.append(found.decoded - torch.cat([row[-DECODED:] for row in rows]))
+            same = [row[end - 1 : end - 1 + DECODED] for row, end in zip(rows, PROMPTS, strict=True)]
+            differences.append(found.decoded - torch.cat(same))
         worst = [torch.stack([part.square().mean().sqrt() for part in differences]).max() / spread, spread * 0]
         if expected.gradients:
             pairs = zip(found.gradients, expected.gradients, strict=True)

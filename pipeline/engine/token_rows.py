@@ -6,7 +6,7 @@ import torch
 from peft.tuners.trainable_tokens import TrainableTokensLayer
 from torch import Tensor, nn
 
-from pipeline.tensors import to_device
+from pipeline.tensors import reused, to_device
 
 
 def active_rows(layer: Any) -> tuple[list[int], Tensor | None]:
@@ -23,9 +23,13 @@ def unwrapped(module: nn.Module) -> tuple[Any, list[int], Tensor | None]:
     return (layer.base_layer, *active_rows(layer)) if isinstance(layer, TrainableTokensLayer) else (module, [], None)
 
 
+def on_device(tokens: list[int], device: torch.device) -> Tensor:
+    return reused(tuple(tokens), lambda: to_device(tokens, device))
+
+
 def replace_logits(head: Any, logits: Tensor, row_logits: Tensor, tokens: list[int]) -> Tensor:
     """Overwrites the columns of `tokens` in logits [..., V] from row_logits [..., len(tokens)]."""
-    columns = to_device(tokens, logits.device)
+    columns = on_device(tokens, logits.device)
     bias = 0 if head.bias is None else head.bias[columns]
     logits[..., columns] = (row_logits + bias).to(logits.dtype)
     return logits
@@ -39,6 +43,6 @@ def patched_forward(layer: Any, inputs: Tensor) -> Tensor:
         return output
     if not isinstance(base, nn.Embedding):
         return replace_logits(base, output, inputs @ rows.T, tokens)
-    matches = inputs[..., None] == to_device(tokens, inputs.device)
+    matches = inputs[..., None] == on_device(tokens, inputs.device)
     embedded = (matches.float() @ rows).to(output.dtype) * getattr(base, "embed_scale", 1)
     return torch.where(matches.any(-1, keepdim=True), embedded.to(output.dtype), output)

@@ -2,14 +2,13 @@
 
 import math
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import cache, cached_property
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from pipeline.sampling.sampler import Decoding, Sample
-from pipeline.tensors import to_device
 from pipeline.tokenization.rows import Tokens
 
 
@@ -33,45 +32,55 @@ def invert(weights: Tensor, points: Tensor) -> Tensor:
     return (block * size + search(weights.gather(1, members), within)[0])[:, 0]
 
 
-class TokenSampler:
-    def __init__(self, seeds: Sequence[int], decoding: Decoding, watch: Callable[[Tokens], None] | None) -> None:
-        count = decoding.max_new_tokens
-        self.draws = np.stack([np.random.default_rng(seed).random(count, np.float32) for seed in seeds])
-        self.decoding, self.watch = decoding, watch
-        self.samples = [Sample([], []) for _ in seeds]
-        self.step = 0
+def pick(decoding: Decoding, logits: Tensor, points: Tensor) -> tuple[Tensor, Tensor]:
+    """logits [N, V] and points [N] to the next tokens and their log-probabilities. The logits are used up."""
+    weights = (logits.cpu() if logits.is_mps else logits).float()  # MPS has no float64
+    if decoding.temperature not in (0, 1):
+        weights.div_(decoding.temperature)
+    weights.sub_(weights.amax(-1, keepdim=True)).exp_()
+    total = weights.sum(-1)
+    if decoding.top_p < 1:
+        ordered, order = weights.sort(descending=True)
+        weights.scatter_(1, order, ordered * (ordered.cumsum(-1) - ordered < decoding.top_p * total[:, None]))
+    tokens = invert(weights, points.to(weights.device)) if decoding.temperature else weights.argmax(-1)
+    return tokens, (weights.gather(1, tokens[:, None])[:, 0] / total).log()
 
-    def done(self, row: int) -> bool:
-        tokens, logprobs = self.samples[row]
-        if not tokens:
-            return False
-        stopped = tokens[-1] in self.decoding.stop_tokens or math.isnan(logprobs[-1])
-        return stopped or len(tokens) == self.decoding.max_new_tokens
 
-    def pick(self, logits: Tensor, rows: list[int]) -> tuple[Tensor, Tensor]:
-        """logits [len(rows), V] to the next tokens and their log-probabilities. The logits are used up."""
-        weights = (logits.cpu() if logits.is_mps else logits).float()  # MPS has no float64
-        weights.div_(self.decoding.temperature or 1)
-        weights.sub_(weights.amax(-1, keepdim=True)).exp_()
-        total = weights.sum(-1)
-        if self.decoding.top_p < 1:
-            ordered, order = weights.sort(descending=True)
-            weights.scatter_(1, order, ordered * (ordered.cumsum(-1) - ordered < self.decoding.top_p * total[:, None]))
-        if self.decoding.temperature:
-            tokens = invert(weights, to_device(self.draws[rows, self.step], weights.device))
-        else:
-            tokens = weights.argmax(-1)
-        return tokens, (weights.gather(1, tokens[:, None])[:, 0] / total).log()
+class Draft:
+    """A response that is being written."""
 
-    def choose(self, logits: Tensor, rows: list[int]) -> Tensor:
-        """Picks the next tokens, and adds them to those rows' samples."""
-        tokens, logprobs = self.pick(logits, rows)
-        chosen = torch.stack([tokens.double(), logprobs.double()], 1).tolist()  # the step's one wait for the device
-        for row, (token, logprob) in zip(rows, chosen, strict=True):
-            if not self.done(row):
-                self.samples[row].tokens.append(int(token))
-                self.samples[row].logprobs.append(logprob)
-        self.step += 1
-        if self.watch and not math.isnan(self.samples[0].logprobs[-1]):
-            self.watch(self.samples[0].tokens)
-        return tokens.to(logits.device)
+    def __init__(self, seed: int, decoding: Decoding) -> None:
+        self.seed, self.decoding = seed, decoding
+        self.watch: Callable[[Tokens], None] | None = None
+        self.sample, self.is_done = Sample([], []), False
+
+    @cached_property
+    def points(self) -> np.ndarray:
+        return np.random.default_rng(self.seed).random(self.decoding.max_new_tokens, np.float32)
+
+    @property
+    def tokens_left(self) -> int:
+        return self.decoding.max_new_tokens - len(self.sample.tokens)
+
+    def extend(self, tokens: Sequence[int], logprobs: Sequence[float]) -> None:
+        """What follows its end is ignored."""
+        for token, logprob in zip(tokens, logprobs, strict=True):
+            if self.is_done:
+                return
+            self.sample.tokens.append(token)
+            self.sample.logprobs.append(logprob)
+            self.is_done = token in self.decoding.stop_tokens or math.isnan(logprob) or not self.tokens_left
+            if self.watch and not math.isnan(logprob):
+                self.watch(self.sample.tokens)
+
+
+def next_points(drafts: Sequence[Draft], steps: int) -> np.ndarray:
+    """[steps, drafts]. A draft that is done gets its first ones again."""
+    starts = [0 if draft.is_done else len(draft.sample.tokens) for draft in drafts]
+    return np.stack([draft.points[start : start + steps] for draft, start in zip(drafts, starts, strict=True)], 1)
+
+
+def write(drafts: Sequence[Draft], tokens: Tensor, logprobs: Tensor) -> None:
+    """Appends [steps, drafts] of each. Only here does sampling wait for the device."""
+    for draft, *chosen in zip(drafts, tokens.T.tolist(), logprobs.T.tolist(), strict=True):
+        draft.extend(*chosen)

@@ -24,7 +24,8 @@ from pipeline.sampling.sampler import Decoding, Request
 from pipeline.tokenization.rows import TokenRow
 
 CPU_RESPONSE, GPU_RESPONSE = 24, 128  # tokens in a timed response; its prompt has twice as many
-SAMPLED_ROWS, SAMPLED_TOKENS = 4, 16  # for each of two prompts
+SAMPLED_ROWS, CPU_SAMPLED, GPU_SAMPLED = 4, 16, 64  # responses to each of two prompts, and the tokens in one
+DECODING_PATHS = FastPath.DECODING, FastPath.PADDED_DECODING, FastPath.REPLAY
 
 
 @dataclass(frozen=True)
@@ -155,6 +156,7 @@ def training_figures(model: Model, checkpointing: bool) -> dict[str, float]:
 def sampling_figures(model: Model) -> dict[str, float]:
     backbone, sampler = model.backbone, LocalSampler(model)
     requests = [Request(row.tokens[: row.at[0]], range(SAMPLED_ROWS)) for row in timed_rows(model)[::2]]
+    tokens = min(CPU_SAMPLED if backbone.device.type == "cpu" else GPU_SAMPLED, len(requests[0].prompt))
     never = [backbone.config.vocab_size - 1]
     lengths: list[int] = []
 
@@ -164,7 +166,7 @@ def sampling_figures(model: Model) -> dict[str, float]:
 
     with replaced(backbone.plan, "cache_tokens", 1 << 20), replaced(backbone.plan, "token_budget", 1 << 20):
         draw(2)
-        elapsed = seconds(lambda: draw(SAMPLED_TOKENS), backbone.device)
+        elapsed = seconds(lambda: draw(tokens), backbone.device)
     return {"sampled_tokens_per_second": sum(lengths) / elapsed}
 
 
@@ -172,9 +174,9 @@ def figures(model: Model, paths: Paths, newest: FastPath | None) -> dict[str, An
     found: dict[str, Any] = {}
     with model.backbone.using(paths):
         try:
-            if newest is not FastPath.DECODING:
+            if newest not in DECODING_PATHS:
                 found |= training_figures(model, newest is FastPath.RECOMPUTE)
-            if model.score is None and newest in (None, FastPath.DECODING, FastPath.CPU_LAYERS):
+            if model.score is None and newest in (None, FastPath.LAYERS, *DECODING_PATHS):
                 found |= sampling_figures(model)
         except (RuntimeError, MemoryError) as error:  # the stock model may not fit where training does
             if not memory.is_exhausted(error) or model.backbone.sharding:

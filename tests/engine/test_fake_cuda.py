@@ -1,9 +1,12 @@
 """Device placement and waiting, on fake tensors. They refuse to mix with the CPU's, and have no values to read."""
 
+from contextlib import nullcontext
 from dataclasses import replace
+from functools import partial
 from types import SimpleNamespace
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
@@ -17,11 +20,12 @@ from pipeline.algorithms.reward import RewardModelling
 from pipeline.algorithms.rollouts import Experience
 from pipeline.algorithms.sft import Sft
 from pipeline.data.group import Comparison
-from pipeline.engine.decoding import SharedDecoder
+from pipeline.engine.decoding import Row, SharedDecoder, Size
 from pipeline.engine.paths import FastPath
 from pipeline.sampling.sampler import Decoding
-from pipeline.sampling.tokens import TokenSampler
+from pipeline.sampling.tokens import pick
 from pipeline.settings.training import DpoSettings, PpoSettings
+from pipeline.tensors import reusing
 from pipeline.tokenization.examples import Example
 from pipeline.tokenization.rows import response_rows
 from tests import tiny
@@ -37,10 +41,12 @@ PROMPT, RESPONSES = list(range(5, 20)), [[30, 31, 32], [40, 41]]
 GROUP = Example(PROMPT, RESPONSES, [Comparison(0, 1, 1)], [True] * 3, sound=[True, True], lengths=[3, 2])
 
 
-def as_with_a_card(*arguments, **options):
+def as_with_a_card(device_type, *arguments, **options):
     """Without one, autocast turns itself off."""
+    if device_type == "meta":
+        return nullcontext()
     with mock.patch.multiple(torch.cuda, is_available=lambda: True, is_bf16_supported=lambda **_: True):
-        return torch.amp.autocast(*arguments, **options)
+        return torch.amp.autocast(device_type, *arguments, **options)
 
 
 @pytest.fixture(params=["llama", "gemma2"])
@@ -49,7 +55,7 @@ def model(request, tmp_path, monkeypatch):
     monkeypatch.setattr("pipeline.engine.new_adapters.untrained_tokens", lambda _, markers: markers)
     model = trainable(tiny.save_model(tmp_path, request.param, **SHARED[request.param]), precision=PRECISION)
     backbone = model.backbone
-    backbone.use(backbone.paths - {FastPath.CPU_LAYERS, FastPath.CPU_HEAD})
+    backbone.use(backbone.paths - {FastPath.CPU_HEAD})
     monkeypatch.setattr(torch.Tensor, "pin_memory", lambda tensor: tensor)
     monkeypatch.setattr(torch, "autocast", as_with_a_card)
     with FakeTensorMode(allow_non_fake_inputs=True):
@@ -97,12 +103,11 @@ def test_each_algorithms_pass_stays_on_the_card_and_reads_nothing_back(model):
 
 
 @torch.no_grad()
-def test_a_decoding_step_reads_nothing_back_until_its_tokens_are_picked(model):
-    chooser = TokenSampler([0, 1], Decoding(4, [0], top_p=0.9), None)
-    with model.backbone.running(model.adapter):
-        decoder = SharedDecoder(model.backbone, [PROMPT, PROMPT[:4]], 4)
-        tokens, _ = chooser.pick(decoder.logits(), [0, 1])
-        decoder.read(tokens)
-        decoder.cache.keep([1])
-        decoder.read(tokens[1:])
-        assert decoder.logits().device == CUDA and len(decoder.logits()) == 1
+def test_decoding_steps_read_nothing_back(model):
+    with model.backbone.running(model.adapter), reusing():
+        decoder = SharedDecoder(model.backbone, partial(pick, Decoding(4, [0], top_p=0.9)), Size(4, 2, 32), members=2)
+        (first, second), _ = decoder.admit([PROMPT, PROMPT[:4]])
+        decoder.advance([Row(first, 0, 5), Row(second, 1, 6)], np.zeros((2, 2)))
+        decoder.keep({second})
+        tokens, logprobs = decoder.advance([Row(second, 1, 7)], np.zeros((2, 1)))
+        assert tokens.device == CUDA and logprobs.shape == (2, 1)

@@ -103,7 +103,7 @@ def test_attentions_bias_stays_aligned_past_a_sliding_window(tmp_path, monkeypat
         tree, "scaled_dot_product_attention", lambda *given, **more: biases.append(given[3]) or attend(*given, **more)
     )
     LocalSampler(model).sample([Request([5] * 11, [0]), Request([7, 8], [1])], Decoding(20, [0]))
-    assert {bias.shape[-1] for bias in biases} >= {6, 13}
+    assert {bias.shape[-1] for bias in biases} >= {13, 14, 15}
     for bias in biases:
         assert bias.storage_offset() == 0 and all(stride % 8 == 0 for stride in bias.stride()[:-1])
 

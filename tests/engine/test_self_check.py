@@ -9,7 +9,7 @@ from transformers.models.llama import modeling_llama
 import pipeline
 from pipeline import UserError
 from pipeline.cli import main
-from pipeline.engine import cpu_tuning, decoding, head, structure, token_rows, tree
+from pipeline.engine import cpu_tuning, head, key_value_cache, layouts, structure, token_rows, tree
 from pipeline.engine.paths import STOCK, FastPath
 from pipeline.engine.self_check import SelfCheck
 from tests import tiny
@@ -51,8 +51,13 @@ def drop_the_keys_gradient(monkeypatch):
 
 
 def lose_the_window_in_decoding(monkeypatch):
-    bias = decoding.KeyValueCache.bias
-    monkeypatch.setattr(decoding.KeyValueCache, "bias", lambda cache, _, dtype: bias(cache, None, dtype))
+    visible = key_value_cache.visible
+    monkeypatch.setattr(key_value_cache, "visible", lambda places, width, _: visible(places, width, None))
+
+
+def leak_between_members(monkeypatch):
+    visible = key_value_cache.visible
+    monkeypatch.setattr(key_value_cache, "visible", lambda *x: visible(*x).any(1, keepdim=True).expand(-1, 2, -1))
 
 
 def misjudge_the_heads_scale(monkeypatch):
@@ -71,6 +76,7 @@ FAULTS = {
     leak_between_responses: FastPath.SHARED,
     drop_the_keys_gradient: FastPath.SHARED,
     lose_the_window_in_decoding: FastPath.DECODING,
+    leak_between_members: FastPath.DECODING,
     misjudge_the_heads_scale: FastPath.HEAD,
 }
 
@@ -135,7 +141,21 @@ def test_a_gradient_that_overflows_in_fp16_is_checked_at_a_lower_scale(base, mon
 def test_a_cpu_layer_with_a_wrong_gradient_is_left_out(base, monkeypatch):
     monkeypatch.setattr(cpu_tuning.RmsNorm, "backward", staticmethod(lambda _, gradient: (gradient, None, None)))
     paths = trainable(base).backbone.paths
-    assert FastPath.CPU_LAYERS not in paths and FastPath.SHARED in paths
+    assert FastPath.LAYERS not in paths and FastPath.SHARED in paths
+
+
+@PRECISIONS
+@pytest.mark.parametrize("family", PLAIN)
+def test_prompts_are_not_padded_for_a_model_that_would_read_the_padding(tmp_path, monkeypatch, family, precision):
+    padded = layouts.padded
+
+    def unmasked(sequences, device, on_left=False):
+        inputs = padded(sequences, device, on_left)
+        return inputs | {"attention_mask": inputs["attention_mask"] | on_left}
+
+    monkeypatch.setattr(layouts, "padded", unmasked)
+    backbone = pair(tmp_path, family, precision=precision)[0].backbone
+    assert backbone.candidate_paths(sharing=True) - backbone.paths == {FastPath.PADDED_DECODING}
 
 
 def test_token_rows_that_are_not_patched_in_are_noticed(base, monkeypatch):
@@ -227,7 +247,8 @@ def test_doctor_reports_each_paths_error_speed_and_memory(sft, capsys):
     report = json.loads(capsys.readouterr().out)
     rows = {row["path"]: row for row in report["paths"]}
     assert report["ok"] and "torch" in report["facts"]["Libraries"]
-    assert list(rows) == ["stock model", *(path for path in FastPath if not path.startswith(("fused", "grouped")))]
+    elsewhere = "fused", "grouped", "padded", "replayed"
+    assert list(rows) == ["stock model", *(path for path in FastPath if not path.startswith(elsewhere))]
     assert all(row["gradient_error"] < 1e-4 and not row["failure"] for row in report["paths"][1:])
     assert rows["shared prompts"]["peak_gb"] < rows["adapter shortcuts"]["peak_gb"]
     assert rows["shared decoding"]["sampled_tokens_per_second"] > 0 < rows["stock model"]["training_tokens_per_second"]

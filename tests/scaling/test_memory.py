@@ -152,16 +152,16 @@ def test_running_out_of_memory_repeats_the_step_with_the_same_result(runs, alone
 
 
 def test_running_out_of_memory_while_sampling_draws_fewer_rows(runs, alone, tmp_path, monkeypatch):
-    from pipeline.sampling import local as sampling
+    from pipeline.engine.decoding import SharedDecoder
 
-    expected, decode = alone("sample"), sampling.decode_shared
+    expected, advance = alone("sample"), SharedDecoder.advance
 
-    def limited(loaded, prompts, drawing):
-        decode(loaded, prompts, drawing)
-        if len(prompts) > 2:
+    def limited(decoder, rows, *more, **options):
+        if len(rows) > 2:
             torch.empty(1 << 60, dtype=torch.uint8)
+        return advance(decoder, rows, *more, **options)
 
-    monkeypatch.setattr(sampling, "decode_shared", limited)
+    monkeypatch.setattr(SharedDecoder, "advance", limited)
     runs["sample"](tmp_path / "out")
     assert_close(tmp_path / "out", expected)
 

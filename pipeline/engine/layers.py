@@ -1,0 +1,127 @@
+"""Frozen layers with hand-written gradients. They work in place, and keep half of what autograd would.
+
+On a CPU that spares fresh memory. On a GPU it spares kernels, whose launches take longer than a small model's products.
+"""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import torch
+from peft.tuners import lora
+from torch import Tensor, nn
+from torch.nn.functional import rms_norm, silu
+from transformers.pytorch_utils import Conv1D
+
+from pipeline.engine import cpu_tuning
+from pipeline.tensors import reused
+
+
+def cast(weight: Tensor, dtype: torch.dtype) -> Tensor:
+    return weight if weight.dtype == dtype else reused(weight, lambda: weight.to(dtype))
+
+
+class Projection(torch.autograd.Function):
+    """x W' + b + scale x A' B', where x is `inputs` [T, I], or silu(`gate`) times them."""
+
+    @staticmethod
+    def forward(
+        context: Any, inputs: Tensor, gate: Tensor | None, layer: Any, down: Any, up: Any, scale: float
+    ) -> Tensor:
+        weight = layer.weight.T if isinstance(layer, Conv1D) else layer.weight
+        x = inputs if gate is None else silu(gate).mul_(inputs)
+        multiply = cpu_tuning.linear if cpu_tuning.applies_to(x) else nn.functional.linear
+        output, low = multiply(x, weight, layer.bias), None
+        if down is not None:
+            down, up = cast(down, x.dtype), cast(up, x.dtype)
+            output.addmm_(low := x @ down.T, up.T, alpha=scale)
+        if context:
+            context.save_for_backward(inputs, gate, down, up, low)
+            context.weight, context.scale = weight, scale
+        return output
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        inputs, gate, down, up, low = context.saved_tensors
+        d_inputs = gradient @ context.weight if any(context.needs_input_grad[:2]) else None
+        d_gate = d_down = d_up = None
+        active = None if gate is None else silu(gate)
+        x = inputs if active is None else active * inputs
+        if down is not None:
+            d_low = (gradient @ up).mul_(context.scale)
+            d_down, d_up = d_low.T @ x, (gradient.T @ low).mul_(context.scale)
+            if d_inputs is not None:
+                d_inputs.addmm_(d_low, down)
+        if active is not None and d_inputs is not None:
+            d_gate = torch.ops.aten.silu_backward(torch.mul(d_inputs, inputs, out=x), gate, grad_input=x)
+            d_inputs.mul_(active)
+        return d_inputs, d_gate, None, d_down, d_up, None
+
+
+def call(function: Any, *arguments: Any) -> Tensor:
+    """`apply` takes as long as a small product, so decoding goes without."""
+    result: Tensor = function.apply(*arguments) if torch.is_grad_enabled() else function.forward(None, *arguments)
+    return result
+
+
+def project(layer: Any, inputs: Tensor, gate: Tensor | None = None) -> Tensor:
+    """[..., I] to [..., O], in either order in memory, through a layer that `is_simple`."""
+    factors: tuple[Any, Any, float] = None, None, 0
+    if isinstance(layer, lora.Linear):
+        if (name := layer.active_adapters[0]) in layer.scaling:
+            factors = layer.lora_A[name].weight, layer.lora_B[name].weight, layer.scaling[name]
+        layer = layer.base_layer
+    flat, flat_gate = inputs.flatten(0, -2).to(layer.weight.dtype), None if gate is None else gate.flatten(0, -2)
+    return call(Projection, flat, flat_gate, layer, *factors).view(*inputs.shape[:-1], -1)
+
+
+def linear(layer: nn.Module, inputs: Tensor) -> Tensor:
+    return project(layer, inputs).contiguous()
+
+
+def gated(block: Any, inputs: Tensor) -> Tensor:
+    return project(block.down_proj, project(block.up_proj, inputs), project(block.gate_proj, inputs)).contiguous()
+
+
+def normalise(layer: Any, inputs: Tensor) -> Tensor:
+    if cpu_tuning.applies_to(inputs):
+        return call(cpu_tuning.RmsNorm, inputs, layer.weight, layer.variance_epsilon)
+    with torch.autocast(inputs.device.type, enabled=False):  # the kernel sums in fp32 by itself
+        return rms_norm(inputs, inputs.shape[-1:], layer.weight.to(inputs.dtype), layer.variance_epsilon)
+
+
+def is_simple(layer: Any, dtype: torch.dtype) -> bool:
+    """A frozen linear layer, with plain LoRA or nothing on it."""
+    if type(layer) is lora.Linear and not layer.lora_variant and not any(layer.lora_bias.values()):
+        layer = layer.base_layer
+    return type(layer) in (nn.Linear, Conv1D) and is_frozen(layer, dtype)
+
+
+def is_frozen(module: nn.Module, dtype: torch.dtype) -> bool:
+    """Layers that a model keeps in another precision are left alone."""
+    return all(weight.dtype == dtype and not weight.requires_grad for weight in module.parameters())
+
+
+def is_gated(module: nn.Module, dtype: torch.dtype) -> bool:
+    """Llama's feed-forward block: down(silu(gate(x)) * up(x))."""
+    simple = all(is_simple(getattr(module, f"{name}_proj", None), dtype) for name in ("gate", "up", "down"))
+    return simple and "SiLU" in type(getattr(module, "act_fn", None)).__name__
+
+
+def is_norm(module: nn.Module, dtype: torch.dtype) -> bool:
+    """A frozen RMS norm with a weight, as Llama's."""
+    has_parts = hasattr(module, "variance_epsilon") and getattr(module, "weight", None) is not None
+    return type(module).__name__.endswith("RMSNorm") and has_parts and is_frozen(module, dtype)
+
+
+def replacements(module: nn.Module, dtype: torch.dtype) -> Iterator[tuple[nn.Module, Callable[..., Tensor]]]:
+    """The modules within this one that have a faster `forward` here, each with that function."""
+    if is_gated(module, dtype):
+        yield module, partial(gated, module)
+    elif is_simple(module, dtype):
+        yield module, partial(linear, module)
+    elif is_norm(module, dtype):
+        yield module, partial(normalise, module)
+    elif not type(module).__module__.startswith("peft."):
+        for child in module.children():
+            yield from replacements(child, dtype)

@@ -1,0 +1,31 @@
+"""Decoding by the model's own `generate`, which keeps whatever state it needs and is left one token to choose."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor
+
+from pipeline.engine.backbone import Backbone
+from pipeline.engine.paths import FastPath, usable
+from pipeline.tokenization.rows import Tokens
+
+
+def generate(
+    backbone: Backbone, prompts: Sequence[Tokens], steps: int, stops: Sequence[int], choose: Callable[[Tensor], Tensor]
+) -> None:
+    """`choose` takes logits [prompts, V] and gives the next tokens, until every row has had one of `stops`."""
+
+    def only_choice(_: Tensor, logits: Any) -> Tensor:
+        return torch.full_like(logits, -torch.inf).scatter_(1, choose(logits)[:, None], 0)
+
+    config = transformers.GenerationConfig(
+        max_new_tokens=steps, do_sample=False, eos_token_id=list(stops), pad_token_id=stops[0]
+    )
+    config.decoder_start_token_id = backbone.source.generation_start().get("decoder_start_token_id")
+    with backbone.using(usable(backbone.paths - {FastPath.SHARED})):
+        inputs = backbone.prompted(prompts)
+        if backbone.can_share:  # a cache that is built from the config obeys a window that the layers may ignore
+            inputs["past_key_values"] = transformers.DynamicCache()
+        backbone.model.generate(**inputs, generation_config=config, logits_processor=[only_choice], synced_gpus=False)
