@@ -8,6 +8,7 @@ import torch
 from peft import LoraModel
 from peft.functional import get_peft_model_state_dict, set_adapter, set_peft_model_state_dict
 from peft.tuners.tuners_utils import BaseTunerLayer
+from peft.utils.other import AuxiliaryTrainingWrapper
 from torch import Tensor, nn
 
 from pipeline.distributed.sharding import placeholders
@@ -39,6 +40,8 @@ class Adapters:
         self.names = [name for name, _ in model.named_modules()]
         self.names += [name for name, _ in model.named_parameters()]
         self.tuner: Any = None
+        self.tuner_layers: list[Any] = []
+        self.wrappers: list[Any] = []  # of token rows, and of modules that are trained whole
         self.active: Adapter | None = None
         self.trained: list[Tensor] = []
         self.stacks: set[str] = set()  # those that are adapted
@@ -93,6 +96,8 @@ class Adapters:
                 self.tuner.peft_config[name] = config
                 self.tuner.inject_adapter(self.model, name)
         set_adapter(self.model, name)
+        self.tuner_layers = [module for module in self.model.modules() if isinstance(module, BaseTunerLayer)]
+        self.wrappers = [module for module in self.model.modules() if isinstance(module, AuxiliaryTrainingWrapper)]
 
     @torch.no_grad()
     def load(self, stored: dict[str, Tensor], name: str) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
@@ -117,8 +122,13 @@ class Adapters:
         return sorted(kinds if matched == set(layers) and is_safe else layers)
 
     def activate(self, adapter: Adapter | None) -> None:
+        """On a GPU, `set_adapter` over a whole model takes as long as a pass. All that LoRA needs of it is the name."""
         if adapter is not self.active:
-            set_adapter(self.model, adapter.name if adapter else NO_ADAPTER, inference_mode=True)
+            name = adapter.name if adapter else NO_ADAPTER
+            for layer in self.tuner_layers:
+                layer._active_adapter = [name]
+            for wrapper in self.wrappers:
+                set_adapter(wrapper, name, inference_mode=True)
             self.active = adapter
             self.unfreeze()
 
