@@ -12,7 +12,7 @@ from pipeline.algorithms.anchor import anchor_loss, anchored
 from pipeline.algorithms.answers import Answer, answer_figures, describe, sample_answers
 from pipeline.algorithms.held_out import held_out_accuracy, observe_rankings
 from pipeline.algorithms.length import LengthOffset
-from pipeline.algorithms.losses import PREFERENCE_LOSSES, preference_terms
+from pipeline.algorithms.losses import PREFERENCE_LOSSES, preference_terms, sums
 from pipeline.algorithms.reference import ReferenceLogprobs
 from pipeline.algorithms.workloads import offline_workload
 from pipeline.data.group import standings
@@ -31,11 +31,6 @@ Item = tuple[Example, Tensor]  # with the reference's log-probability of each to
 
 def response_lengths(examples: Sequence[Example]) -> list[int]:
     return [len(response) for example in examples for response in example.responses]
-
-
-def sums(values: Tensor, sizes: Sequence[int]) -> Tensor:
-    """[sum(sizes)] to [len(sizes)]."""
-    return torch.stack([part.sum() for part in values.split(list(sizes))])
 
 
 def zeros(examples: Sequence[Example]) -> list[Tensor]:

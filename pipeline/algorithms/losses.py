@@ -1,4 +1,4 @@
-"""Losses on comparisons, as pure functions of tensors."""
+"""Losses on comparisons and thumbs, as pure functions of tensors."""
 
 from collections.abc import Callable, Sequence
 from itertools import accumulate
@@ -36,6 +36,11 @@ def simpo(leads: Tensor, margin: float, label_smoothing: float) -> Tensor:
     return bradley_terry(leads - margin, label_smoothing)
 
 
+def kto(gains: Tensor, liked: Tensor) -> Tensor:
+    """Ethayarajh et al. 2024, eq. 8. `gains` [responses] are the implicit rewards less the reference point."""
+    return torch.sigmoid(torch.where(liked, -gains, gains))
+
+
 class PreferenceLoss(NamedTuple):
     """One of DPO's family."""
 
@@ -60,6 +65,11 @@ def leads_and_shares(rewards: Tensor, groups: Groups, sizes: Sequence[int]) -> t
     first, second = to_device(pairs, rewards.device, torch.long).view(-1, 2).T
     shares = to_device([share for votes in groups for _, _, share in votes], rewards.device, rewards.dtype)
     return rewards.index_select(0, first) - rewards.index_select(0, second), shares
+
+
+def sums(values: Tensor, sizes: Sequence[int]) -> Tensor:
+    """[sum(sizes)] to [len(sizes)]."""
+    return torch.stack([part.sum() for part in values.split(list(sizes))])
 
 
 def group_means(values: Tensor, groups: Groups) -> Tensor:

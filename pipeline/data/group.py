@@ -52,6 +52,13 @@ class Comparison(NamedTuple):
     share: float
 
 
+class Thumb(NamedTuple):
+    """A verdict on one of the assistant's messages. `turn` counts through the prompt, and then the responses."""
+
+    turn: int
+    is_up: bool
+
+
 @dataclass(frozen=True, slots=True)
 class Group:
     prompt: list[Message]
@@ -66,6 +73,7 @@ class Group:
     model_labelled: bool = False  # its comparisons give way to people's
     edited: bool | None = None  # in a log of edits: whether the first response is a person's edit of the second
     doubt: str | None = None  # why it is unclear whether the responses may be learnt from, with the remedy
+    thumbs: Sequence[Thumb] = ()
 
     @property
     def text(self) -> str:

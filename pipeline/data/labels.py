@@ -10,7 +10,7 @@ from typing import Any, Literal, NamedTuple
 
 from pipeline.data import values
 from pipeline.data.columns import plain_name
-from pipeline.data.group import Group, Malformed, Message, Response, RuledOut, Unusable
+from pipeline.data.group import Group, Malformed, Message, Response, RuledOut, Thumb, Unusable
 from pipeline.data.values import AnnotatedMessage, blank, show
 
 Kind = Literal["good", "bad", "grade", "include", "exclude", "media"]
@@ -29,6 +29,8 @@ KINDS = {name: kind for kind, names in NAMES.items() for name in names.split()}
 PREFIX = re.compile("^(is|was|user|human|customer)")
 OFTEN_TEXT = ("mask", "rejected")  # these are labels only where they are true or false
 REVIEWS = ("approved", "accepted")  # beside an edit, these judge the edit, and any other label the first response
+FILTERS = ("safe", "valid")  # a response that passes these has not yet been praised
+BUTTONS = {"thumbsup", "like", "liked"}, {"thumbsdown", "dislike", "disliked", "downvoted"}
 YES, NO = {"true", "yes", "y", "1"}, {"false", "no", "n", "0"}
 GOOD = {"good", "up", "thumbsup", "upvote", "like", "liked", "correct", "helpful", "accepted", "approved", "desirable"}
 BAD = {"bad", "down", "thumbsdown", "downvote", "dislike", "disliked", "incorrect", "wrong", "unhelpful", "rejected"}
@@ -150,6 +152,19 @@ class LabelReader:
                 doubt = doubt or str(cause)
         return None, doubt
 
+    def thumb(self, labels: Sequence[Label]) -> bool | None:
+        """Up, down, or None where no clear label gives a verdict."""
+        said: dict[str, bool] = {}
+        for label in labels:
+            with suppress(Malformed):
+                if label.kind in ("good", "bad", "grade"):
+                    said[bare_name(label.name)] = self.is_good(label)
+        if said.keys() & BUTTONS[1]:  # with a button for each, one that was not pressed says nothing
+            said = {name: good for name, good in said.items() if good or name not in BUTTONS[0]}
+        if not all(said.values()):
+            return False
+        return any(KINDS[name] != "bad" and name not in FILTERS for name in said) or None
+
     def apply(self, group: Group, labels: Sequence[Label]) -> Group:
         """A doubt only stops a stage that would learn from the response: for PPO, `label` is often the right answer."""
         if group.edited:
@@ -166,7 +181,10 @@ class LabelReader:
         if not group.responses and all(message["role"] != "assistant" for message in group.prompt):
             return group
         bad, doubt = self.judge(labels, ["good", "bad", "grade", None])
-        return replace(group, all_bad=group.all_bad or bool(bad), doubt=group.doubt or doubt) if bad or doubt else group
+        answers = [turn for turn, message in enumerate(group.prompt) if message["role"] == "assistant"]
+        last, is_up = len(group.prompt) if group.responses else answers[-1], self.thumb(labels)
+        thumbs = group.thumbs if is_up is None else [*group.thumbs, Thumb(last, is_up)]
+        return replace(group, all_bad=group.all_bad or bool(bad), doubt=group.doubt or doubt, thumbs=thumbs)
 
     def apply_to_turns(self, group: Group) -> Group:
         """A turn that is marked stays in the conversation, and is not trained."""
@@ -202,4 +220,16 @@ class LabelReader:
             return replace(response, message=dict(response.message), flags=flags)
 
         prompt, responses = list(map(weighted, group.prompt)), list(map(judged, group.responses))
-        return replace(group, prompt=prompt, responses=responses, doubt=next(filter(None, doubts), None))
+        doubt, thumbs = next(filter(None, doubts), None), [*group.thumbs, *self.turn_thumbs(group)]
+        return replace(group, prompt=prompt, responses=responses, doubt=doubt, thumbs=thumbs)
+
+    def turn_thumbs(self, group: Group) -> Iterator[Thumb]:
+        """A turn that is left out of training has none, whatever else it says."""
+        lone = [response.message for response in group.responses if len(group.responses) == 1]
+        for turn, message in enumerate([*group.prompt, *lone]):
+            if isinstance(message, AnnotatedMessage) and message["role"] == "assistant":
+                labels = list(self.find(message.fields))
+                with suppress(RuledOut):
+                    self.check_row(labels)
+                    if message.get("weight") != 0 and (is_up := self.thumb(labels)) is not None:
+                        yield Thumb(turn, is_up)

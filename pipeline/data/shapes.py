@@ -21,7 +21,7 @@ from pipeline.data.assembly import (
     responses,
 )
 from pipeline.data.columns import NUMBERED, PROMPT_PARTS, SYNONYMS, VOTER, suffixes
-from pipeline.data.group import Comparison, Group, Malformed, Message, Response, RuledOut, Unusable, from_scores
+from pipeline.data.group import Comparison, Group, Malformed, Message, Response, RuledOut, Thumb, Unusable, from_scores
 from pipeline.data.labels import kind_of
 from pipeline.data.trees import FLAT_COLUMNS, read_tree
 from pipeline.data.values import blank, items, numeric, record, show, text
@@ -40,7 +40,8 @@ def demonstration(row: NamedCells, turns: list[Message] | None, said: Response |
         if better.text.strip() != said.text.strip():
             return build(row, turns, [better, said], comparisons=[Comparison(0, 1, 1.0)], edited=True)
     edited = False if "edit" in row else None
-    return build(row, turns, [said] if said else [], all_bad=values.truth(row.get("all_bad")), edited=edited)
+    group = build(row, turns, [said] if said else [], all_bad=values.truth(row.get("all_bad")), edited=edited)
+    return replace(group, thumbs=[Thumb(len(group.prompt), False)]) if said and group.all_bad else group
 
 
 def from_turns(row: NamedCells, turns: list[Message]) -> Group:

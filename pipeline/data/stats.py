@@ -15,7 +15,7 @@ from pipeline.data import shapes
 from pipeline.data.group import Group, Malformed, RuledOut, Unusable, agreement
 from pipeline.data.reading import LABEL, Column, Entries, Entry
 from pipeline.data.text_files import LeftOut, malformed
-from pipeline.data.uses import NO_RANKING, NO_RESPONSE, USES, Use
+from pipeline.data.uses import NO_RANKING, NO_RESPONSE, NO_THUMB, USES, Use
 from pipeline.errors import UserError
 
 T = TypeVar("T")
@@ -109,7 +109,8 @@ class DataStats(Coverage):
                 except Malformed as cause:
                     raise malformed(entry.file, entry.line, cause) from None
                 messages = [response.message for response in group.responses]
-                hashes.append(hash(repr((group.prompt, group.tools, messages, group.comparisons, group.annotator))))
+                votes = group.comparisons, group.thumbs
+                hashes.append(hash(repr((group.prompt, group.tools, messages, votes, group.annotator))))
                 if (
                     wins := agreement([len(response.text) for response in group.responses], group.comparisons)
                 ) is not None:
@@ -147,6 +148,9 @@ class DataStats(Coverage):
         lost = rows - self.kept
         if self.kept and lost <= max_skipped * rows + 1e-9:
             return None
+        if self.skipped.get(NO_THUMB, 0) == self.rows:
+            columns = ", ".join([*self.read_as, *self.unread][:20])
+            return f"No row has a thumb up or down. The columns are: {columns}. Name the one, as in PATH,label=COLUMN."
         if self.skipped.get(NO_RESPONSE, 0) + self.skipped.get(NO_RANKING, 0) == self.rows:
             needed = "ranked responses, such as chosen and rejected" if self.use == "preferences" else "responses"
             mapping = "response=COLUMN"

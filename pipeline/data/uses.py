@@ -5,22 +5,24 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Literal
 
-from pipeline.data.group import Group, Malformed, Response, RuledOut, Unusable, pool, standings
+from pipeline.data.group import Group, Malformed, Response, RuledOut, Thumb, Unusable, pool, standings
 from pipeline.data.labels import JUDGED_BAD
 from pipeline.data.shapes import NOT_EDITED
 
-Use = Literal["groups", "prompts", "demonstrations", "preferences"]
-Purpose = Literal["sft", "reward", "dpo", "ppo", "text"]  # every command that generates reads as ppo does
+Use = Literal["groups", "prompts", "demonstrations", "preferences", "thumbs"]
+Purpose = Literal["sft", "reward", "dpo", "kto", "ppo", "text"]  # every command that generates reads as ppo does
 USE_FOR: dict[Purpose, Use] = {
     "sft": "demonstrations",
     "reward": "preferences",
     "dpo": "preferences",
+    "kto": "thumbs",
     "ppo": "prompts",
     "text": "groups",
 }
 
 NO_RESPONSE = "no response"
 NO_RANKING = "no ranking"
+NO_THUMB = "no thumb"
 
 
 def without_doubt(group: Group) -> Group:
@@ -89,9 +91,35 @@ def as_preference(group: Group) -> Group:
     return replace(group, responses=[group.responses[index] for index in kept], comparisons=comparisons)
 
 
+def as_thumbs(group: Group) -> Group:
+    """In a ranking, those that won most of their comparisons are up, and those that lost most are down.
+
+    Only a whole and unflagged answer can be up. Where two labels of one answer disagree, it is down.
+    """
+    without_doubt(group)
+    first, verdicts = len(group.prompt), dict(sorted(group.thumbs, reverse=True))
+    if group.comparisons and len(group.responses) > 1:
+        group = as_preference(group)
+        shares = standings(len(group.responses), group.comparisons)
+        verdicts |= {first + k: share > 0.5 for k, share in enumerate(shares) if share is not None and share != 0.5}
+    for k, response in enumerate(group.responses):
+        if response.flags or (group.all_bad and len(group.responses) > 1):
+            verdicts[first + k] = False
+    answers = [*map(Response, group.prompt), *group.responses]
+    if not verdicts:
+        raise RuledOut(NO_THUMB)
+    usable = [
+        turn for turn, is_up in verdicts.items() if not answers[turn].empty and (answers[turn].finished or not is_up)
+    ]
+    if not usable:
+        raise Unusable("empty or unfinished response")
+    return replace(group, comparisons=(), thumbs=[Thumb(turn, verdicts[turn]) for turn in sorted(usable)])
+
+
 USES: dict[Use, Callable[[Group], Group]] = {
     "groups": lambda group: group,
     "prompts": as_prompt,
     "demonstrations": as_demonstration,
     "preferences": as_preference,
+    "thumbs": as_thumbs,
 }

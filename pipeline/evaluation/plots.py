@@ -29,6 +29,7 @@ CURVES = {
     "sft": ["loss"],
     "reward": ["loss", "accuracy"],
     "dpo": ["loss", "accuracy"],
+    "kto": ["loss", "accuracy"],
     "ppo": ["reward", "kl", "length"],
 }
 LABELS = {"kl": "KL (nats)", "length": "length (tokens)"}

@@ -10,6 +10,7 @@ TITLES = {
     "sft": "An instruction-tuned model",
     "reward": "A reward model",
     "dpo": "A model aligned with DPO",
+    "kto": "A model aligned with KTO",
     "ppo": "A model aligned with PPO",
     "export": "An exported model",
 }

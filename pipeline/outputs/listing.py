@@ -16,7 +16,7 @@ RESULTS = (
     *("steps", "kept_step", "held_out", "loss", "accuracy", "accuracy_low", "accuracy_high"),
     *("win_rate", "reward", "judge", "kl", "length", "stop_rate"),
 )
-STAGES = ("sft", "reward", "dpo", "ppo")
+STAGES = ("sft", "reward", "dpo", "kto", "ppo")
 
 
 def records_in(folder: Path) -> Iterator[tuple[Path, Json]]:

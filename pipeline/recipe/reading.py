@@ -19,7 +19,7 @@ from pipeline.recipe.rounds import SECTIONS, Aliases, Entry, entries, mapping, n
 from pipeline.settings.inference import RunSettings
 from pipeline.settings.parsing import Settings, as_list, parse, read_yaml
 
-KINDS = ("sft", "reward", "dpo", "ppo", "sample", "prefs label", "eval", "export")
+KINDS = ("sft", "reward", "dpo", "kto", "ppo", "sample", "prefs label", "eval", "export")
 REFERENCES = (
     *("model", "baseline", "reward", "judge", "watch_judge", "chat_judge", "measure"),
     *("store", "data", "eval_data", "ptx_data"),

@@ -62,8 +62,8 @@ def rounds(block: dict[str, Any], aliases: Aliases) -> list[Entry]:
             found.append(stage)
             aliases[stage.written] = [stage.name]
             aliases[f"{stage.written}-*"] = [*aliases.get(f"{stage.written}-*", []), stage.name]
-        if not (policies := [stage.name for stage in found if stage.values["stage"] in ("sft", "dpo", "ppo")]):
-            raise UserError("A round needs an sft, dpo or ppo stage, whose result is the next round's `current`.")
+        if not (policies := [stage.name for stage in found if stage.values["stage"] in ("sft", "dpo", "kto", "ppo")]):
+            raise UserError("A round needs an sft, dpo, kto or ppo stage, whose result is the next round's `current`.")
         aliases[CURRENT] = policies[-1:]
     return found
 

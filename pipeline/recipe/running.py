@@ -27,7 +27,7 @@ from pipeline.settings.inference import RunSettings
 from pipeline.settings.parsing import read_yaml
 from pipeline.settings.training import TrainingSettings
 
-LAUNCHED = ("sft", "reward", "dpo", "ppo", "sample", "eval")
+LAUNCHED = ("sft", "reward", "dpo", "kto", "ppo", "sample", "eval")
 # Seconds that the launcher waits after a signal before it kills a stage. Its default, 30, is less than one step of a
 # large model.
 SAVING_TIME = 600

@@ -36,7 +36,7 @@ class CheckSettings(Responding, Rendering):
     """Files, folders, globs, Hub data sets or stores."""
     model: Name | None = None
     """Also count this model's tokens, and show an example."""
-    stage: Literal["auto", "sft", "reward", "dpo", "ppo"] = "auto"
+    stage: Literal["auto", "sft", "reward", "dpo", "kto", "ppo"] = "auto"
     """The stage to check for. `auto` is dpo for rankings, sft for demonstrations and ppo for prompts."""
     held_out: float = Field(0.05, ge=0, lt=1)
     """The share of prompts that the stage would hold out."""

@@ -105,6 +105,25 @@ class DpoSettings(Comparing, Previewing, TrainingSettings):
         return self
 
 
+class KtoSettings(Previewing, TrainingSettings):
+    """Learn from thumbs up and down, with the starting model as reference."""
+
+    stage = "kto"
+
+    beta: float = Field(0.1, gt=0)
+    """How closely the model is held to the reference."""
+    desirable_weight: float | None = Field(None, gt=0)
+    """The weight of a thumb up. By default ups and downs weigh the same in all. If only one is set, the other is 1."""
+    undesirable_weight: float | None = Field(None, gt=0)
+    """The weight of a thumb down."""
+    anchor: float = Field(1, ge=0)
+    """The penalty for making liked responses and stop tokens less likely. 0 gives the KTO of the paper."""
+
+    @property
+    def anchor_strength(self) -> float:
+        return self.anchor
+
+
 class PpoSettings(Generating, TrainingSettings):
     """PPO against a reward, with the starting model as reference."""
 

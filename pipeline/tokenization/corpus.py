@@ -37,10 +37,11 @@ SCHEMA = pa.schema(
         "group": pa.large_string(),
         "sound": pa.list_(pa.bool_()),
         "lengths": pa.list_(pa.int32()),
+        "liked": pa.bool_(),
         "model_labelled": pa.bool_(),
     }
 )
-UNMERGED = ("sft", "text")  # for the other purposes, rows with one prompt become one example
+UNMERGED = ("sft", "kto", "text")  # for the other purposes, rows with one prompt become one example
 CROWDED = f"past the {limits.RESPONSES} responses that one prompt can have"
 SKIPPED = "skipped.jsonl"
 # No token is this long on average, so longer text is too long without being tokenised.
@@ -73,6 +74,10 @@ class Corpus:
 
     def __iter__(self) -> Iterator[Example]:
         return (self[index] for index in range(len(self)))
+
+    def column(self, name: str) -> np.ndarray:
+        """One value for each example, from its first row."""
+        return np.asarray(self.table[name].take(self.order[self.starts]))
 
     def select(self, chosen: np.ndarray) -> "Corpus":
         places = {name: getattr(self, name)[chosen] for name in ("starts", "ends", "keys")}
@@ -110,7 +115,7 @@ def merge(examples: Sequence[Example], model_labelled: Sequence[bool]) -> Exampl
 def from_row(row: dict[str, Any]) -> Example:
     comparisons = [Comparison(int(first), int(second), share) for first, second, share in row["comparisons"]]
     group = Group(**json.loads(row["group"])) if row["group"] else None
-    plain = {name: row[name] for name in ("prompt", "responses", "trained", "characters", "sound", "lengths")}
+    plain = {name: row[name] for name in ("prompt", "responses", "trained", "characters", "sound", "lengths", "liked")}
     return Example(**plain, comparisons=comparisons, group=group)
 
 
@@ -205,6 +210,8 @@ def write(folder: Path, datasets: Sequence[Dataset], chat: Chat, purpose: Purpos
             if not shorten or not (shorter := latest_turns(group, lambda part: measure(part)[1] <= limit)):
                 raise Unusable(TOO_LONG)
             group, examples = shorter, measure(shorter)[0]
+            if not examples:  # its thumbs were all in the turns that had to go
+                raise Unusable(TOO_LONG)
             stats.shortened += 1
         if chat.unknown and any(
             4 * tokens.count(chat.unknown) > len(tokens) for example in examples for tokens in example.sequences

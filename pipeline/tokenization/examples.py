@@ -4,7 +4,7 @@ from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 
-from pipeline.data.group import Comparison, Group, Response, Unusable, assistant, pool
+from pipeline.data.group import Comparison, Group, Response, Thumb, Unusable, assistant, pool
 from pipeline.data.uses import Purpose
 from pipeline.tokenization.messages import answer_text, as_judged
 from pipeline.tokenization.renderer import Chat, Turn
@@ -24,6 +24,7 @@ class Example:
     group: Group | None = field(default=None, compare=False)  # for generation, which hands text to a reward
     sound: Sequence[bool] = ()  # which compared responses are fit to be imitated
     lengths: Sequence[int] = ()  # each compared response's own tokens
+    liked: bool | None = None  # for KTO, the one response's thumb
 
     @property
     def sequences(self) -> list[list[int]]:
@@ -103,6 +104,21 @@ def encode_preference(chat: Chat, group: Group, whole: bool) -> tuple[list[Examp
     return [example], max(max(len(turn.whole), len(turn.prompt) + len(turn.response)) for turn in turns)
 
 
+def encode_thumbs(chat: Chat, group: Group, limit: int) -> tuple[list[Example], int]:
+    """An example for each thumb, with the conversation up to it as its prompt."""
+    examples, length, count = [], 0, len(group.prompt)
+    for turn, is_up in group.thumbs:
+        response = Response(group.prompt[turn]) if turn < count else group.responses[turn - count]
+        (rendered,) = chat.turns(
+            group.prompt[:turn], [response], group.tools, group.chat_template_kwargs, may_start=turn >= count
+        )
+        if chat.unknown in rendered.response:
+            raise Unusable(UNWRITABLE)
+        examples.append(Example(rendered.prompt, [rendered.response], liked=is_up))
+        length = max(length, len(rendered.whole), len(rendered.prompt) + len(rendered.response))
+    return examples, length
+
+
 def encode_prompt(chat: Chat, group: Group, limit: int) -> tuple[list[Example], int]:
     prompt = chat.prompt(group.prompt, group.tools, group.chat_template_kwargs)
     return [Example(prompt, group=group)], len(prompt)
@@ -132,6 +148,7 @@ BUILDERS: dict[Purpose, Callable[[Chat, Group, int], tuple[list[Example], int]]]
     "sft": encode_demonstration,
     "reward": lambda chat, group, _: encode_preference(chat, group, whole=True),
     "dpo": lambda chat, group, _: encode_preference(chat, group, whole=False),
+    "kto": encode_thumbs,
     "ppo": encode_prompt,
     "text": encode_text,
 }
@@ -143,7 +160,8 @@ def latest_turns(group: Group, fits: Callable[[Group], bool]) -> Group | None:
 
     def since(start: int) -> Group:
         system = [message for message in group.prompt[:start] if message["role"] == "system"]
-        return replace(group, prompt=system + group.prompt[start:])
+        thumbs = [Thumb(turn - start + len(system), is_up) for turn, is_up in group.thumbs if turn > start]
+        return replace(group, prompt=system + group.prompt[start:], thumbs=thumbs)
 
     found = bisect_left(starts, True, key=lambda start: fits(since(start)))
     return since(starts[found]) if found < len(starts) else None

@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from pipeline.data.uses import Purpose
-from pipeline.settings.training import DpoSettings, TrainingSettings
+from pipeline.settings.training import DpoSettings, KtoSettings, TrainingSettings
 
 SMALLEST_BATCH, LARGEST_BATCH = 4, 128
 SHORT_RUN, LONG_RUN = 32, 1000  # steps
@@ -36,8 +36,8 @@ def epochs(stage: Purpose, steps_in_epoch: int) -> int:
 
 def learning_rate(settings: TrainingSettings, steps: int, width: int) -> float:
     """A straight line between the two ends, with steps and rate on log scales. `width` is the model's hidden size."""
-    ends = (FULL_RATES if settings.full else LORA_RATES)[settings.stage]
-    if isinstance(settings, DpoSettings) and settings.anchor_strength >= 1 and not settings.full:
+    ends = (FULL_RATES if settings.full else LORA_RATES)["dpo" if settings.stage == "kto" else settings.stage]
+    if isinstance(settings, DpoSettings | KtoSettings) and settings.anchor_strength >= 1 and not settings.full:
         ends = ANCHORED_RATES
     rate = math.exp(np.interp(math.log(steps), np.log([SHORT_RUN, LONG_RUN]), np.log(ends)))
     if settings.full:  # the same change in each weight moves a wider layer's output further

@@ -69,7 +69,8 @@ class Job:
 
     @cached_property
     def held_out_hash(self) -> str:
-        return digest([(example.sequences, example.comparisons) for example in self.held_out or self.typical])
+        examples = self.held_out or self.typical
+        return digest([(each.sequences, each.comparisons if each.liked is None else each.liked) for each in examples])
 
     @cached_property
     def typical(self) -> list[Example]:

@@ -14,7 +14,7 @@ from pipeline.preferences.store.store import Store
 from tests import tiny
 from tests.scaling.processes import signal_at
 
-TRAINING = ("sft", "reward", "dpo", "ppo")
+TRAINING = ("sft", "reward", "dpo", "kto", "ppo")
 STAGES = (*TRAINING, "sample", "eval")
 MEASURED = ("tokens_per_second", "peak_memory_gb", "seconds")
 
@@ -53,6 +53,7 @@ def prepare(folder):
         "sft": shared | writing | {"model": base, "data": demonstrations},
         "reward": shared | {"model": sft},
         "dpo": shared | writing | {"model": sft},
+        "kto": shared | writing | {"model": sft},
         "ppo": shared | writing | {"model": sft, "reward": reward, "responses": 2, "kl_target": 0.1, "ppo_epochs": 1},
         "sample": using | {"data": rankings, "responses": 3},
         "eval": using | {"baseline": base, "judge": reward},

@@ -23,7 +23,7 @@ from tests.scaling.runs import STAGES, assert_identical, outcome, run_until
 UPDATE = "pipeline.training.model:TrainableModel.update"
 DRAW = "pipeline.sampling.local:decode_shared"
 # In training: within step 4, so that step 3 is logged and not saved. Else: within the second chunk of prompts.
-MOMENTS = dict.fromkeys(("sft", "reward", "dpo"), (UPDATE, 4)) | {"ppo": (UPDATE, 12), "eval": (DRAW, 2)}
+MOMENTS = dict.fromkeys(("sft", "reward", "dpo", "kto"), (UPDATE, 4)) | {"ppo": (UPDATE, 12), "eval": (DRAW, 2)}
 MOMENTS["sample"] = ("pipeline.commands.sample:draw", 2)
 
 

@@ -1,5 +1,7 @@
 """Three steps of our stages and of TRL's trainers, from the same weights on the same rows."""
 
+import json
+
 import pytest
 import torch
 import trl
@@ -33,7 +35,7 @@ def ours(stage, tmp_path, monkeypatch):
 
         monkeypatch.setattr(Optimizer, "combine", watched)
         settings = {"max_steps": STEPS, "learning_rate": RATE, "schedule": "constant", "warmup": 0, "held_out": 0}
-        settings |= {} if name == "sft" else {"length": "learn"}
+        settings |= {} if name in ("sft", "kto") else {"length": "learn"}
         data = tiny.write_rows(tmp_path / "rows.jsonl", rows)
         output = stage(name, model, data=data, token_budget=70, **settings, **changes)
         return [row["loss"] for row in output.metrics], gradients
@@ -99,6 +101,20 @@ def test_sft(ours, base, sft, tmp_path, full):
         else AutoPeftModelForCausalLM.from_pretrained(start, is_trainable=True)
     )
     assert_same(ours("sft", start, rows, full=full), theirs("SFT", model, start, rows, tmp_path))
+
+
+@pytest.mark.parametrize("weights", [{}, {"desirable_weight": 2}], ids=["balanced", "given"])
+def test_kto(ours, sft, tmp_path, weights):
+    rows = [
+        {"prompt": pair["prompt"], "completion": pair["chosen"], "label": i % 3 > 0} for i, pair in enumerate(PAIRS)
+    ]
+    model = AutoPeftModelForCausalLM.from_pretrained(sft.path, is_trainable=True)
+    options = weights or {"desirable_weight": 6 / 8, "undesirable_weight": 6 / 4}
+    expected = theirs("KTO", model, sft.path, rows, tmp_path, options)
+    shuffled = Dataset.from_list(rows).shuffle(seed=42).to_list()  # as TRL does, before it mismatches neighbours
+    assert_same(ours("kto", sft, shuffled, anchor=0, out=tmp_path / "kto", **weights), expected)
+    if weights:  # with more weight on the ups, all text becomes likelier
+        assert json.loads((tmp_path / "kto/metrics.jsonl").read_text().splitlines()[-1])["reference_point"] > 0.1
 
 
 def test_reward_model(ours, reward, tmp_path):

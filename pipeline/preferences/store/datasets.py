@@ -9,6 +9,7 @@ from functools import cache, cached_property
 from itertools import islice
 from typing import TYPE_CHECKING
 
+from pipeline.addresses import public
 from pipeline.console import say
 from pipeline.data.group import Group
 from pipeline.data.reading import Column, Dataset, Entries, Entry, FileDataset
@@ -42,6 +43,10 @@ def open_datasets(sources: Sequence[Source], use: Use) -> list[Dataset]:
     `groups` is a group for each current vote, and one for each item without a vote. The other uses leave out what is
     merely not ranked yet, which a stage would count as lost rows. `prompts` and `demonstrations` give an item once.
     """
+    if use == "thumbs" and (held := [each.path for each in sources if is_store(each.path) or is_export(as_file(each))]):
+        raise UserError(
+            f"{public(held[0])} holds a store's rankings. Train on them with dpo, or give kto the log itself."
+        )
     return [
         Votes(source, use) if is_store(source.path) or is_export(as_file(source)) else FileDataset(source)
         for source in sources

@@ -1,0 +1,141 @@
+"""KTO (Ethayarajh et al. 2024): a liked response should gain on the reference, and a disliked one should lose."""
+
+from collections.abc import Sequence
+from functools import partial
+from itertools import chain
+from statistics import fmean
+
+import torch
+from torch import Tensor
+
+from pipeline.algorithms.anchor import anchor_loss, anchored
+from pipeline.algorithms.answers import Answer, answer_figures, describe, sample_answers
+from pipeline.algorithms.held_out import NOTHING_HELD_OUT, inconclusive
+from pipeline.algorithms.losses import kto, sums
+from pipeline.algorithms.reference import ReferenceLogprobs
+from pipeline.algorithms.workloads import offline_workload
+from pipeline.console import say
+from pipeline.errors import UserError
+from pipeline.evaluation.statistics import mean_of_two, proportion
+from pipeline.settings.training import KtoSettings
+from pipeline.tensors import to_device
+from pipeline.tokenization.examples import Example
+from pipeline.tokenization.rows import response_rows
+from pipeline.training.algorithm import Algorithm, Findings, Observation, State, Step
+from pipeline.training.health import HealthLimits
+from pipeline.training.job import Job
+from pipeline.training.model import Objective, Terms
+from pipeline.training.watch_plan import INFERENCE, Workload
+
+Item = tuple[Example, Tensor]  # with the reference's log-probability of each token of its response
+ANCHOR_SCALE = 0.25  # this loss pulls on a response a quarter as hard as DPO's, for which the anchor is set
+
+
+def thumb_weights(settings: KtoSettings, ups: int, downs: int) -> dict[bool, float]:
+    """By default the ups together weigh as much as the downs, and a thumb weighs 1 on average."""
+    if settings.desirable_weight or settings.undesirable_weight:
+        return {True: settings.desirable_weight or 1, False: settings.undesirable_weight or 1}
+    if not ups or not downs:
+        raise UserError(
+            f"The training data has {ups:,} thumbs up and {downs:,} down, and KTO needs both. Check how its labels are "
+            "read with `align data check --stage kto`. To go on with one kind, pass --desirable-weight 1."
+        )
+    return {True: (ups + downs) / (2 * ups), False: (ups + downs) / (2 * downs)}
+
+
+def mismatched(examples: Sequence[Example], limit: int) -> list[Example]:
+    """Each prompt with the response of the example before it, as far as that fits."""
+    others = [*examples[-1:], *examples[:-1]]
+    pairs = zip(examples, others, strict=True)
+    return [Example(own.prompt, [other.responses[0][: limit - len(own.prompt)]]) for own, other in pairs]
+
+
+def hits(rewards: Tensor, liked: Tensor) -> Tensor:
+    """Whether each reward has its thumb's sign. Zero counts half."""
+    return (1 + torch.where(liked, rewards, -rewards).detach().sign()) / 2
+
+
+class Kto(Algorithm):
+    def __init__(self, settings: KtoSettings, job: Job) -> None:
+        self.settings, self.job, self.state = settings, job, State()
+        ups = int(job.train.column("liked").sum())
+        self.weights = thumb_weights(settings, ups, downs := len(job.train) - ups)
+        say(f"{ups:,} thumbs up weigh {self.weights[True]:.2f} each, and {downs:,} down {self.weights[False]:.2f}.")
+        self.policy, self.reference = job.policy(holds_rows=bool(settings.anchor)), job.reference()
+        self.models, self.known = [self.policy], ReferenceLogprobs(job, self.reference)
+        is_sampled = bool(settings.samples and settings.eval_limit and (settings.held_out or job.held_out))
+        self.decoding = job.decoding(settings, self.policy if is_sampled else None)
+        self.health = HealthLimits(data_length=fmean(job.response_lengths))
+
+    def step(self, step: Step) -> dict[str, float]:
+        # 1. The reference point: how much likelier the policy has made responses that belong to other prompts.
+        in_order = [self.job.train[index] for index in sorted(step.indices)]
+        ratios = self.log_ratios(mismatched(in_order, self.job.limit)) if len(in_order) > 1 else torch.zeros(1)
+        point = max(0.0, float(ratios.mean()))
+
+        # 2. The update averages over the thumbs.
+        items = list(zip(step.examples, self.known.of(step.indices), strict=True))
+        objective = Objective(items, lambda item: item[0].sequences, partial(self.terms, point))
+        return self.policy.update(objective) | {"reference_point": point}
+
+    def terms(self, point: float, batch: list[Item]) -> Terms:
+        examples, beta = [example for example, _ in batch], self.settings.beta
+        by_token = self.policy.logprobs(
+            [row for each in examples for row in response_rows(each.prompt, each.responses)]
+        )
+        device, lengths = by_token.device, [len(example.responses[0]) for example in examples]
+        reference = to_device(torch.cat([logprobs for _, logprobs in batch]), device)
+        rewards, liked = beta * sums(by_token - reference, lengths), [bool(example.liked) for example in examples]
+        weights, is_up = to_device([float(self.weights[up]) for up in liked], device), to_device(liked, device)
+        terms = {"loss": weights * kto(rewards - beta * point, is_up), "accuracy": hits(rewards, is_up)}
+        if self.settings.anchor:
+            marks = [anchored(each.responses, [bool(each.liked)], self.job.chat.stop_tokens) for each in examples]
+            falls = anchor_loss(by_token, reference, *to_device(list(chain(*marks)), device).T)
+            terms["anchor_loss"] = ANCHOR_SCALE * self.settings.anchor * weights * sums(falls, lengths)
+            terms["loss"] = terms["loss"] + terms["anchor_loss"]
+        for name, wanted in (("chosen_reward", True), ("rejected_reward", False)):
+            terms[name] = rewards[to_device([i for i, up in enumerate(liked) if up == wanted], device, torch.long)]
+        return terms
+
+    def log_ratios(self, examples: Sequence[Example]) -> Tensor:
+        """[examples]: how much likelier the policy finds each response than the reference does."""
+        pairs = zip(
+            self.policy.response_logprobs(examples), self.job.reference_logprobs(self.reference, examples), strict=True
+        )
+        return torch.tensor([float((new - old).sum()) for new, old in pairs])
+
+    def answers(self, count: int) -> list[Answer]:
+        return sample_answers(self.job, count, self.decoding, self.policy, self.reference)
+
+    def workload(self) -> Workload:
+        return offline_workload(self.job, self.decoding, 1 + INFERENCE * (2 + 1 / max(1, self.job.schedule.epochs)))
+
+    def held_out(self, examples: Sequence[Example]) -> tuple[Findings, list[float]]:
+        """The figures, and each example's loss. The reference point is 0 here, so that steps can be compared."""
+        if not examples:
+            return Findings({}, [NOTHING_HELD_OUT]), []
+        rewards, liked = self.settings.beta * self.log_ratios(examples), torch.tensor([each.liked for each in examples])
+        losses = (torch.where(liked, self.weights[True], self.weights[False]) * kto(rewards, liked)).tolist()
+        results, right = {"loss": fmean(losses)}, hits(rewards, liked)
+        if liked.all() or not liked.any():
+            return Findings(results, ["The held-out thumbs are all of one kind, so there is no accuracy."]), losses
+        ups, downs = proportion(right[liked].tolist()), proportion(right[~liked].tolist())
+        accuracy = mean_of_two(ups, downs, len(examples))
+        results |= {"accuracy": accuracy.value, "accuracy_low": accuracy.low, "accuracy_high": accuracy.high}
+        lines = [
+            f"Accuracy on {len(examples)} held-out thumbs: {accuracy}. {ups.value:.0%} of the liked responses became "
+            f"likelier, and {downs.value:.0%} of the disliked less likely."
+        ]
+        lines += [inconclusive(len(examples), "it is better than chance")] if accuracy.low <= 0.5 else []
+        return Findings(results, lines), losses
+
+    def observe(self, prompts: int, answers: int) -> Observation:
+        findings, losses = self.held_out(self.job.held_out[:prompts])
+        figures = {name: findings.results.get(name) for name in ("loss", "accuracy") if losses}
+        sampled = answer_figures(self.answers(answers)) if answers else None
+        return Observation(figures, [-loss for loss in losses], sampled)
+
+    def conclude(self) -> Findings:
+        judged, _ = self.held_out(self.job.held_out)
+        answers = describe(self.job.chat, self.answers(min(len(self.job.held_out), self.settings.samples)))
+        return Findings(judged.results | answers.results, judged.summary + answers.summary, answers.samples)
