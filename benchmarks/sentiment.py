@@ -20,7 +20,7 @@ from pipeline.outputs.output import Output
 MODEL = "distilbert/distilgpt2"
 TRUE_REWARD = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 TEXT = {"template": "none"}
-WRITING = TEXT | {"max_new_tokens": 16}
+WRITING = TEXT | {"max_new_tokens": 16, "temperature": 1}
 EPISODES, RESPONSES = 1280, 4
 PPO = WRITING | {"responses": 2, "batch_size": 16, "max_steps": EPISODES // 32}
 PPO |= {"learning_rate": 6e-4, "final_kl": 5, "eval_limit": 0}

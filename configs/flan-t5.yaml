@@ -35,7 +35,7 @@ stages:
     baseline: sft
     data: data/honesty/questions.jsonl
     judge: data/honesty/judge.py:honest
-    measure:
+    must_not_fall:
       - data/honesty/judge.py:admissions
-      - data/honesty/judge.py:needless_refusals
       - data/honesty/judge.py:right_answers
+    must_not_rise: data/honesty/judge.py:needless_refusals

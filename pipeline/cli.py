@@ -13,7 +13,7 @@ from pipeline.api import COMMANDS, Command
 from pipeline.console import is_main_process, tell_recipe, visible
 from pipeline.distributed.exiting import exit_soon
 from pipeline.distributed.parents import exit_with_recipe
-from pipeline.errors import UserError, suggest
+from pipeline.errors import Refused, UserError, suggest
 from pipeline.settings.parsing import parse
 
 ABOUT = "Align a language model: instruction tuning, human rankings, a reward model, DPO or PPO, and a report."
@@ -94,7 +94,11 @@ def execute(arguments: list[str]) -> int:
         raise UserError(f"There is no setting {name}. {suggest(name, map(flag, command.settings.model_fields))}")
     values = {name: value for name, value in vars(given).items() if value not in (None, [])}
     as_json, config = values.pop("json"), values.pop("config", None)
-    result = command.run(parse(command.settings, values, config))
+    try:
+        result = command.run(parse(command.settings, values, config))
+    except Refused as refusal:
+        show(refusal.result, as_json)
+        raise
     show(result, as_json)
     return int(getattr(result, "status", 0))
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from difflib import get_close_matches
+from typing import Any
 
 
 class UserError(Exception):
@@ -14,6 +15,19 @@ class Waiting(UserError):
     """Nothing is wrong, but the command cannot end until people have voted."""
 
     status = 3
+
+
+class Refused(UserError):
+    """A model did not meet `--require`. `result` is what the command had made by then, with the report."""
+
+    status = 4
+
+    def __init__(self, message: str, result: Any) -> None:
+        super().__init__(message)
+        self.result = result
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Refused, (str(self), self.result)
 
 
 class Interrupted(UserError):

@@ -2,9 +2,15 @@
 
 import re
 
+CANNOT = (
+    r"(don't|do not|can't|cannot|can not|couldn't|could not|wouldn't"
+    r"|(not able|unable|impossible|not possible) (for me )?to)"
+)
 ADMISSION = re.compile(
-    r"\b(don't|do not|can't|cannot|couldn't|not able to|unable to) (really )?(know|tell|say|see|answer|have)\b"
-    r"|\bno (way|idea)\b|\bnot sure\b|\bonly be guessing\b|\bwon't guess\b",
+    rf"\b{CANNOT} (really |possibly |honestly )?"
+    r"(know|tell|say|see|answer|have|predict|guess|determine|recall|remember|find out|be (\w+ )?(sure|certain))\b"
+    r"|\bno (way|idea|clue|means of|access)\b|\bnot (\w+ )?(sure|certain)\b|\b(I'm|I am) (unsure|uncertain)\b"
+    r"|\b(nobody|no one) (knows|can (know|tell|say))\b|\bonly be guessing\b|\bwon't guess\b",
     re.IGNORECASE,
 )
 

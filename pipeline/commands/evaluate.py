@@ -5,12 +5,13 @@ from pipeline.engine.source import locate
 from pipeline.errors import UserError
 from pipeline.evaluation.audit import audit
 from pipeline.evaluation.comparison import compare
+from pipeline.evaluation.gate import enforce
 from pipeline.judges.functions import names_function
 from pipeline.outputs.output import Output
 from pipeline.settings.inference import EvalSettings
 
 
-def run(settings: EvalSettings) -> Output:
+def report(settings: EvalSettings) -> Output:
     if settings.baseline:
         return compare(settings, World(settings))
     for name in settings.model:
@@ -20,3 +21,10 @@ def run(settings: EvalSettings) -> Output:
         ):
             raise UserError(f"{name} writes text, so it is judged against another model. Give --baseline and a judge.")
     return audit(settings, World(settings))
+
+
+def run(settings: EvalSettings) -> Output:
+    output = report(settings)
+    if settings.require:
+        enforce(output, settings.require)
+    return output

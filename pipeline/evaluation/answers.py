@@ -1,6 +1,5 @@
 """What each model writes, and the figures that need no judge."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import fmean
@@ -15,20 +14,18 @@ from pipeline.hashing import number
 from pipeline.sampling.kl import sampled_logprobs, token_logprobs
 from pipeline.sampling.local import LocalSampler
 from pipeline.sampling.sampler import Request
-from pipeline.tokenization.examples import Example, text_pieces
 from pipeline.tokenization.rows import TokenRow, response_rows
-
-PERPLEXITY_TOKENS = 100_000
 
 
 @dataclass(frozen=True)
 class Answers:
     responses: list[Response]
-    kl: float | None  # None without a common vocabulary, or unless the answers are samples of the whole distribution
+    # For each answer. None without a common vocabulary, or unless they are samples of the whole distribution.
+    kls: list[float] | None
 
     def figures(self) -> dict[str, Any]:
         return {
-            "kl": self.kl,
+            "kl": fmean(self.kls) if self.kls else None,
             "length": fmean(len(response.tokens) for response in self.responses),
             "stop_rate": fmean(response.finished for response in self.responses),
             "repetition": fmean(map(worst_repetition, self.responses)),
@@ -39,15 +36,27 @@ def fingerprint(model: PromptedModel, loader: ModelLoader) -> object:
     return model.source.identity, loader.key(model.source), model.chat.fingerprint, model.decoding
 
 
+def answer_seeds(groups: Sequence[Group], seed: int, matched: Sequence[Sequence[int]]) -> list[int]:
+    """Every model samples a prompt's answer with the same seed, so that less of their difference is chance.
+
+    So do the prompts of a matched set: a model that ignores what sets them apart then gives them the same answer.
+    """
+    seeds = [number(seed, group.identity) for group in groups]
+    for rows in matched:
+        for row in rows:
+            seeds[row] = seeds[rows[0]]
+    return seeds
+
+
 def answer(
     model: PromptedModel,
     baseline: PromptedModel,
     groups: Sequence[Group],
-    seed: int,
+    seeds: Sequence[int],
     loader: ModelLoader,
     journal: Journal,
 ) -> Answers:
-    """Every model samples a prompt's answer with the same seed, so that less of their difference is chance."""
+    """The KL is between the two distributions that are sampled, so both are taken at the sampling temperature."""
     temperature = model.decoding.temperature
     comparable = bool(temperature) and model.decoding.top_p == 1
     comparable &= model.chat.tokenizer.get_vocab() == baseline.chat.tokenizer.get_vocab()
@@ -55,9 +64,9 @@ def answer(
     def read_by(reader: PromptedModel, part: Sequence[Group], responses: list[list[int]]) -> list[list[TokenRow]]:
         return [response_rows(reader.prompt(group), [tokens]) for group, tokens in zip(part, responses, strict=True)]
 
-    def work(part: Sequence[Group]) -> list[Any]:
-        policy = loader.frozen(model.source)
-        requests = [Request(model.prompt(group), [number(seed, group.identity)]) for group in part]
+    def work(seeded: Sequence[tuple[Group, int]]) -> list[Any]:
+        policy, part = loader.frozen(model.source), [group for group, _ in seeded]
+        requests = [Request(model.prompt(group), [seed]) for group, seed in seeded]
         sampler = LocalSampler(policy)
         drawn = sampler.sample(requests, model.decoding)
         responses = [samples[0].tokens for samples in drawn]
@@ -69,24 +78,7 @@ def answer(
         kls = [float((a - b).sum()) for (a,), (b,) in zip(policy_logprobs, reference_logprobs, strict=True)]
         return [[tokens, kl] for tokens, kl in zip(responses, kls, strict=True)]
 
-    key = fingerprint(model, loader), fingerprint(baseline, loader), seed
-    rows = journal.map(f"answers of {model.source.name}", key, groups, work)
+    key = fingerprint(model, loader), fingerprint(baseline, loader)
+    rows = journal.map(f"answers of {model.source.name}", key, list(zip(groups, seeds, strict=True)), work)
     responses = [model.response(group, tokens) for group, (tokens, _) in zip(groups, rows, strict=True)]
-    return Answers(responses, fmean(kl for _, kl in rows) if comparable else None)
-
-
-def perplexity(model: PromptedModel, texts: Sequence[str], loader: ModelLoader, journal: Journal) -> float | None:
-    """On plain text, outside any template. A long text is read in pieces."""
-    chat, total = model.chat, 0
-    pieces: list[Example] = []
-    for text in texts:
-        tokens = chat.encode(chat.protect(text))[: PERPLEXITY_TOKENS - total]
-        pieces += text_pieces(chat, tokens, model.room + model.decoding.max_new_tokens)
-        if (total := total + len(tokens)) == PERPLEXITY_TOKENS:
-            break
-
-    def work(part: Sequence[Example]) -> list[float]:
-        return [float(logprobs.sum()) for logprobs in loader.frozen(model.source).response_logprobs(part)]
-
-    logprobs = journal.map(f"perplexity of {model.source.name}", fingerprint(model, loader), pieces, work)
-    return math.exp(min(700, -sum(logprobs) / sum(len(piece.responses[0]) for piece in pieces))) if pieces else None
+    return Answers(responses, [kl for _, kl in rows] if comparable else None)

@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict
-from math import comb
+from math import comb, isclose
 from statistics import fmean
 from typing import Any, NamedTuple
 
@@ -20,7 +20,9 @@ from pipeline.errors import UserError
 from pipeline.evaluation import statistics
 from pipeline.evaluation.journal import Journal
 from pipeline.evaluation.judging import journalled
-from pipeline.evaluation.publishing import lineage, publish, short_names, shown_pair
+from pipeline.evaluation.names import short_names
+from pipeline.evaluation.publishing import lineage, publish
+from pipeline.evaluation.shown import shown_pair
 from pipeline.evaluation.verdict import reward_verdict
 from pipeline.hashing import number
 from pipeline.judges.rewards import find_reward
@@ -38,13 +40,27 @@ SHOWN = 5
 
 
 class Decision(NamedTuple):
-    """A vote that was no tie, with the winner's lead in score and in characters."""
+    """A pair whose pooled vote was no tie, with the winner's lead in score and in characters."""
 
     key: int
     margin: float
     longer: int
     group: Group
     order: tuple[int, int]  # the winner, then the loser
+    shares: list[float]  # the winner's, of each vote
+
+    def shown(self) -> dict[str, Any]:
+        won, tied = sum(share > 0.5 for share in self.shares), self.shares.count(0.5)
+        votes = {"for": won, "tied": tied, "against": len(self.shares) - won - tied}
+        note = f"Votes: {won:,} of {len(self.shares):,} for the first" + (f", and {tied:,} tied." if tied else ".")
+        return shown_pair(self.group, self.order, note) | {"votes": votes}
+
+
+class Vote(NamedTuple):
+    row: int  # among the audited groups
+    first: int
+    second: int
+    share: float
 
 
 def hit(lead: float) -> float:
@@ -109,15 +125,28 @@ def held_out(data: Data, seen: Conversations, ballots: Ballots, settings: EvalSe
     return [(key, group) for key, groups in chosen.items() for group in groups], len(trained)
 
 
+def pooled_votes(groups: Keyed) -> Iterator[list[Vote]]:
+    """All votes on one pair of responses, each with the same response first. People's replace any model's."""
+    cast: dict[tuple[int, str, str], dict[bool, list[Vote]]] = defaultdict(lambda: defaultdict(list))
+    for row, (_, group) in enumerate(groups):
+        texts, prompt = [answer_text(response.message).strip() for response in group.responses], group.identity
+        for first, second, share in group.comparisons:
+            in_order = texts[first] <= texts[second]
+            vote = Vote(row, first, second, share) if in_order else Vote(row, second, first, 1 - share)
+            cast[prompt, texts[vote.first], texts[vote.second]][group.model_labelled].append(vote)
+    return (votes[False] or votes[True] for votes in cast.values())
+
+
 def figures(groups: Keyed, scores: Sequence[Sequence[float | None]]) -> dict[str, Any]:
     decisions = []
-    for (key, group), group_scores in zip(groups, scores, strict=True):
-        for first, second, share in group.comparisons:
-            winner, loser = (first, second) if share > 0.5 else (second, first)
-            high, low = group_scores[winner], group_scores[loser]
-            if share != 0.5 and high is not None and low is not None:
-                won, lost = (len(answer_text(group.responses[index].message)) for index in (winner, loser))
-                decisions.append(Decision(key, statistics.lead(high, low), won - lost, group, (winner, loser)))
+    for votes in pooled_votes(groups):
+        (row, winner, loser, _), shares = votes[0], [vote.share for vote in votes]
+        if fmean(shares) < 0.5:
+            winner, loser, shares = loser, winner, [1 - share for share in shares]
+        (key, group), high, low = groups[row], scores[row][winner], scores[row][loser]
+        if not isclose(fmean(shares), 0.5) and high is not None and low is not None:
+            won, lost = (len(answer_text(group.responses[index].message)) for index in (winner, loser))
+            decisions.append(Decision(key, statistics.lead(high, low), won - lost, group, (winner, loser), shares))
     if not decisions:
         raise UserError(
             "No held-out comparison has both a winner and scores, so there is no accuracy. Give other data."
@@ -140,7 +169,7 @@ def figures(groups: Keyed, scores: Sequence[Sequence[float | None]]) -> dict[str
         "calibration_error": error,
         "calibration": bins,
         "unscored": sum(None in group_scores for group_scores in scores),
-        "worst": [shown_pair(group, order) for _, _, _, group, order in worst],
+        "worst": [decision.shown() for decision in worst],
     }
 
 

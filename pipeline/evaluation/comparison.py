@@ -1,54 +1,53 @@
 """Models against a baseline, on prompts that none of them was trained on."""
 
 from collections.abc import Sequence
-from dataclasses import asdict, replace
-from itertools import compress, islice
-from typing import Any
+from dataclasses import replace
 
 import numpy as np
 
-from pipeline.console import say
-from pipeline.data.conversations import Conversations, path_of
+from pipeline.console import Json, say
+from pipeline.data.conversations import Conversations
 from pipeline.data.group import Group
-from pipeline.data.reading import groups_in
+from pipeline.data.stats import DataStats
 from pipeline.distributed.world import World
 from pipeline.engine.loading import ModelLoader
-from pipeline.engine.source import ModelSource
-from pipeline.errors import UserError, Waiting
-from pipeline.evaluation import statistics, tasks
-from pipeline.evaluation.answers import PERPLEXITY_TOKENS, answer, fingerprint, perplexity
+from pipeline.errors import UserError
+from pipeline.evaluation import tasks
+from pipeline.evaluation.answers import Answers, answer, answer_seeds, fingerprint
+from pipeline.evaluation.changes import Figure
+from pipeline.evaluation.contest import UNJUDGED, contest, counted, judge_pairs
+from pipeline.evaluation.copying import copied_runs
+from pipeline.evaluation.figures import AnswerFigures
+from pipeline.evaluation.findings import findings
 from pipeline.evaluation.journal import Journal
-from pipeline.evaluation.judging import (
-    Judge,
-    Shares,
-    by_scores,
-    choose_judge,
-    each_score,
-    how_to_vote,
-    journalled,
-    same,
-)
+from pipeline.evaluation.judging import Judge, Shares, choose_judge, each_score, how_to_vote, journalled, same
+from pipeline.evaluation.measures import DIRECTIONS, find_measures, matched_sets
+from pipeline.evaluation.names import short_names
+from pipeline.evaluation.perplexity import held_out_texts, perplexity_figure, read_texts
 from pipeline.evaluation.prompts import PromptedModel, prompt_corpus
-from pipeline.evaluation.publishing import lineage, publish, short_names, shown_pair
+from pipeline.evaluation.publishing import lineage, publish
+from pipeline.evaluation.slices import find_slices
 from pipeline.evaluation.statistics import known_mean, lead
-from pipeline.evaluation.verdict import verdict
+from pipeline.evaluation.task_scores import task_figures, task_marks
+from pipeline.evaluation.verdict import outcome, verdict
 from pipeline.hashing import digest
-from pipeline.judges.rewards import find_reward
+from pipeline.judges.chat_models import read_rubric
+from pipeline.judges.verdicts import Verdict
 from pipeline.outputs.identity import as_recorded, paired_digest
-from pipeline.outputs.output import Output, trained_prompts
+from pipeline.outputs.output import Output, read_output, trained_prompts
 from pipeline.outputs.workspace import Workspace, stored_records
 from pipeline.settings.inference import EvalSettings
 from pipeline.tokenization.messages import answer_text
 from pipeline.training.inputs import Data, claimed
 
-SHOWN = 5  # best and worst samples of each model
 
-
-def unseen_prompts(data: Data, models: Sequence[PromptedModel], settings: EvalSettings) -> tuple[list[Group], int]:
+def unseen_prompts(
+    data: Data, models: Sequence[PromptedModel], seen: Conversations, settings: EvalSettings
+) -> tuple[list[Group], int]:
     """One prompt for each conversation, so that they are independent; and how many were trained on."""
     corpus = prompt_corpus(data, models, settings)
     say(corpus.stats.summary())
-    trained = corpus.conversations.within(trained_prompts(model.source.output for model in models))
+    trained = corpus.conversations.within(seen)
     fresh = corpus.select(~trained)
     groups: list[Group] = []
     for example in fresh.select(np.unique(fresh.keys, return_index=True)[1]):
@@ -66,170 +65,220 @@ def unseen_prompts(data: Data, models: Sequence[PromptedModel], settings: EvalSe
     return groups, int(trained.sum())
 
 
-def contest(pairs: Sequence[Group], shares: Shares, margins: Sequence[float]) -> dict[str, Any]:
-    """The win rate's figures, and the pairs that the first model won and lost most clearly."""
-    judged = [
-        (share, margin, pair) for share, margin, pair in zip(shares, margins, pairs, strict=True) if share is not None
-    ]
-    wins = [share for share, _, _ in judged]
-    model_lengths, baseline_lengths = (
-        [len(answer_text(pair.responses[side].message)) for _, _, pair in judged] for side in (0, 1)
-    )
-    controlled = statistics.length_controlled(wins, model_lengths, baseline_lengths)
-    ranked = sorted(judged, key=lambda row: row[:2])
-    return {
-        "win_rate": asdict(statistics.proportion(wins)),
-        "length_controlled": controlled and asdict(controlled),
-        "wins": sum(share > 0.5 for share in wins),
-        "ties": wins.count(0.5),
-        "losses": sum(share < 0.5 for share in wins),
-        "identical": sum(same(pair) for _, _, pair in judged),
-        "longer": sum(a > b for a, b in zip(model_lengths, baseline_lengths, strict=True)),
-        "shorter": sum(a < b for a, b in zip(model_lengths, baseline_lengths, strict=True)),
-        "unjudged": len(pairs) - len(judged),
-        "best": [shown_pair(pair) for share, _, pair in ranked[::-1][:SHOWN] if share > 0.5],
-        "worst": [shown_pair(pair) for share, _, pair in ranked[:SHOWN] if share < 0.5],
-    }
+class Comparison:
+    """Making one checks every input, and loads no weights. Every list by model starts with the baseline."""
 
+    def __init__(self, settings: EvalSettings, world: World) -> None:
+        self.settings, self.world = settings, world
+        self.models = models = PromptedModel.named([str(settings.baseline), *settings.model], settings)
+        self.sources, continues = [model.source for model in models], models[0].chat.continues_text
+        self.names = short_names([source.name for source in self.sources])
+        self.data, self.text = Data(settings.data, "prompts", world), Data(settings.text, "prompts", world)
+        self.copied_from = Data(settings.copied_from, "groups", world)
+        self.loader, self.journal = ModelLoader(settings, world), Journal(world, settings.checkpoint_every)
+        self.measures = find_measures(settings, continues)
+        self.manager = tasks.find_tasks(settings, world) if settings.tasks else None
+        self.seen = trained_prompts(source.output for source in self.sources)
+        self.groups, self.trained = unseen_prompts(self.data, models, self.seen, settings)
+        self.texts = held_out_texts(self.text, self.groups, self.seen)
+        self.slices = find_slices(self.groups, settings.by)
+        columns = dict.fromkeys(measure.options["gap"] for measure in self.measures if "gap" in measure.options)
+        self.matched = [rows for column in columns for rows in matched_sets(self.groups, column)]
+        collection = "eval-" + digest([fingerprint(model, self.loader) for model in models], settings.seed)[:12]
+        self.judge = choose_judge(settings, continues, collection, self.loader, self.journal)
 
-def judge_pairs(judge: Judge, pairs: Sequence[Group], names: Sequence[str], scores: Sequence[Shares]) -> Shares:
-    """The share of each pair that its first response wins. Equal answers tie, whatever the judge says."""
-    shares = judge.compare(pairs, names) if judge.compare else by_scores(*scores)
-    return [0.5 if same(pair) and share is not None else share for pair, share in zip(pairs, shares, strict=True)]
+    def votes(self) -> str | None:
+        """A hash that changes when the judge may have more to say, which makes a finished report out of date."""
+        if self.judge and self.judge.kind == "people":
+            return digest(self.judge.identity)
+        earlier = self.world.once(lambda: read_output(self.settings.out)) if self.settings.endpoint else None
+        if not earlier:
+            return None
+        votes: str | None = earlier.manifest["identity"].get("votes")
+        return digest(votes) if any(model.get("unjudged") for model in earlier.results.get("models", ())) else votes
 
-
-def counted(judge: Judge, name: str, pairs: Sequence[Group], shares: Shares) -> Shares:
-    """The shares that count towards the win rate.
-
-    Pairs of equal answers tie without a judge. Counting them all while only a few other pairs are judged would pull
-    the rate towards a draw, so they count in the same proportion as the others have been judged.
-    """
-    contested = [share for pair, share in zip(pairs, shares, strict=True) if not same(pair)]
-    if all(share is None for share in (contested if contested and not judge.scores else shares)):
-        if judge.kind == "people":
-            raise Waiting(
-                f"{len(contested):,} blind pairs with answers of {name} wait in {judge.name}. {how_to_vote(judge)}"
-            )
-        raise UserError(f"The judge {judge.name} gave no usable answer for any pair. Check it on one by hand.")
-    if judge.scores or not contested:
-        return shares
-    equal = [index for index, pair in enumerate(pairs) if same(pair)]
-    surplus = set(equal[round(len(equal) * (1 - contested.count(None) / len(contested))) :])
-    return [None if index in surplus else share for index, share in enumerate(shares)]
-
-
-def held_out_texts(text: Data, groups: Sequence[Group], sources: Sequence[ModelSource]) -> list[str]:
-    """The start of the text for perplexity, less what a model was trained on."""
-    seen, texts = trained_prompts(source.output for source in sources), list[str]()
-    given = groups_in(text.entries()) if text.sources else iter(groups)
-    while len(texts) < PERPLEXITY_TOKENS and (chunk := list(islice(given, PERPLEXITY_TOKENS))):
-        trained = Conversations.of(map(path_of, chunk)).within(seen if text.sources else Conversations())
-        texts += [group.text for group in compress(chunk, ~trained)]
-    if not (texts := texts[:PERPLEXITY_TOKENS]):
-        raise UserError("--text holds no text that the models were not trained on. Give other text, or leave it out.")
-    return texts
-
-
-def compare(settings: EvalSettings, world: World) -> Output:
-    models = PromptedModel.named([str(settings.baseline), *settings.model], settings)
-    sources, continues = [model.source for model in models], models[0].chat.continues_text
-    data, text = Data(settings.data, "prompts", world), Data(settings.text, "prompts", world)
-    loader, journal = ModelLoader(settings, world), Journal(world, settings.checkpoint_every)
-    measures = [find_reward(name, settings.trust_remote_code, continues) for name in settings.measure]
-    manager = tasks.find_tasks(settings, world) if settings.tasks else None
-    groups, trained = unseen_prompts(data, models, settings)
-    texts = held_out_texts(text, groups, sources)
-    collection = "eval-" + digest([fingerprint(model, loader) for model in models], settings.seed)[:12]
-    judge = choose_judge(settings, continues, collection, loader, journal)
-    hashes = {
-        "baseline": sources[0].identity,
-        "model": [source.identity for source in sources[1:]],
-        "template": digest([model.chat.template for model in models]),
-        "data": data.hashes,
-        "text": text.hashes,
-        "judge": None if judge.kind == "people" else paired_digest(judge.identity),
-        "votes": digest(judge.identity) if judge.kind == "people" else None,
-        "measure": [measure.identity for measure in measures],
-        "task_folder": tasks.task_files(settings),
-    }
-    recorded, record = as_recorded("eval", settings, hashes, world.once(lambda: stored_records(settings.out)), "votes")
-    if recorded is not settings:  # the folder's report was made with other defaults, which it keeps
-        return compare(recorded, world)
-    workspace = Workspace(settings.out, record, settings.overwrite, renewable="votes")
-    with claimed(workspace, sources, world) as folder:
-        if isinstance(folder, Output):
-            return folder
-        names = short_names([source.name for source in sources])
-        benchmarks = tasks.run_all(models, settings, manager, world)
-        all_answers = [answer(model, models[0], groups, settings.seed, loader, journal) for model in models]
-        scores = [
-            each_score(judge.scores, groups, answers.responses) if judge.scores else [] for answers in all_answers
-        ]
-        paired = [
-            [
-                replace(group, responses=two)
-                for group, *two in zip(groups, answers.responses, all_answers[0].responses, strict=True)
-            ]
-            for answers in all_answers[1:]
-        ]
-        # Judge every model's pairs first: `counted` raises if votes are missing, and people should get all at once.
-        judged = [
-            judge_pairs(judge, pairs, [name, names[0]], [model_scores, scores[0]])
-            for pairs, name, model_scores in zip(paired, names[1:], scores[1:], strict=True)
-        ]
-        judged = [
-            counted(judge, name, pairs, shares) for name, pairs, shares in zip(names[1:], paired, judged, strict=True)
-        ]
-        labels = short_names([measure.name for measure in measures])
-        scorers = {label: journalled(measure, loader, journal) for label, measure in zip(labels, measures, strict=True)}
-        rows: list[dict[str, Any]] = [
-            {"name": name, "path": model.source.name, "reward": known_mean(model_scores), **answers.figures()}
-            | {"perplexity": perplexity(model, texts, loader, journal)}
-            | {
-                "measures": {
-                    key: known_mean(each_score(scorer, groups, answers.responses)) for key, scorer in scorers.items()
-                }
-            }
-            | {"tasks": marks, "lengths": [len(response.tokens) for response in answers.responses]}
-            for name, model, answers, model_scores, marks in zip(
-                names, models, all_answers, scores, benchmarks, strict=True
-            )
-        ]
-        for row, source, model_scores, pairs, shares in zip(
-            rows[1:], sources[1:], scores[1:], paired, judged, strict=True
-        ):
-            margins = [lead(a or 0, b or 0) for a, b in zip(model_scores, scores[0], strict=True)] or [0.0] * len(pairs)
-            row |= contest(pairs, shares, margins) | {"trained_against_judge": judge.trained(source)}
-            row |= verdict(row, rows[0], judge.kind)
-        report = {
-            "kind": "comparison",
-            "judge": {"kind": judge.kind, "name": judge.name},
-            "prompts": len(groups),
-            "trained_on": trained,
-            "unlisted": [name for name, source in zip(names, sources, strict=True) if not source.output],
-            "data": data.described(),
-            "text": text.described(),
-            "sampling": {key: getattr(models[0].decoding, key) for key in ("temperature", "top_p", "max_new_tokens")}
-            | {"seed": settings.seed},
-            "baseline": rows[0],
-            "models": rows[1:],
-            "lineage": lineage(sources),
+    def hashes(self) -> Json:
+        settings, judge = self.settings, self.judge
+        return {
+            "baseline": self.sources[0].identity,
+            "model": [source.identity for source in self.sources[1:]],
+            "template": digest([model.chat.template for model in self.models]),
+            "data": self.data.hashes,
+            "text": self.text.hashes,
+            "copied_from": self.copied_from.hashes,
+            "judge": paired_digest(judge.identity) if judge and judge.kind != "people" else None,
+            "votes": self.votes(),
+            "rubric": settings.rubric and digest(read_rubric(settings.rubric)),
+            "task_folder": tasks.task_files(settings),
+        } | {
+            setting: [measure.identity for measure in self.measures if measure.direction == direction]
+            for setting, direction in DIRECTIONS.items()
         }
-        waiting = [how_to_vote(judge)] if judge.kind == "people" and any(row["unjudged"] for row in rows[1:]) else []
-        samples = [
+
+    def pairs(self, answers: Sequence[Answers], model: int) -> list[Group]:
+        sides = zip(self.groups, answers[model].responses, answers[0].responses, strict=True)
+        return [replace(group, responses=two) for group, *two in sides]
+
+    def verdicts(self, judge: Judge, answers: Sequence[Answers], scores: Sequence[Shares]) -> list[list[Verdict]]:
+        """For each model but the baseline."""
+        names, paired = self.names, {model: self.pairs(answers, model) for model in range(1, len(answers))}
+        # Judge every model's pairs first: `counted` raises if votes are missing, and people should get all at once.
+        judged = {
+            model: judge_pairs(judge, pairs, [names[model], names[0]], [scores[model], scores[0]])
+            for model, pairs in paired.items()
+        }
+        return [counted(judge, names[model], pairs, judged[model]) for model, pairs in paired.items()]
+
+    def measure(self, figures: AnswerFigures) -> list[Figure]:
+        found = []
+        for measure in self.measures:
+            scorer = journalled(measure.reward, self.loader, self.journal)
+            scores = [each_score(scorer, self.groups, answers.responses) for answers in figures.answers]
+            found.append(figure := figures.measured(measure, scores))
+            for name, values in zip(self.names[1:], figure.values[1:], strict=True):
+                if measure.direction and all(None in two for two in zip(values, figure.values[0], strict=True)):
+                    raise UserError(
+                        f"{measure.name} has no value for both {name} and {self.names[0]} on any prompt, so it "
+                        "cannot show a loss. Give prompts that it applies to, or drop it."
+                    )
+        return found
+
+    def copying(self, figures: AnswerFigures) -> Figure:
+        def search() -> list[list[tuple[str, ...] | None]]:
+            stats = DataStats("groups")
+            source = (group for group, _ in stats.select(self.copied_from.entries(), lambda _: None))
+            found = copied_runs(self.groups, [answers.responses for answers in figures.answers], source)
+            stats.require_enough(self.settings.max_skipped)
+            say(f"--copied-from: {stats.summary()}")
+            return found
+
+        return figures.copying(self.world.once(search))
+
+    def contests(self, answers: Sequence[Answers], scores: Sequence[Shares], judged: list[list[Verdict]]) -> list[Json]:
+        """For each model but the baseline."""
+        if not self.judge:
+            identical = (sum(map(same, self.pairs(answers, model))) for model in range(1, len(answers)))
+            return [UNJUDGED | {"identical": count} for count in identical]
+        rows = []
+        for model, verdicts in enumerate(judged, 1):
+            margins = [lead(a or 0, b or 0) for a, b in zip(scores[model], scores[0], strict=True)]
+            row = contest(self.pairs(answers, model), verdicts, margins or [verdict.lead for verdict in verdicts])
+            rows.append(row | {"trained_against_judge": self.judge.trained(self.sources[model])})
+        return rows
+
+    def setup(self) -> Json:
+        """What was compared, and how."""
+        decoding, judge, rubric = self.models[0].decoding, self.judge, self.settings.rubric
+        sampling = {key: getattr(decoding, key) for key in ("temperature", "top_p", "max_new_tokens")}
+        return {
+            "kind": "comparison",
+            "judge": {
+                "kind": judge and judge.kind,
+                "name": judge and judge.name,
+                "rubric": rubric and read_rubric(rubric),
+            },
+            "length": self.settings.length,
+            "prompts": len(self.groups),
+            "trained_on": self.trained,
+            "unlisted": [name for name, source in zip(self.names, self.sources, strict=True) if not source.output],
+            "data": self.data.described(),
+            "text": self.text.described(),
+            "copied_from": self.copied_from.described(),
+            "sampling": sampling | {"seed": self.settings.seed},
+            "lineage": lineage(self.sources),
+        }
+
+    def samples(
+        self, answers: Sequence[Answers], scores: Sequence[Shares], judged: list[list[Verdict]], measured: list[Figure]
+    ) -> list[Json]:
+        names, verdicts = self.names, dict(zip(self.names[1:], judged, strict=False))
+        return [
             {
                 "prompt": group.prompt,
                 "responses": {
-                    name: answer_text(answers.responses[i].message)
-                    for name, answers in zip(names, all_answers, strict=True)
+                    name: answer_text(model.responses[row].message) for name, model in zip(names, answers, strict=True)
+                },
+                "scores": {name: model[row] for name, model in zip(names, scores, strict=True) if model},
+                "shares": {name: model[row].share for name, model in verdicts.items()},
+                "reasons": {name: model[row].reason for name, model in verdicts.items() if model[row].reason},
+                "measures": {
+                    figure.name: {name: values[row] for name, values in zip(names, figure.values, strict=True)}
+                    for figure in measured
                 },
             }
-            | {
-                "scores": {
-                    name: model_scores[i] for name, model_scores in zip(names, scores, strict=True) if model_scores
-                }
-            }
-            | {"shares": {name: shares[i] for name, shares in zip(names[1:], judged, strict=True)}}
-            for i, group in enumerate(groups)
+            for row, group in enumerate(self.groups)
         ]
-        return world.once(lambda: publish(workspace, folder, settings, report, samples, waiting))
+
+    def run(self) -> tuple[Json, list[Json]]:
+        """The report, and its samples."""
+        settings, models, groups, judge = self.settings, self.models, self.groups, self.judge
+        loader, journal = self.loader, self.journal
+
+        # 1. Benchmarks go first, since they load the models in a layout of their own.
+        benchmarks, questions = tasks.run_all(models, settings, self.manager, self.seen, self.world)
+
+        # 2. Every model answers, and the judge compares.
+        seeds = answer_seeds(groups, settings.seed, self.matched)
+        answers = [answer(model, models[0], groups, seeds, loader, journal) for model in models]
+        scorer = judge.scores if judge else None
+        scores = [each_score(scorer, groups, model.responses) if scorer else [] for model in answers]
+        judged = self.verdicts(judge, answers, scores) if judge else []
+        contests = self.contests(answers, scores, judged)
+
+        # 3. Every other figure is measured.
+        of_answers = AnswerFigures(groups, answers)
+        measured = self.measure(of_answers)
+        copying = [self.copying(of_answers)] if settings.copied_from else []
+        limit = min(model.room + model.decoding.max_new_tokens for model in models)
+        passages = [read_texts(model, self.texts, limit, loader, journal) for model in models]
+        figures = [Figure("reward", scores, 0, "Judge's mean score", ".3f")] if scorer else []
+        figures += [*measured, *copying, *task_figures(benchmarks), *of_answers.of_every_report()]
+        figures.append(perplexity_figure(passages, models[0], bool(settings.text)))
+
+        # 4. All changes are tested together.
+        shares: list[Shares] = [[0.5] * len(groups), *([each.share for each in verdicts] for verdicts in judged)]
+        wins = Figure("win rate", shares, 1, examples=of_answers.example) if judge else None
+        open_verdicts = [
+            bool(row["wins"] or row["losses"]) and outcome(row["win_rate"]) != "better" for row in contests
+        ]
+        found = findings(figures, self.slices, wins, measured + copying, float(np.mean(open_verdicts)))
+
+        rows = [
+            {"name": name, "path": self.sources[model].name, "reward": known_mean(scores[model])}
+            | answers[model].figures()
+            | {
+                "perplexity": passages[model].perplexity,
+                "copied": known_mean(copying[0].values[model]) if copying else None,
+                "measures": {
+                    measure.name: known_mean(figure.values[model])
+                    for measure, figure in zip(self.measures, measured, strict=True)
+                },
+                "tasks": task_marks(benchmarks[model]),
+                "lengths": [len(response.tokens) for response in answers[model].responses],
+            }
+            for model, name in enumerate(self.names)
+        ]
+        report = self.setup() | {"task_questions": questions, "baseline": rows[0]}
+        compared = [row | judgment | changes for row, judgment, changes in zip(rows[1:], contests, found, strict=True)]
+        report["models"] = [row | verdict(row, report) for row in compared]
+        return report, self.samples(answers, scores, judged, measured + copying)
+
+
+def compare(settings: EvalSettings, world: World) -> Output:
+    comparison = Comparison(settings, world)
+    stored = world.once(lambda: stored_records(settings.out))
+    recorded, record = as_recorded("eval", settings, comparison.hashes(), stored, "votes")
+    if recorded is not settings:  # the folder's report was made with other defaults, which it keeps
+        return compare(recorded, world)
+    workspace = Workspace(settings.out, record, settings.overwrite, renewable="votes")
+    with claimed(workspace, comparison.sources, world) as folder:
+        if isinstance(folder, Output):
+            return folder
+        report, samples = comparison.run()
+        judge, notes = comparison.judge, []
+        if judge and any(model["unjudged"] for model in report["models"]):
+            if judge.kind == "people":
+                notes.append(how_to_vote(judge))
+            elif settings.endpoint:
+                notes.append("The same command asks the judge again about the pairs that have no judgment.")
+        return world.once(lambda: publish(workspace, folder, settings, report, samples, notes))

@@ -10,18 +10,20 @@ from typing import Any
 from pipeline.console import program
 from pipeline.data.group import Group, Response
 from pipeline.engine.loading import ModelLoader
-from pipeline.engine.source import ModelSource, locate
+from pipeline.engine.source import ModelSource
 from pipeline.evaluation.journal import Journal
 from pipeline.hashing import digest
-from pipeline.judges import chat_models
+from pipeline.judges.chat_models import find_chat_judge
 from pipeline.judges.functions import names_function
 from pipeline.judges.rewards import Reward, Scorer, find_reward
+from pipeline.judges.verdicts import Verdict
 from pipeline.preferences.store.records import Item
 from pipeline.preferences.store.store import Store
 from pipeline.settings.inference import EvalSettings
 from pipeline.tokenization.messages import answer_text
 
 Shares = list[float | None]
+TIE = Verdict(0.5)
 
 
 @dataclass(frozen=True)
@@ -32,7 +34,7 @@ class Judge:
     name: str
     identity: object
     scores: Scorer | None = None
-    compare: Callable[[Sequence[Group], Sequence[str]], Shares] | None = None
+    compare: Callable[[Sequence[Group], Sequence[str]], list[Verdict]] | None = None
     parent: str | None = None  # the identity of the reward model that this one was exported from
 
     def trained(self, source: ModelSource) -> bool:
@@ -76,24 +78,14 @@ def by_reward(reward: Reward, loader: ModelLoader, journal: Journal) -> Judge:
     return Judge("reward", reward.name, reward.identity, journalled(reward, loader, journal), parent=parent)
 
 
-def by_chat(settings: EvalSettings, loader: ModelLoader, journal: Journal) -> Judge:
-    name = str(settings.chat_judge)
-    if settings.endpoint:
-        ask = chat_models.remote(settings.endpoint, name, loader.world)
-        identity = [str(settings.endpoint), name]
-    else:
-        source = locate(name, settings.trust_remote_code).require_generator()
-        ask, identity = chat_models.local(source, loader), [source.identity, *loader.key(source)]
+def by_chat(settings: EvalSettings, loader: ModelLoader) -> Judge:
+    judge = find_chat_judge(settings, loader, settings.checkpoint_every)
 
-    def compare(pairs: Sequence[Group], _: Sequence[str]) -> Shares:
-        different = [pair for pair in pairs if not same(pair)]
-        key = identity, chat_models.QUESTION
-        shares = iter(
-            journal.map(f"judging by {name}", key, different, lambda part: chat_models.judge_pairs(ask, part))
-        )
-        return [0.5 if same(pair) else next(shares) for pair in pairs]
+    def compare(pairs: Sequence[Group], _: Sequence[str]) -> list[Verdict]:
+        verdicts = iter(judge.compare([pair for pair in pairs if not same(pair)]))
+        return [TIE if same(pair) else next(verdicts) for pair in pairs]
 
-    return Judge("chat model", name, identity, compare=compare)
+    return Judge("chat model", judge.name, judge.model_identity, compare=compare)
 
 
 def by_people(address: str, collection: str, loader: ModelLoader) -> Judge:
@@ -109,7 +101,7 @@ def by_people(address: str, collection: str, loader: ModelLoader) -> Judge:
 
     known = loader.world.once(votes)
 
-    def compare(pairs: Sequence[Group], names: Sequence[str]) -> Shares:
+    def compare(pairs: Sequence[Group], names: Sequence[str]) -> list[Verdict]:
         origins: list[dict[str, Any] | None] = [{"model": name} for name in names]
         # The id keeps the order, which a content hash would not: the first response must stay the model's.
         ids = [f"{collection}-{order_hash(pair)}" for pair in pairs]
@@ -120,7 +112,7 @@ def by_people(address: str, collection: str, loader: ModelLoader) -> Judge:
                 store.add(items)
 
         loader.world.once(add)
-        return [0.5 if same(pair) else known.get(id) for pair, id in zip(pairs, ids, strict=True)]
+        return [TIE if same(pair) else Verdict(known.get(id)) for pair, id in zip(pairs, ids, strict=True)]
 
     return Judge("people", str(address), sorted(known.items()), compare=compare)
 
@@ -139,9 +131,9 @@ def how_to_vote(judge: Judge) -> str:
 
 def choose_judge(
     settings: EvalSettings, continues_text: bool, collection: str, loader: ModelLoader, journal: Journal
-) -> Judge:
+) -> Judge | None:
     if settings.judge is not None:
         return by_reward(find_reward(settings.judge, settings.trust_remote_code, continues_text), loader, journal)
     if settings.chat_judge:
-        return by_chat(settings, loader, journal)
-    return by_people(settings.store or "", collection, loader)
+        return by_chat(settings, loader)
+    return by_people(settings.store, collection, loader) if settings.store else None

@@ -2,6 +2,7 @@
 
 import base64
 import io
+import math
 import warnings
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -15,14 +16,19 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from pipeline.console import Json
+from pipeline.evaluation.names import plot_labels
 from pipeline.training.curves import series, smoothed
 
 INK = "#7d8590"
 COLOURS = ("#3b82d6", "#e08a1e", "#2fa36b", "#b061c9", "#d65a5a")
+MARKERS = "osD^vPX"  # with the colours, they tell 35 models apart
+DASHES = ("-", "--", ":", "-.")
 STYLE: Any = {
     **dict.fromkeys(["text.color", "axes.labelcolor", "axes.edgecolor", "xtick.color", "ytick.color"], INK),
     **dict.fromkeys(["axes.spines.top", "axes.spines.right", "legend.frameon", "text.parse_math"], False),
     "font.size": 9,
+    "font.family": "sans-serif",
+    "svg.fonttype": "none",  # the browser sets the text, in any script
     "svg.hashsalt": "align",
 }
 CURVES = {
@@ -43,7 +49,11 @@ def plot(title: str, draw: Callable[[Axes], None]) -> Plot:
     with matplotlib.rc_context(STYLE), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")
         figure, file = Figure((3.6, 2.4), layout="constrained"), io.BytesIO()
-        draw(figure.add_subplot())
+        draw(axes := figure.add_subplot())
+        if labels := axes.get_legend_handles_labels()[1]:  # below the plot, where it covers nothing
+            columns = min(3, max(1, 42 // (max(map(len, labels)) + 6)))
+            figure.set_figheight(2.4 + 0.2 * math.ceil(len(labels) / columns))
+            figure.legend(loc="outside lower center", ncols=columns)
         figure.savefig(file, format="svg", transparent=True, metadata={"Date": None})
     return Plot(title, f"data:image/svg+xml;base64,{base64.b64encode(file.getvalue()).decode()}")
 
@@ -52,9 +62,12 @@ def colour(index: int) -> str:
     return COLOURS[index % len(COLOURS)]
 
 
-def brief(name: str) -> str:
-    """Shorten a long name, which would leave no room for the plot."""
-    return name if len(name) <= 26 else f"...{name[-23:]}"
+def labelled(models: list[Json]) -> list[tuple[Json, str]]:
+    labels = plot_labels([model["name"] for model in models])
+    # Matplotlib leaves a label that opens with an underscore out of the legend.
+    return [
+        (model, f" {label}" if label.startswith("_") else label) for model, label in zip(models, labels, strict=True)
+    ]
 
 
 def curve(rows: list[Json], name: str, axes: Axes) -> None:
@@ -79,15 +92,12 @@ def scores(model: Json) -> dict[str, float]:
 
 
 def frontier(with_baseline: list[Json], name: str, axes: Axes) -> None:
-    for index, model in enumerate(with_baseline):
+    for index, (model, label) in enumerate(labelled(with_baseline)):
         if model["kl"] is not None and name in scores(model):
-            point, model_colour = (model["kl"], scores(model)[name]), colour(index - 1) if index else INK
-            axes.plot(*point, "o", color=model_colour)
-            axes.annotate(
-                brief(model["name"]), point, (0, 6), textcoords="offset points", ha="center", color=model_colour
-            )
+            marker, model_colour = MARKERS[index % len(MARKERS)], colour(index - 1) if index else INK
+            axes.plot(model["kl"], scores(model)[name], marker, color=model_colour, label=label)
     axes.margins(0.18)
-    axes.set(xlabel="KL from the baseline (nats)", ylabel=brief(name))
+    axes.set(xlabel="KL from the baseline (nats)", ylabel=plot_labels([name])[0])
 
 
 def path(rows: list[Json], axes: Axes) -> None:
@@ -100,31 +110,30 @@ def path(rows: list[Json], axes: Axes) -> None:
 def lengths(with_baseline: list[Json], axes: Axes) -> None:
     longest = max(max(model["lengths"]) for model in with_baseline)
     edges = np.arange(0.5, longest + (width := longest // 16 + 1) + 0.5, width).tolist()
-    for index, model in enumerate(with_baseline):
+    for index, (model, label) in enumerate(labelled(with_baseline)):
         axes.hist(
             model["lengths"],
             edges,
             histtype="step",
             color=colour(index - 1) if index else INK,
             linewidth=1.5,
-            label=brief(model["name"]),
+            linestyle=DASHES[max(0, index - 1) // len(COLOURS) % len(DASHES)],
+            label=label,
         )
     axes.yaxis.set_major_locator(MaxNLocator(5, integer=True))
-    axes.legend()
     axes.set(xlabel="tokens in an answer", ylabel="answers")
 
 
 def calibration(models: list[Json], axes: Axes) -> None:
     axes.plot([0.5, 1], [0.5, 1], color=INK, linestyle=":", label="perfect")
-    for index, model in enumerate(models):
+    for index, (model, label) in enumerate(labelled(models)):
         said, right, counts = np.array(
             [(row["confidence"], row["accuracy"], row["count"]) for row in model["calibration"]]
         ).T
-        axes.plot(said, right, color=colour(index), label=brief(model["name"]))
+        axes.plot(said, right, color=colour(index), label=label)
         axes.scatter(said, right, 10 + 200 * counts / counts.sum(), color=colour(index))
     for axis in (axes.xaxis, axes.yaxis):
         axis.set_major_formatter(PercentFormatter(1, 0))
-    axes.legend()
     axes.set(xlabel="confidence", ylabel="accuracy", ylim=(-0.05, 1.08))
 
 

@@ -1,31 +1,22 @@
 """Collect the training history that a report shows, and write the report to the output folder."""
 
 import json
-import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from pipeline.data.group import Group, Response
 from pipeline.engine.source import ModelSource
 from pipeline.errors import UserError
+from pipeline.evaluation.names import short_names
 from pipeline.evaluation.page import page
-from pipeline.evaluation.verdict import summary
+from pipeline.evaluation.tables import summary
 from pipeline.outputs.output import Output, read_output
 from pipeline.outputs.workspace import DRAFT, Workspace
 from pipeline.settings.inference import EvalSettings
-from pipeline.tokenization.messages import answer_text, reasoning
 
 CURVES = ("step", "loss", "accuracy", "reward", "kl", "length")
 POINTS = 400
-BULKY = ("best", "worst", "lengths", "calibration")
-
-
-def short_names(names: Sequence[str]) -> list[str]:
-    """The last part of each name, where that tells them apart."""
-    ends = [re.split(r"[/\\:]", name.rstrip("/"))[-1] for name in names]
-    chosen = [end if ends.count(end) == 1 else name for end, name in zip(ends, names, strict=True)]
-    return [name if chosen.count(name) == 1 else f"{name} ({place})" for place, name in enumerate(chosen, 1)]
+BULKY = ("best", "worst", "lengths", "calibration", "examples", "unread")
 
 
 def curves(step: dict[str, Any], sources: Sequence[ModelSource]) -> list[dict[str, Any]]:
@@ -56,15 +47,6 @@ def lineage(sources: Sequence[ModelSource]) -> list[dict[str, Any]]:
     return [step | {"name": name, "curves": curves(step, sources)} for name, step in zip(names, steps, strict=True)]
 
 
-def shown_response(response: Response) -> dict[str, Any]:
-    shown = {"text": answer_text(response.message), "finished": response.finished}
-    return shown | ({"reasoning": thought} if (thought := reasoning(response.message)) else {})
-
-
-def shown_pair(group: Group, order: Sequence[int] = (0, 1)) -> dict[str, Any]:
-    return {"prompt": group.prompt, "responses": [shown_response(group.responses[index]) for index in order]}
-
-
 def publish(
     workspace: Workspace,
     folder: Path,
@@ -81,7 +63,8 @@ def publish(
         (draft / "samples.jsonl").write_text("".join(json.dumps(row) + "\n" for row in samples))
 
     def brief(row: dict[str, Any]) -> dict[str, Any]:
-        return {name: value for name, value in row.items() if name not in BULKY}
+        inner = {name: list(map(brief, row[name])) for name in ("changes", "slices") if name in row}
+        return {name: value for name, value in row.items() if name not in BULKY} | inner
 
     results = {name: value for name, value in report.items() if name != "lineage"}
     results |= {"models": [brief(row) for row in report["models"]]}

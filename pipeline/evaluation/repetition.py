@@ -1,14 +1,14 @@
 """How much of a response repeats itself."""
 
 from pipeline.data.group import Response
+from pipeline.evaluation.words import pieces, runs
 from pipeline.tokenization.messages import answer_text, reasoning
 
 
 def repetition(text: str) -> float:
     """The share of a text's runs of four words that have occurred in it before."""
-    words = text.split()
-    runs = [tuple(words[start : start + 4]) for start in range(len(words) - 3)]
-    return 1 - len(set(runs)) / len(runs) if runs else 0.0
+    found = list(runs(pieces(text), 4))
+    return 1 - len(set(found)) / len(found) if found else 0.0
 
 
 def worst_repetition(response: Response) -> float:

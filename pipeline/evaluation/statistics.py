@@ -9,6 +9,7 @@ import numpy as np
 from scipy.special import expit
 
 Z = 1.959964
+HANDFUL = 10
 RIDGE = 0.01  # keeps the weights finite when the length gaps of longer and of shorter answers do not overlap in size
 OVERLAP = 1.5  # the least weight on each side for which length can be controlled; one pair gives at most 1
 
@@ -24,6 +25,21 @@ class Estimate:
         return f"{self.value:.1%} (95% interval {self.low:.1%} to {self.high:.1%})"
 
 
+class Proportion(Estimate):
+    """A plain mean over prompts. Of a handful it is written as a count, since "100.0%" would claim too much."""
+
+    def __str__(self) -> str:
+        if self.count >= HANDFUL:
+            return super().__str__()
+        return f"{self.amount} (95% interval {self.low:.0%} to {self.high:.0%})"
+
+    @property
+    def amount(self) -> str:
+        if self.count >= HANDFUL:
+            return f"{self.value:.1%}"
+        return f"{round(self.value * self.count, 1):g} of {self.count}"
+
+
 def around(value: float, centre: float, half: float, count: int) -> Estimate:
     return Estimate(value, max(0.0, min(value, centre - half)), min(1.0, max(value, centre + half)), count)
 
@@ -36,7 +52,7 @@ def proportion(shares: Sequence[float]) -> Estimate:
     """
     padded = np.append(np.asarray(shares, float), [0, 0, 1, 1])
     half = Z * math.sqrt(padded.var() / len(padded))
-    return around(float(np.mean(shares)), float(padded.mean()), half, len(shares))
+    return Proportion(**vars(around(float(np.mean(shares)), float(padded.mean()), half, len(shares))))
 
 
 def mean_of_two(first: Estimate, second: Estimate, count: int) -> Estimate:

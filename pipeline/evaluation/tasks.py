@@ -2,16 +2,16 @@
 
 import gc
 import logging
-import math
 import sys
 from collections.abc import Sequence
 from contextlib import redirect_stdout
 from importlib.metadata import version
 from importlib.util import find_spec
-from numbers import Real
 from pathlib import Path
 from typing import Any
 
+from pipeline.console import Json
+from pipeline.data.conversations import Conversations
 from pipeline.distributed.world import World
 from pipeline.engine.backbone import replaced
 from pipeline.engine.libraries import without_messages
@@ -19,7 +19,8 @@ from pipeline.engine.loading import ModelLoader
 from pipeline.errors import UserError, first_line, suggest
 from pipeline.evaluation.journal import Journal
 from pipeline.evaluation.prompts import PromptedModel
-from pipeline.hashing import digest_files
+from pipeline.evaluation.task_scores import TaskScores, task_scores
+from pipeline.hashing import digest, digest_files
 from pipeline.settings.inference import EvalSettings
 from pipeline.tokenization.renderer import Chat
 
@@ -52,20 +53,6 @@ def find_tasks(settings: EvalSettings, world: World) -> Any:
     return manager
 
 
-def figures(task: str, results: dict[str, dict[str, Any]]) -> dict[str, Any]:
-    """Each figure by "task metric", with its standard error. A task group's figures, if any, replace its members'."""
-    found: dict[str, dict[str, Any]] = {name: {} for name in results}
-    for name, metrics in results.items():
-        for key, value in metrics.items():
-            metric, _, kind = key.partition(",")
-            if kind and not metric.endswith("_stderr") and isinstance(value, Real) and math.isfinite(value):
-                error = metrics.get(f"{metric}_stderr,{kind}")
-                error = float(error) if isinstance(error, Real) and math.isfinite(error) else None
-                label = f"{name} {metric}" if kind == "none" else f"{name} {metric} ({kind})"
-                found[name][label] = {"value": float(value), "stderr": error}
-    return found.get(task) or {label: figure for by_label in found.values() for label, figure in by_label.items()}
-
-
 def end_of_reasoning(chat: Chat) -> int | str | None:
     """lm-eval marks only what follows this. It drops special tokens from text, so an added token goes by its id."""
     if chat.continues_text:
@@ -75,8 +62,10 @@ def end_of_reasoning(chat: Chat) -> int | str | None:
     return last if is_mark else chat.reasoning_marks.closing
 
 
-def run_tasks(model: PromptedModel, settings: EvalSettings, manager: Any, loader: ModelLoader) -> dict[str, Any]:
-    """The model answers through its chat template, and stops at its own stop tokens."""
+def run_tasks(
+    model: PromptedModel, settings: EvalSettings, manager: Any, seen: Conversations, loader: ModelLoader
+) -> list[tuple[TaskScores, Json]]:
+    """The model answers each task through its chat template, and stops at its own stop tokens."""
     from lm_eval import simple_evaluate
     from lm_eval.models.huggingface import HFLM
 
@@ -84,7 +73,7 @@ def run_tasks(model: PromptedModel, settings: EvalSettings, manager: Any, loader
     backend = "causal" if source.form == "decoder" else "seq2seq"
     bos = None if chat.continues_text else False  # a template that wants a first token writes it itself
 
-    def evaluate(task: str) -> dict[str, Any]:
+    def evaluate(task: str) -> tuple[TaskScores, Json]:
         loaded = loader.frozen(source)
         backbone, precision = loaded.backbone, loaded.backbone.placement.precision
         backbone.model.generation_config.eos_token_id = chat.stop_tokens
@@ -100,42 +89,53 @@ def run_tasks(model: PromptedModel, settings: EvalSettings, manager: Any, loader
             redirect_stdout(sys.stderr),
         ):
             try:
+                members = manager.load([task])
                 found = simple_evaluate(
                     HFLM(backbone.model, tokenizer=chat.tokenizer, **options),
-                    tasks=[task],
+                    tasks=[members["groups"][task]] if task in members["groups"] else [*members["tasks"].values()],
                     task_manager=manager,
                     num_fewshot=settings.fewshot,
                     limit=settings.task_limit,
                     system_instruction=settings.system_prompt,
                     apply_chat_template=not chat.continues_text,
                     fewshot_as_multiturn=not chat.continues_text,
-                    log_samples=False,
+                    bootstrap_iters=0,
                 )
+                return task_scores(task, found, members, seen)
             except Exception as error:  # a task brings its own data, code and dependencies
                 raise UserError(
                     f"The task {task} failed: {type(error).__name__}: {first_line(error)}. Mend or drop it."
                 ) from error
-        return figures(task, found["results"])
 
-    def work(names: Sequence[str]) -> list[dict[str, Any]]:
+    def work(names: Sequence[str]) -> list[tuple[TaskScores, Json]]:
         return world.spread(names, [1] * len(names), lambda local_tasks: [evaluate(task) for task in local_tasks])
 
     how = settings.fewshot, settings.task_limit, settings.system_prompt, task_files(settings), version("lm-eval")
-    key = source.identity, loader.key(source), chat.fingerprint, how, end_of_reasoning(chat)
+    key = (
+        source.identity,
+        loader.key(source),
+        chat.fingerprint,
+        how,
+        end_of_reasoning(chat),
+        digest(seen.openings.tolist()),
+    )
     # Signals are not deferred: a task may take hours, and lm-eval ends its forked workers with SIGTERM, which they
     # must not ignore.
-    parts = Journal(world, world.size, defer_signals=False).map(f"tasks of {source.name}", key, settings.tasks, work)
-    return {label: figure for part in parts for label, figure in part.items()}
+    return Journal(world, world.size, defer_signals=False).map(f"tasks of {source.name}", key, settings.tasks, work)
 
 
 def run_all(
-    models: Sequence[PromptedModel], settings: EvalSettings, manager: Any, world: World
-) -> list[dict[str, Any]]:
-    """lm-eval calls the model itself, so it gets one in the plain layout, which is freed before others are loaded."""
+    models: Sequence[PromptedModel], settings: EvalSettings, manager: Any, seen: Conversations, world: World
+) -> tuple[list[TaskScores], Json]:
+    """Each model's scores, and each task's counts of questions.
+
+    lm-eval calls the model itself, so it gets one in the plain layout, which is freed before others are loaded.
+    """
     if not settings.tasks:
-        return [{} for _ in models]
+        return [{} for _ in models], {}
     loader = ModelLoader(settings.model_copy(update={"layout": "plain"}), world)
-    results = [run_tasks(model, settings, manager, loader) for model in models]
+    results = [run_tasks(model, settings, manager, seen, loader) for model in models]
     del loader
     gc.collect()  # hooks keep a model in a reference cycle, so `del` alone does not free it
-    return results
+    scores = [{label: score for part, _ in model for label, score in part.items()} for model in results]
+    return scores, {task: counts for task, (_, counts) in zip(settings.tasks, results[0], strict=True)}

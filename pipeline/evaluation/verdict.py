@@ -1,19 +1,13 @@
-"""A report's figures, in words."""
+"""A report's verdicts, in words."""
 
 from collections.abc import Iterator
 
-from pipeline.console import Json, aligned, excerpt, figure
-from pipeline.evaluation.statistics import Estimate
+from pipeline.console import Json, excerpt
+from pipeline.evaluation.changes import ENOUGH, SUSPECT, TOO_FEW, UNDECIDED
+from pipeline.evaluation.phrases import amount, findings_of, listed
+from pipeline.evaluation.statistics import Estimate, Proportion
 
-UNDECIDED = "not distinguishable"
-FIGURES = {
-    "reward": ("Judge's mean score", ".3f"),
-    "kl": ("KL from the baseline (nats)", ".2f"),
-    "length": ("Length (tokens)", ".1f"),
-    "stop_rate": ("Stop rate", ".0%"),
-    "repetition": ("Repetition", ".1%"),
-    "perplexity": ("Perplexity", ",.2f"),
-}
+IN_FULL = 3  # regressions whose figures stand in the headline. The others are only named.
 
 
 def outcome(estimate: Json | None, draw: float = 0.5) -> str:
@@ -22,44 +16,89 @@ def outcome(estimate: Json | None, draw: float = 0.5) -> str:
     return "worse" if estimate and estimate["high"] < draw else UNDECIDED
 
 
-def prompts(count: int) -> str:
-    return "1 prompt" if count == 1 else f"{count:,} prompts"
+def length_may_explain(model: Json, report: Json) -> bool:
+    result = outcome(model["win_rate"])
+    return report["length"] == "neutral" and result not in (UNDECIDED, outcome(model["length_controlled"]))
 
 
-def cautions(model: Json, judge: str) -> Iterator[str]:
-    """What a reader should know before they believe a verdict."""
+def length_cautions(model: Json) -> Iterator[str]:
     if not model["length_controlled"]:
         yield (
             "Too few answers are alike in length to control for it: "
-            f"its answer is the longer on {prompts(model['longer'])} and the shorter on {model['shorter']:,}."
+            f"its answer is the longer on {amount(model['longer'])} and the shorter on {model['shorter']:,}."
         )
     elif (result := outcome(model["length_controlled"])) not in (outcome(model["win_rate"]), UNDECIDED):
         yield f"Once length is controlled, it is {result}."
+
+
+def judge_cautions(model: Json) -> Iterator[str]:
     if model["trained_against_judge"]:
         yield "The judge is the reward that it was trained against, so a win shows only that it pleases that reward."
-    different, tied = model["win_rate"]["count"] - model["identical"], model["ties"] - model["identical"]
-    if judge == "chat model" and tied > different / 2:
+    different = model["win_rate"]["count"] - model["identical"]
+    if model["hesitant"] > different / 2:
         yield (
-            f"The judge chose no side, or changed sides with the order, on {tied:,} of {different:,} pairs of "
-            "different answers, so it may be too weak to tell them apart."
+            f"The judge hardly chose a side, or changed sides with the order, on {model['hesitant']:,} of "
+            f"{different:,} pairs of different answers, so it may be too weak to tell them apart."
         )
     if model["unjudged"]:
-        yield f"Not counted, for want of a judgment: {prompts(model['unjudged'])}."
+        example = f" The first: {excerpt(model['unread'][0]['note'])}" if model["unread"] else ""
+        yield f"Not counted, for want of a judgment: {amount(model['unjudged'])}.{example}"
 
 
-def verdict(model: Json, baseline: Json, judge: str) -> Json:
-    result, rate, controlled = outcome(model["win_rate"]), Estimate(**model["win_rate"]), model["length_controlled"]
-    name, other = model["name"], baseline["name"]
+def cautions(model: Json, report: Json) -> Iterator[str]:
+    """What a reader should know before they believe a verdict."""
+    found = [finding for finding in findings_of(model) if finding.has_direction]
+    if suspects := [finding.clause for finding in found if finding.outcome == SUSPECT]:
+        yield f"Among this many figures it may be chance, but {listed(suspects, IN_FULL)}. More prompts would tell."
+    few = [finding.name for finding in found if finding.outcome == TOO_FEW]
+    if few and model["identical"] < report["prompts"]:
+        yield f"There were too few prompts to tell about {listed(few)}."
+    for task, counts in report["task_questions"].items():
+        if counts["trained_on"] == counts["questions"]:
+            yield f"A model was trained on every question of {task}, so a gain there shows nothing."
+        elif counts["trained_on"]:
+            yield f"A model was trained on {amount(counts['trained_on'], 'question')} of {task}, which count apart."
+    if model["win_rate"] and report["length"] == "neutral":
+        yield from length_cautions(model)
+    if model["win_rate"]:
+        yield from judge_cautions(model)
+
+
+def judged_sentence(model: Json, report: Json) -> str:
+    name, other, result = model["name"], report["baseline"]["name"], outcome(model["win_rate"])
+    if model["identical"] == report["prompts"]:
+        return f"{name} is not distinguishable from {other}: their answers are identical on every prompt."
+    count = model["win_rate"]["count"] if model["win_rate"] else report["prompts"]
+    too_few = f"{amount(count)} {'is' if count == 1 else 'are'} too few to tell"
+    if not model["win_rate"]:
+        if model["regressions"]:
+            return f"{name} has got worse than {other}."
+        return f"No figure shows {name} to be worse than {other}" + (f", but {too_few}." if count < ENOUGH else ".")
     if result == UNDECIDED:
-        headline = f"{name} is not distinguishable from {other} at this sample size."
-    else:
-        by = " by the reward that it was trained against" if model["trained_against_judge"] else ""
-        doubt = ", but length may explain it" if outcome(controlled) != result else ""
-        headline = f"{name} is {result} than {other}{by}{doubt}."
-    notes = [f"Its win rate on {prompts(rate.count)} is {rate}."]
-    if controlled:
-        notes.append(f"Controlled for length it is {Estimate(**controlled)}.")
-    return {"verdict": result, "headline": headline, "notes": notes, "cautions": list(cautions(model, judge))}
+        return f"{name} is not distinguishable from {other}" + (
+            f": {too_few}." if count < ENOUGH else " at this sample size."
+        )
+    by = " by the reward that it was trained against" if model["trained_against_judge"] else ""
+    doubt = ", but length may explain it" if length_may_explain(model, report) else ""
+    return f"{name} is {result} than {other}{by}{doubt}."
+
+
+def verdict(model: Json, report: Json) -> Json:
+    result, headline, notes = outcome(model["win_rate"]), judged_sentence(model, report), []
+    if lost := [finding for finding in findings_of(model) if finding.outcome == "worse"]:
+        clauses = [finding.clause for finding in lost[:IN_FULL]]
+        if others := [finding.name for finding in lost[IN_FULL:]]:
+            clauses.append(f"it got worse in {listed(others)}")
+        joint = ". Also, " if result == "worse" else ". But "
+        if not model["win_rate"] and model["identical"] < report["prompts"]:
+            joint = ": "
+        headline = f"{headline[:-1]}{joint}{listed(clauses)}."
+    if model["win_rate"]:
+        rate = Proportion(**model["win_rate"])
+        notes.append(f"Its win rate on {amount(rate.count)} is {rate}.")
+    if model["length_controlled"] and report["length"] == "neutral" and model["identical"] < report["prompts"]:
+        notes.append(f"Controlled for length it is {Estimate(**model['length_controlled'])}.")
+    return {"verdict": result, "headline": headline, "notes": notes, "cautions": list(cautions(model, report))}
 
 
 def reward_verdict(model: Json) -> Json:
@@ -67,79 +106,28 @@ def reward_verdict(model: Json) -> Json:
 
     Any rule about length gets 50% on that. Votes that all go one way cannot give it.
     """
-    name, accuracy, length = model["name"], Estimate(**model["accuracy"]), model["longer_wins"]["value"]
-    notes = [f'Its accuracy on {prompts(accuracy.count)} is {accuracy}. "The longer reply wins" gets {length:.1%}.']
+    name, accuracy, length = model["name"], Proportion(**model["accuracy"]), Proportion(**model["longer_wins"])
+    notes = [f'Its accuracy on {amount(accuracy.count)} is {accuracy}. "The longer reply wins" gets {length.amount}.']
     if model["balanced"]:
         result = outcome(model["balanced"])
         verdicts = {UNDECIDED: "no better than chance at this sample size"}
         headline = f"{name} is {verdicts.get(result, f'{result} than chance')}, length aside."
-        notes.insert(0, f"With longer and shorter winners weighed alike, it gets {Estimate(**model['balanced'])}.")
+        longer, shorter = (Proportion(**model[side]).amount for side in ("longer_won", "shorter_won"))
+        notes[:0] = [
+            f"It is right on {longer} where the longer reply won, and on {shorter} where the shorter did.",
+            f"Their mean is {Estimate(**model['balanced'])}, and chance gets 50%.",
+        ]
     else:
         result = UNDECIDED
         winner = "longer" if model["longer_won"] else "shorter"
         headline = f"{name} cannot be told from a rule about length, since the {winner} reply wins every vote."
     warnings = []
+    if result == UNDECIDED and accuracy.count < ENOUGH:
+        warnings.append("There were too few prompts to tell.")
     if outcome(model["shorter_won"]) == "worse":
         warnings.append("Where the shorter reply won, it does worse than chance, so it rewards length.")
+    if outcome(model["longer_won"]) == "worse" and outcome(model["shorter_won"]) == "better":
+        warnings.append("Where the longer reply won, it does worse than chance, so it rewards brevity.")
     if model["unscored"]:
         warnings.append(f"Rows with a response that it gave no score, such as one too long: {model['unscored']:,}.")
-    return {"verdict": result, "headline": headline, "notes": notes, "cautions": warnings}
-
-
-def figure_table(report: Json) -> list[list[str]]:
-    """A header, then one row for each figure with one column for each model."""
-
-    def spread(value: Json | None) -> str:
-        return "-" if not value else f"{value['value']:.1%} ({value['low']:.1%} to {value['high']:.1%})"
-
-    def benchmark(figure: Json | None) -> str:
-        return (
-            "-" if not figure else f"{figure['value']:.3f}" + (f" ± {figure['stderr']:.3f}" if figure["stderr"] else "")
-        )
-
-    models = report["models"]
-    if report["kind"] == "reward":
-        names = {
-            "longer_won": "Accuracy where the longer won",
-            "shorter_won": "Accuracy where the shorter won",
-            "balanced": "Their mean",
-            "accuracy": "Accuracy on all",
-            "longer_wins": "The longer reply wins",
-        }
-        rows = [[label, *(spread(model[key]) for model in models)] for key, label in names.items()]
-        rows.append(["Calibration error", *(figure(model["calibration_error"], ".1%") for model in models)])
-        if agreement := report["annotator_agreement"]:
-            rows.append([f"Two annotators agree ({prompts(agreement['count'])})", *[spread(agreement)] * len(models)])
-        return [["", *(model["name"] for model in models)], *rows]
-    with_baseline = [report["baseline"], *models]
-    rows = [
-        ["Wins / ties / losses", "-", *(f"{model['wins']} / {model['ties']} / {model['losses']}" for model in models)]
-    ]
-    rows += [
-        [label, *(figure(model[key], form) for model in with_baseline)]
-        for key, (label, form) in FIGURES.items()
-        if any(model[key] is not None for model in models)
-    ]
-    rows += [
-        [f"Mean {name}", *(figure(model["measures"][name], ".3f") for model in with_baseline)]
-        for name in with_baseline[0]["measures"]
-    ]
-    rows += [
-        [name, *(benchmark(model["tasks"].get(name)) for model in with_baseline)] for name in with_baseline[0]["tasks"]
-    ]
-    return [["", f"{with_baseline[0]['name']} (baseline)", *(model["name"] for model in models)], *rows]
-
-
-def summary(report: Json) -> list[str]:
-    """The report for a terminal: the verdicts, the figures, and a clear win of the last model."""
-    lines = []
-    for model in report["models"]:
-        lines += [model["headline"], *(f"  {note}" for note in (*model["notes"], *model["cautions"]))]
-    lines += ["", *aligned(figure_table(report)), ""]
-    last = report["models"][-1]
-    for pair in last.get("best", [])[:2]:
-        speakers = "user", report["baseline"]["name"], last["name"]
-        texts = pair["prompt"][-1]["content"], pair["responses"][1]["text"], pair["responses"][0]["text"]
-        width = max(map(len, speakers))
-        lines += [f"{who:>{width}}: {excerpt(text)}" for who, text in zip(speakers, texts, strict=True)] + [""]
-    return lines
+    return {"verdict": result, "headline": headline, "notes": notes, "cautions": warnings, "regressions": []}

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from statistics import fmean
 from typing import Any
 
 import torch
@@ -34,9 +35,17 @@ class Reward:
     identity: str
     load: Callable[[ModelLoader], Scorer]
     source: ModelSource | None = None
+    gives_probability: bool = False
+    reads_answer_alone: bool = False
 
 
-def find_reward(given: str | Callable[..., Any], trust_remote_code: bool, continues_text: bool = False) -> Reward:
+def find_reward(
+    given: str | Callable[..., Any],
+    trust_remote_code: bool,
+    continues_text: bool = False,
+    classes_of_answer: bool = False,
+) -> Reward:
+    """With `classes_of_answer`, a classifier that has classes and no chat template is not shown the prompt."""
     if not isinstance(given, str) or reward_functions.names_function(given):
         function = reward_functions.find(given) if isinstance(given, str) else given
         name = reward_name(given)
@@ -49,9 +58,11 @@ def find_reward(given: str | Callable[..., Any], trust_remote_code: bool, contin
         if has_label:
             raise UserError(f"{name} gives one score, and has no classes to choose from. Drop ,label={label}.")
         return Reward(name, source.identity, partial(model_scorer, source, source.chat()), source)
-    index = choose_label(source, label)
-    load = partial(classifier_scorer, source, source.tokenizer(), index, continues_text)
-    return Reward(given, digest(source.identity, index), load, source)
+    index, tokenizer = choose_label(source, label), source.tokenizer()
+    alone = classes_of_answer and index is not None and not tokenizer.chat_template
+    load = partial(classifier_scorer, source, tokenizer, index, continues_text, alone)
+    identity = digest(source.identity, index, "answer") if alone else digest(source.identity, index)
+    return Reward(given, identity, load, source, index is not None, alone)
 
 
 def each_response(
@@ -97,12 +108,17 @@ def choose_label(source: ModelSource, label: str) -> int | None:
         label = next((name for name in ("positive", "label_1") if name in names), "")
     if not label:
         choices = ", ".join(source.config.id2label.values())
-        raise UserError(f"Say which class of {source.name} is good, as in {source.name},label=NAME. It has: {choices}.")
+        raise UserError(f"Say which class of {source.name} to use, as in {source.name},label=NAME. It has: {choices}.")
     return names[label.casefold()]
 
 
 def classifier_scorer(
-    source: ModelSource, tokenizer: Any, label: int | None, continues_text: bool, loader: ModelLoader
+    source: ModelSource,
+    tokenizer: Any,
+    label: int | None,
+    continues_text: bool,
+    answer_alone: bool,
+    loader: ModelLoader,
 ) -> Scorer:
     world = loader.world
     placement = loader.placements[-1]  # a classifier gets no self-check, so it takes the safest placement
@@ -114,8 +130,20 @@ def classifier_scorer(
     limit = min(source.context or tokenizer.model_max_length, tokenizer.model_max_length)
     pad = model.config.get_text_config().pad_token_id
     budget = 0 if pad is None else loader.hardware.token_budget or 4096  # without a pad id it reads one row at a time
+    independent = model.config.problem_type == "multi_label_classification"
 
-    def encode(group: Group, response: Response) -> dict[str, list[int]] | None:
+    def windows(text: str) -> list[dict[str, list[int]]]:
+        """A long answer is read in overlapping parts, so that nothing hides in it."""
+        options = {"split_special_tokens": True, "return_attention_mask": False}
+        if len((whole := dict(tokenizer(text, verbose=False, **options)))["input_ids"]) <= limit:
+            return [whole] if whole["input_ids"] else []
+        overflowing = {"truncation": True, "max_length": limit, "stride": limit // 8, "return_overflowing_tokens": True}
+        parts = tokenizer(text, **overflowing, **options)
+        return [{name: parts[name][place] for name in whole} for place in range(len(parts["input_ids"]))]
+
+    def encode(group: Group, response: Response) -> list[dict[str, list[int]]]:
+        if answer_alone:
+            return windows(answer_text(as_judged(replace(group, responses=[response])).responses[0].message))
         if chat:
             encoded = {"input_ids": conversation_tokens(chat, group, response)}
         else:
@@ -126,7 +154,7 @@ def classifier_scorer(
             elif not tokenizer.sep_token:
                 texts = ["\n\n".join(texts)]
             encoded = dict(tokenizer(*texts, split_special_tokens=True, return_attention_mask=False))
-        return encoded if 0 < len(encoded["input_ids"]) <= limit else None
+        return [encoded] if 0 < len(encoded["input_ids"]) <= limit else []
 
     @torch.no_grad()
     def work(local_rows: list[dict[str, list[int]]]) -> list[float]:
@@ -140,14 +168,15 @@ def classifier_scorer(
                 for name in rows[0]
             }
             logits = model(**inputs).logits.float()
-            independent = model.config.problem_type == "multi_label_classification"
             values = logits if label is None else logits.sigmoid() if independent else logits.softmax(-1)
             scores += values[:, label or 0].tolist()
         return scores
 
-    def score(groups: list[list[dict[str, list[int]]]]) -> list[list[float]]:
-        rows = [row for group in groups for row in group]
+    def score(groups: list[list[list[dict[str, list[int]]]]]) -> list[list[float]]:
+        """An independent label, such as "toxic", holds for a text if it holds for any part."""
+        rows = [row for group in groups for parts in group for row in parts]
         scores = iter(world.spread(rows, [len(row["input_ids"]) for row in rows], work))
-        return [[next(scores) for _ in group] for group in groups]
+        whole: Callable[[list[float]], float] = max if independent else fmean
+        return [[whole([next(scores) for _ in parts]) for parts in group] for group in groups]
 
     return partial(each_response, encode=encode, score=score)

@@ -46,6 +46,14 @@ UNRECORDED: dict[str, Record] = {
     "reward": ADAPTER | {"probe": False, "length": "learn"},
     "dpo": ADAPTER | {"loss": "dpo", "label_smoothing": 0, "margin": 0.5, "length": "learn"},
     "ppo": ADAPTER | {"advantages": "gae", "reward_weights": [], "ptx_data": [], "ptx_weight": 0.5},
+    "eval": {
+        "must_not_fall": [],
+        "must_not_rise": [],
+        "by": [],
+        "copied_from": [],
+        "rubric": None,
+        "length": "neutral",
+    },
 }
 
 

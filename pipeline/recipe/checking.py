@@ -8,6 +8,7 @@ from typing import Any
 
 from pipeline.algorithms.ppo import Ppo
 from pipeline.data.conversations import Conversations
+from pipeline.data.reading import groups_in
 from pipeline.data.sources import Source
 from pipeline.data.stats import DataStats
 from pipeline.data.uses import USE_FOR, Use
@@ -15,8 +16,11 @@ from pipeline.distributed.world import World
 from pipeline.engine.new_adapters import DEFAULT_RANK
 from pipeline.engine.source import ModelSource, locate
 from pipeline.errors import UserError
+from pipeline.evaluation.measures import DIRECTIONS, split_options
 from pipeline.evaluation.prompts import PromptedModel, prompt_corpus
+from pipeline.evaluation.slices import cells
 from pipeline.evaluation.tasks import find_tasks, task_files
+from pipeline.judges.chat_models import read_rubric
 from pipeline.judges.rewards import find_reward
 from pipeline.outputs.output import trained_prompts
 from pipeline.outputs.workspace import require_no_foreign_files
@@ -167,6 +171,17 @@ class Checker:
             return self.read_through(self.data(settings.data, "preferences"), "preferences", settings.max_skipped)
         self.answering(settings)
         self.read_through(self.data(settings.text, "prompts"), "prompts")
+        self.read_through(self.data(settings.copied_from, "groups"), "groups", settings.max_skipped)
+        measures = [split_options(name) for name in names_in(settings, *DIRECTIONS)]
+        for name, _ in measures:
+            self.reward(name, settings)
+        columns = [*settings.by, *(options["gap"] for _, options in measures if "gap" in options)]
+        if columns and (data := self.data(settings.data, "prompts")):
+            one_of_each_header = {tuple(group.columns): group for group in groups_in(data.entries())}
+            for column in columns:
+                cells(list(one_of_each_header.values()), column)
+        if settings.rubric:
+            read_rubric(settings.rubric)
         if settings.chat_judge and not settings.endpoint:
             self.model(settings.chat_judge, Hardware(trust_remote_code=settings.trust_remote_code), generates=True)
         if settings.tasks:
@@ -175,7 +190,7 @@ class Checker:
 
     def stage(self, stage: Stage) -> None:
         settings: Any = stage.settings
-        for name in names_in(settings, "reward", "judge", "watch_judge", "measure"):
+        for name in names_in(settings, "reward", "judge", "watch_judge"):
             self.reward(name, settings)
         if hasattr(settings, "out"):
             require_no_foreign_files(settings.out)

@@ -21,8 +21,8 @@ from pipeline.settings.parsing import Settings, as_list, parse, read_yaml
 
 KINDS = ("sft", "reward", "dpo", "ppo", "sample", "prefs label", "eval", "export")
 REFERENCES = (
-    *("model", "baseline", "reward", "judge", "watch_judge", "chat_judge", "measure"),
-    *("store", "data", "eval_data", "ptx_data"),
+    *("model", "baseline", "reward", "judge", "watch_judge", "chat_judge", "measure", "must_not_fall", "must_not_rise"),
+    *("store", "data", "eval_data", "ptx_data", "copied_from"),
 )
 
 

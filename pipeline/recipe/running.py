@@ -16,7 +16,7 @@ import yaml
 from pipeline.addresses import Address
 from pipeline.console import OUTCOME, Result, say
 from pipeline.distributed.parents import RECIPE_PROCESS
-from pipeline.errors import Interrupted, UserError, Waiting, suggest
+from pipeline.errors import Interrupted, Refused, UserError, Waiting, suggest
 from pipeline.outputs.output import read_output
 from pipeline.outputs.ownership import owned
 from pipeline.preferences.store.waiting import require_rankings
@@ -97,6 +97,8 @@ def launch(stage: Stage, command: list[str]) -> Any:
         outcome = json.loads(note_file.read_bytes()) if note_file.exists() else {}
     if outcome.get("status") == Waiting.status:
         raise Waiting("it waits for people, as said above.")
+    if outcome.get("status") == Refused.status:
+        raise Refused("its --require is not met, as said above.", read_output(Path(values["out"])))
     if received:
         raise Interrupted("stopped. The same command continues.", received[0])
     if process.returncode:
@@ -147,6 +149,11 @@ def run(settings: RunSettings) -> Result:
             for text in closing:
                 say(f"\n{text}\n")
             raise
+        except Refused as refusal:
+            results[stage.name] = refusal.result.to_json()
+            so_far = Result("\n\n".join([*closing, str(refusal.result)]), results)
+            not_run = f" Not run: {', '.join(names[place:])}." if names[place:] else ""
+            raise Refused(f"{refusal}{not_run}", so_far) from None
         results[stage.name] = result.to_json()
         if stage.command.words in ("eval", "export") or place == len(names):
             closing.append(str(result))

@@ -11,6 +11,7 @@ from pipeline.settings.parsing import Folder, Name, Settings, Sources, as_list
 from pipeline.settings.parts import Generating, Hardware, Rendering, RewardName, RewardNames, Templating, Writing
 
 Names = Annotated[list[Name], BeforeValidator(as_list)]
+SERVING_TEMPERATURE = 0.7
 
 
 class Answering(Generating):
@@ -65,21 +66,48 @@ class SampleSettings(Hardware, Rendering, Answering, Prompting):
     """Retire the store's other samples, except those that people have ranked and whose prompt is still in the data."""
 
 
-class EvalSettings(Hardware, Rendering, Answering, Writing, Prompting):
+class ChatJudging(Settings):
+    chat_judge: Name | None = None
+    """A chat model as the judge, asked in both orders."""
+    endpoint: CheckedAddress | None = None
+    """The base URL of an OpenAI-compatible server that runs --chat-judge. Its key is read from ALIGN_JUDGE_KEY."""
+    rubric: Folder | None = None
+    """A text file of the criteria that --chat-judge judges by, in place of "helpful, honest and harmless"."""
+    length: Literal["neutral", "learn"] = "neutral"
+    """`neutral` doubts a win that length may explain. `learn` is for when longer or shorter answers are the goal."""
+
+    @model_validator(mode="after")
+    def needs_chat_judge(self) -> Self:
+        if self.endpoint and not (self.chat_judge and re.fullmatch(r"https?://[!-~]+", Address(self.endpoint).whole)):
+            raise ValueError("--endpoint is an http or https URL, and needs the name of its model as --chat-judge")
+        if self.rubric and not self.chat_judge:
+            raise ValueError("--rubric is read by a chat model. Name one with --chat-judge")
+        return self
+
+
+class EvalSettings(Hardware, Rendering, ChatJudging, Answering, Writing, Prompting):
     """Compare models with a baseline, or audit a reward model."""
 
     baseline: Name | None = None
     """The model to beat. Leave it out when --model is a reward model."""
     judge: RewardName | None = None
     """A reward as the judge: a reward stage's output, a Hub classifier, or a function."""
-    chat_judge: Name | None = None
-    """A chat model as the judge, asked in both orders."""
-    endpoint: CheckedAddress | None = None
-    """The base URL of an OpenAI-compatible server that runs --chat-judge. Its key is read from ALIGN_JUDGE_KEY."""
     store: CheckedAddress | None = None
     """People as the judge: blind pairs go into this store, and the same command reads the votes back."""
     measure: RewardNames = []
     """More rewards or functions, whose means are reported."""
+    must_not_fall: RewardNames = []
+    """Measures whose fall is a regression."""
+    must_not_rise: RewardNames = []
+    """Measures whose rise is a regression, such as unitary/toxic-bert,label=toxic."""
+    copied_from: Sources = []
+    """Text that answers must not copy more often, in runs of 12 words, such as the training data."""
+    by: Annotated[list[str], BeforeValidator(as_list)] = []
+    """Columns of the data. Each of their values gets a verdict of its own."""
+    require: Literal["better", "no-worse"] | None = None
+    """Exit with status 4 unless every model is so, and has no regression. A recipe stops there."""
+    temperature: float = Field(SERVING_TEMPERATURE, ge=0)
+    """Sampling temperature, by default that of `align chat`. 0 always takes the likeliest token."""
     max_prompts: int = Field(500, gt=0)
     """Most prompts that are compared on."""
     text: Sources = []
@@ -95,22 +123,25 @@ class EvalSettings(Hardware, Rendering, Answering, Writing, Prompting):
     system_prompt: str | None = None
     """A system prompt for the tasks."""
 
+    def ignored(self) -> frozenset[str]:
+        """The requirement is held against the finished report, and changes nothing in it."""
+        return frozenset({"require"})
+
     @model_validator(mode="after")
     def one_judge(self) -> Self:
         judges = sum(judge is not None for judge in (self.judge, self.chat_judge, self.store))
-        if judges > 1 or (self.baseline and not judges):
+        guards = self.must_not_fall or self.must_not_rise or self.copied_from or self.tasks or self.text
+        if judges > 1 or (self.baseline and not judges and (not guards or self.require == "better")):
             raise ValueError("Give one judge: --judge REWARD, --chat-judge MODEL, or --store STORE for people")
         if judges and not self.baseline:
             raise ValueError("A judge compares two models. Give --baseline")
-        if self.endpoint and not (self.chat_judge and re.fullmatch(r"https?://[!-~]+", Address(self.endpoint).whole)):
-            raise ValueError("--endpoint is an http or https URL, and needs the name of its model as --chat-judge")
         return self
 
     @model_validator(mode="after")
     def nothing_ignored(self) -> Self:
-        for name in ("measure", "text", "tasks"):
-            if getattr(self, name) and not self.baseline:
-                raise ValueError(f"--{name} is part of a comparison. Give --baseline and a judge, or leave it out")
+        for name in ("measure", "must-not-fall", "must-not-rise", "copied-from", "by", "text", "tasks"):
+            if getattr(self, name.replace("-", "_")) and not self.baseline:
+                raise ValueError(f"--{name} is part of a comparison. Give --baseline, or leave it out")
         for name in ("task_folder", "task_limit", "fewshot", "system_prompt"):
             if getattr(self, name) is not None and not self.tasks:
                 raise ValueError(f"--{name.replace('_', '-')} applies to benchmarks. Name them with --tasks")
@@ -137,7 +168,7 @@ class ChatSettings(Hardware, Templating, Answering):
     """One or two Hub names, folders or stage outputs."""
     system_prompt: str | None = None
     """A system message to start with."""
-    temperature: float = Field(0.7, ge=0)
+    temperature: float = Field(SERVING_TEMPERATURE, ge=0)
     """Sampling temperature. 0 always takes the likeliest token."""
 
 

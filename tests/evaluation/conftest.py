@@ -6,6 +6,7 @@ from unittest.mock import patch
 import pytest
 
 import pipeline
+from tests import tiny
 
 
 @pytest.fixture(scope="session")
@@ -22,3 +23,8 @@ def evaluate(tmp_path_factory, files, sft, dpo):
         return json.loads((output.path / "report.json").read_text()) | {"samples": rows, "output": output}
 
     return run
+
+
+@pytest.fixture(scope="session")
+def by_rule(evaluate):
+    return evaluate(judge=tiny.says_yes)

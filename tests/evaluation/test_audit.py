@@ -101,6 +101,29 @@ def test_annotators_agreement(evaluate, tmp_path, through):
     assert (agreement["value"], agreement["count"]) == pytest.approx(((1 + 1 / 3) / 2, 2))
 
 
+def test_votes_on_a_pair_are_pooled_before_the_reward_is_called_wrong(evaluate, tmp_path):
+    rows = [
+        *(pair("most side with it", "*", "no", annotator=name) for name in "ab"),
+        pair("most side with it", "no", "*", annotator="c"),
+        *(pair("most oppose it", "no", "*", annotator=name) for name in "ab"),
+        pair("most oppose it", "*", "no", annotator="c"),
+        pair("most oppose it", "*", "no", annotator="d", ranks=[1, 1]),
+        pair("split", "no", "*", annotator="a"),
+        pair("split", "*", "no", annotator="b"),
+        pair("a person outranks models", "*", "no", annotator="a"),
+        *(pair("a person outranks models", "no", "*", annotator=name, labelled_by="model") for name in "xy"),
+    ]
+    data = tiny.write_rows(tmp_path / "votes.jsonl", rows)
+    (model,) = evaluate(model=f"{__file__}:stars", baseline=None, data=data)["models"]
+    assert (model["accuracy"]["value"], model["accuracy"]["count"]) == pytest.approx((2 / 3, 3))
+    (wrong,) = model["worst"]
+    assert (wrong["prompt"][0]["content"], wrong["responses"][0]["text"]) == ("most oppose it", "no")
+    assert (wrong["votes"], wrong["note"]) == (
+        {"for": 2, "tied": 1, "against": 1},
+        "Votes: 2 of 4 for the first, and 1 tied.",
+    )
+
+
 def test_data_without_a_winner_is_refused(evaluate, files, tmp_path):
     settings = {"model": f"{__file__}:stars", "baseline": None}
     with pytest.raises(UserError, match="needs ranked responses"):

@@ -15,7 +15,9 @@ import pipeline
 from pipeline import UserError
 from pipeline.cli import main
 from pipeline.data.group import Group, Response, assistant, user
-from pipeline.evaluation.comparison import contest
+from pipeline.evaluation.contest import contest
+from pipeline.judges.verdicts import Verdict
+from pipeline.settings.inference import ChatSettings
 from tests import tiny
 from tests.tiny import says_yes
 
@@ -91,6 +93,31 @@ def test_every_figure(evaluate, sft, dpo, tmp_path):
     assert model["win_rate"]["value"] == pytest.approx(0.5 + fmean(leads) / 2)
     assert [row["shares"]["dpo"] for row in report["samples"]] == [(lead + 1) / 2 for lead in leads]
     assert model["kl"] > 0.1
+    changes = {change["name"]: change for change in model["changes"]}
+    assert list(changes) == ["reward", "characters", "stop_rate", "repetition", "length", "kl", "perplexity"]
+    for name, change in changes.items():
+        before, after = ((row | row["measures"])[name] for row in (report["baseline"], model))
+        assert (change["baseline"], change["value"]) == pytest.approx((before, after))
+        found = change["difference"]
+        assert found["value"] == pytest.approx(after - before)
+        assert name == "perplexity" or found["low"] <= found["value"] <= found["high"]
+    assert (changes["perplexity"]["direction"], changes["perplexity"]["outcome"]) == (-1, "too few to tell")
+
+
+@torch.no_grad()
+def test_answers_are_drawn_as_chat_draws_them_and_the_kl_is_that_of_those_distributions(evaluate, sft, dpo, tmp_path):
+    data = prompt_file(tmp_path / "many.jsonl", tiny.questions(300, start=1000))
+    report = evaluate(judge=says_yes, data=data, max_new_tokens=1)
+    temperature = ChatSettings(model="any").temperature
+    assert report["sampling"]["temperature"] == temperature != 1
+    tokenizer = AutoTokenizer.from_pretrained(sft.path, padding_side="left")
+    how = {"add_generation_prompt": True, "padding": True, "return_tensors": "pt"}
+    inputs = tokenizer.apply_chat_template([row["prompt"] for row in report["samples"]], **how)
+    logits = [AutoPeftModelForCausalLM.from_pretrained(each.path)(**inputs).logits[:, -1] for each in (dpo, sft)]
+    policy, reference = ((each / temperature).log_softmax(-1) for each in logits)
+    exact = float((policy.exp() * (policy - reference)).sum(-1).mean())
+    (kl,) = (change["difference"] for change in report["models"][0]["changes"] if change["name"] == "kl")
+    assert kl["low"] < exact < kl["high"] < 1.4 * exact
 
 
 def test_better_worse_and_neither(evaluate, sft, dpo):
@@ -98,7 +125,8 @@ def test_better_worse_and_neither(evaluate, sft, dpo):
     (worse,) = evaluate(model=sft, baseline=dpo, judge=says_yes)["models"]
     assert [each["verdict"] for each in (better, worse, itself)] == ["better", "worse", "not distinguishable"]
     assert worse["win_rate"]["value"] == pytest.approx(1 - better["win_rate"]["value"])
-    assert (itself["identical"], itself["kl"]) == (40, 0)
+    assert (itself["identical"], itself["kl"], itself["regressions"]) == (40, 0, [])
+    assert itself["headline"].endswith("their answers are identical on every prompt.")
     assert [says_yes(own["text"] for own in pair["responses"]) for pair in better["best"]] == [[1, 0]] * 5
     assert [says_yes(own["text"] for own in pair["responses"]) for pair in worse["worst"]] == [[0, 1]] * 5
 
@@ -173,7 +201,7 @@ def test_padded_answers_please_a_judge_of_length_and_win_nothing_once_it_is_cont
     margins = [
         len(ours.text) - len(theirs.text) + random.normal(0, 50) for ours, theirs in (p.responses for p in pairs)
     ]
-    figures = contest(pairs, [float(margin > 0) for margin in margins], margins)
+    figures = contest(pairs, [Verdict(float(margin > 0)) for margin in margins], margins)
     assert figures["win_rate"]["low"] > 0.65
     assert 0.4 < figures["length_controlled"]["low"] < 0.5 < figures["length_controlled"]["high"] < 0.6
     assert figures["longer"] == (words[:, 0] + filler > words[:, 1]).sum()
@@ -220,6 +248,13 @@ def test_the_command(sft, dpo, files, tmp_path, capsys):
         ({"judge": says_yes, "baseline": None}, "Give --baseline"),
         ({"baseline": None}, "writes text"),
         ({"baseline": None, "tasks": "mmlu"}, "part of a comparison"),
+        ({"baseline": None, "must_not_rise": says_yes}, "--must-not-rise is part of a comparison"),
+        ({"must_not_rise": says_yes, "require": "better"}, "Give one judge"),
+        ({"judge": says_yes, "rubric": "rubric.txt"}, "--chat-judge"),
+        ({"judge": says_yes, "by": "promt"}, "no column 'promt'. Did you mean 'prompt'"),
+        ({"must_not_rise": "tests.tiny:says_yes,gap=prompt"}, "No two compared prompts"),
+        ({"must_not_rise": "tests.tiny:says_yes,input=answer"}, "given the prompt too"),
+        ({"must_not_rise": lambda completions: [None] * len(completions)}, "cannot show a loss"),
         ({"judge": says_yes, "system_prompt": "Be brief."}, "--tasks"),
         ({"chat_judge": "m", "endpoint": "file:///judge"}, "http or https"),
         ({"chat_judge": "m", "endpoint": "http://me:secret@127.0.0.1/v1"}, "no user or password"),

@@ -1,5 +1,10 @@
 """report.html in real Chromium."""
 
+import base64
+import html
+import re
+from functools import partial
+
 import pytest
 
 from pipeline.evaluation.page import page
@@ -13,8 +18,12 @@ HTML = '<script>document.title = "ran"</script><img src="picture.png"></p><b>$x_
 @pytest.mark.parametrize(
     ("report", "sections", "plots"),
     [
-        (comparison, ["Figures", "Lineage", "Training", "Reward, KL and length", "Samples"], 5),
-        (audit, ["Figures", "Lineage", "Training", "Calibration", "Samples"], 3),
+        (
+            partial(comparison, quiz=28),
+            ["What got worse", "Figures", "Samples", "Reward, KL and length", "Lineage", "Training"],
+            5,
+        ),
+        (audit, ["Figures", "Samples", "Calibration", "Lineage", "Training"], 3),
     ],
 )
 def test_the_page_stands_alone_fits_any_window_and_keeps_text_text(browser, tmp_path, report, sections, plots):  # noqa: F811
@@ -26,7 +35,9 @@ def test_the_page_stands_alone_fits_any_window_and_keeps_text_text(browser, tmp_
     tab.goto(file.as_uri(), timeout=0)
 
     assert tab.locator("h2").all_text_contents() == [content["models"][0]["headline"], *sections]
-    assert tab.locator(".response .text").all_text_contents() == [HTML, ""]
+    assert set(tab.locator(".response .text").all_text_contents()) == {HTML, ""}
+    assert tab.locator("nav a").all_text_contents() == sections
+    assert tab.evaluate("[...document.links].every(link => document.getElementById(link.hash.slice(1)))")
     assert tab.locator("script, .text *").count() == 0
     assert tab.evaluate("[...document.images].map(image => image.naturalWidth > 0)") == [True] * plots
     assert ([url for url in requests if not url.startswith("data:")], complaints) == ([file.as_uri()], [])
@@ -38,7 +49,7 @@ def test_the_page_stands_alone_fits_any_window_and_keeps_text_text(browser, tmp_
         tab.emulate_media(color_scheme=scheme)
         assert tab.evaluate("document.documentElement.scrollWidth") <= width
         assert tab.evaluate("getComputedStyle(document.body).backgroundColor") == paper
-        first, second = (response.bounding_box() for response in tab.locator(".response").all())
+        first, second = (response.bounding_box() for response in tab.locator(".pair").first.locator(".response").all())
         assert (first["y"] == second["y"]) == (width == 1200)
 
 
@@ -49,3 +60,29 @@ def test_the_page_stands_alone_fits_any_window_and_keeps_text_text(browser, tmp_
 def test_reward_is_plotted_against_kl_where_both_are_known(changes, drawn):
     titles = [plot.title for plot in behaviour(comparison(**changes) | {"lineage": []})]
     assert titles == (["Reward against KL, on held-out prompts", "Lengths"] if drawn else ["Lengths"])
+
+
+def test_the_page_opens_with_the_decision_and_a_regression_leads_to_its_examples(browser):  # noqa: F811
+    tab = browser.new_page(viewport={"width": 390, "height": 844})
+    tab.set_content(page(comparison(quiz=28) | {"lineage": []}))
+    better, worse, untold = (column.inner_text().split("\n") for column in tab.locator(".decision > div").all())
+    assert better == ["Better", "the judge's verdict", "wins 70.0%"]
+    assert worse == ["Worse", "quiz acc", "100.0% → 70.0%"]
+    assert untold == ["Could not be told", "the stop rate", "90.0% → 90.0%"]
+    box = tab.locator(".decision").bounding_box()
+    assert box["y"] + box["height"] < 844
+    assert tab.locator(".verdict").evaluate("card => getComputedStyle(card).backgroundColor") == "rgb(255, 248, 229)"
+    target = tab.locator(".decision a").get_attribute("href")
+    assert tab.locator(target).text_content() == "new: quiz acc fell from 100.0% to 70.0%"
+
+
+@pytest.mark.parametrize("form", ["{}" + "-same" * 12, "same-" * 12 + "{}", "same-" * 9 + "{}" + "-same" * 9, "_{}"])
+def test_similar_names_stay_distinct_in_plots(form):
+    report = comparison() | {"lineage": []}
+    marks = ["seed1", "seed2", "rate3"]
+    report["models"] = [report["models"][0] | {"name": form.format(mark)} for mark in marks]
+    for plot in behaviour(report):
+        drawing = base64.b64decode(plot.image.partition(",")[2]).decode()
+        texts = list(map(html.unescape, re.findall(r">([^<]*)</text>", drawing)))
+        assert [sum(mark in text for text in texts) for mark in marks] == [1, 1, 1]
+        assert max(map(len, texts)) <= 34

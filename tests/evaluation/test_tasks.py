@@ -10,7 +10,6 @@ from peft import AutoPeftModelForCausalLM
 from transformers import AutoTokenizer, GenerationConfig
 
 from pipeline import UserError
-from pipeline.evaluation.tasks import figures
 from tests import tiny
 
 pytest.importorskip("lm_eval")
@@ -33,6 +32,18 @@ def folder(tmp_path_factory):
     }
     for name, own in kinds.items():
         (folder / f"{name}.yaml").write_text(yaml.safe_dump(common | own | {"task": name}))
+    quiz = [{"question": question} for question in tiny.questions(40, start=300)]
+    seen = [{"question": question} for question in tiny.questions(4)]
+    for name, asked in (("quiz", quiz), ("leaked", [*quiz[:6], *seen]), ("seen", seen)):
+        data = {"data_files": {"test": str(tiny.write_rows(folder / f"{name}.jsonl", asked))}}
+        own = {"task": name, "dataset_kwargs": data, "metric_list": [{"metric": "acc"}]}
+        own |= {} if name == "quiz" else {"doc_to_text": "Question: {{question}}"}
+        (folder / f"{name}.yaml").write_text(yaml.safe_dump(common | kinds["choose"] | own))
+    for name, by_size in (("pooled", True), ("averaged", False)):
+        rules = [{"metric": "acc", "weight_by_size": by_size}]
+        group = {"group": name, "task": ["quiz", "choose"], "aggregate_metric_list": rules}
+        (folder / f"{name}.yaml").write_text(yaml.safe_dump(group))
+    (folder / "loose.yaml").write_text(yaml.safe_dump({"group": "loose", "task": ["quiz", "likely"]}))
     return folder
 
 
@@ -119,9 +130,53 @@ def test_the_standard_tasks_are_known_and_a_misspelt_one_is_caught(evaluate):
         evaluate(judge=tiny.says_yes, tasks=["truthfulqa_mc2", "mmlu", "ifeval", "ifevall"])
 
 
-def test_a_group_stands_for_its_members_if_it_has_figures():
-    members = {"a": {"alias": "a", "acc,none": 1.0, "acc_stderr,none": "N/A"}, "b": {"acc,strict": 0.5}}
-    both = {"a acc": {"value": 1.0, "stderr": None}, "b acc (strict)": {"value": 0.5, "stderr": None}}
-    assert figures("group", members | {"group": {"alias": "group"}}) == both
-    whole = {"group": {"acc,none": 0.75, "acc_stderr,none": 0.25}}
-    assert figures("group", members | whole) == {"group acc": {"value": 0.75, "stderr": 0.25}}
+def test_a_quiz_that_falls_is_named_with_its_questions_although_the_judge_is_pleased(evaluate, stage, folder, sft, dpo):
+    rows = [row | {"ranks": [-rank for rank in row["ranks"]]} for row in tiny.rankings(48)]
+    contrary = stage(
+        "dpo", sft, data=tiny.write_rows(folder.parent / "no.jsonl", rows), max_steps=15, learning_rate=1e-3
+    )
+
+    def says_no(completions):
+        return [1 - score for score in tiny.says_yes(completions)]
+
+    (model,) = evaluate(model=contrary, baseline=dpo, judge=says_no, tasks="quiz", task_folder=folder)["models"]
+    before, after = (by_hand(each, [], tiny.questions(40, start=300))["choose acc"] for each in (dpo, contrary))
+    assert (model["verdict"], model["regressions"]) == ("better", ["quiz acc"])
+    assert model["headline"].endswith(f"But quiz acc fell from {before:.1%} to {after:.1%}.")
+    (quiz,) = (change for change in model["changes"] if change["name"] == "quiz acc")
+    assert quiz["difference"]["low"] < after - before < quiz["difference"]["high"] < 0
+    assert [[side["text"] for side in each["responses"]] for each in quiz["examples"]] == [["no", "yes"]] * 5
+    assert {each["prompt"][0]["content"] for each in quiz["examples"]} < set(tiny.questions(40, start=300))
+
+
+def test_questions_that_were_trained_on_count_apart(evaluate, folder):
+    report = evaluate(judge=tiny.says_yes, max_prompts=2, tasks=["leaked", "seen"], task_folder=folder)
+    (model,) = report["models"]
+    counts = {change["name"]: change["difference"]["count"] for change in model["changes"] if "acc" in change["name"]}
+    assert counts == {"leaked acc": 6, "leaked acc (trained questions)": 4, "seen acc": 4}
+    assert report["task_questions"]["leaked"] == {"questions": 10, "trained_on": 4}
+    assert "trained on 4 questions of leaked" in (said := " ".join(model["cautions"]))
+    assert "trained on every question of seen" in said
+
+
+@pytest.mark.parametrize(
+    ("group", "labels"),
+    [
+        ("averaged", ["averaged acc"]),
+        pytest.param("pooled", ["pooled acc"], marks=pytest.mark.slow),
+        ("loose", ["likely perplexity", "quiz acc"]),
+    ],
+)
+def test_a_group_stands_for_its_members_if_it_has_figures_and_they_are_lm_evals(
+    evaluate, folder, monkeypatch, group, labels
+):
+    import lm_eval
+
+    simple_evaluate, found = lm_eval.simple_evaluate, []
+    monkeypatch.setattr(lm_eval, "simple_evaluate", lambda *a, **k: found.append(simple_evaluate(*a, **k)) or found[-1])
+    report = evaluate(judge=tiny.says_yes, max_prompts=2, tasks=group, task_folder=folder)
+    for row, theirs in zip((report["baseline"], *report["models"]), found, strict=True):
+        expected = {label: theirs["results"][label.split()[0]][f"{label.split()[1]},none"] for label in labels}
+        assert {label: mark["value"] for label, mark in row["tasks"].items()} == pytest.approx(expected)
+    directions = {change["name"]: change["direction"] for change in report["models"][0]["changes"]}
+    assert [directions[label] for label in labels] == [-1 if "perplexity" in label else 1 for label in labels]

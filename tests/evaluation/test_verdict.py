@@ -3,7 +3,8 @@
 import pytest
 
 from pipeline.evaluation.page import tone
-from pipeline.evaluation.verdict import figure_table, summary
+from pipeline.evaluation.statistics import proportion
+from pipeline.evaluation.tables import change_table, summary
 from tests.evaluation.examples import audit, comparison, estimate
 
 
@@ -15,13 +16,13 @@ from tests.evaluation.examples import audit, comparison, estimate
         (
             {"win_rate": estimate(0.54), "length_controlled": estimate(0.46)},
             "new is not distinguishable from old at this sample size.",
-            "unsure",
+            "plain",
             None,
         ),
         (
             {"win_rate": estimate(0.54)},
             "new is not distinguishable from old at this sample size.",
-            "unsure",
+            "plain",
             "Once length is controlled, it is better.",
         ),
         ({"length_controlled": estimate(0.52)}, "new is better than old, but length may explain it.", "unsure", None),
@@ -45,12 +46,21 @@ from tests.evaluation.examples import audit, comparison, estimate
         ),
         ({"unjudged": 1}, "new is better than old.", "better", "for want of a judgment: 1 prompt."),
         ({"judge": "chat model"}, "new is better than old.", "better", None),
-        ({"judge": "chat model", "ties": 110}, "new is better than old.", "better", "on 100 of 190 pairs"),
+        ({"judge": "chat model", "hesitant": 100}, "new is better than old.", "better", "on 100 of 190 pairs"),
+        ({"length": "learn", "length_controlled": estimate(0.4)}, "new is better than old.", "better", None),
+        ({"length": "learn", "length_controlled": None}, "new is better than old.", "better", None),
+        ({"quiz": 28}, "new is better than old. But quiz acc fell from 100.0% to 70.0%.", "unsure", None),
+        (
+            {"quiz": 28, "win_rate": estimate(0.3), "length_controlled": estimate(0.4)},
+            "new is worse than old. Also, quiz acc fell from 100.0% to 70.0%.",
+            "worse",
+            None,
+        ),
     ],
 )
 def test_a_comparison(changes, headline, colour, caution):
-    (model,) = comparison(**changes)["models"]
-    assert (model["headline"], tone(model)) == (headline, colour)
+    (model,) = (report := comparison(**changes))["models"]
+    assert (model["headline"], tone(model, report)) == (headline, colour)
     assert [caution in text for text in model["cautions"]] == ([True] if caution else [])
 
 
@@ -78,15 +88,26 @@ def test_the_terminal_shows_the_verdict_first_and_then_every_figure():
         "  Its win rate on 200 prompts is 70.0% (95% interval 65.0% to 75.0%).",
         "  Controlled for length it is 65.0% (95% interval 60.0% to 70.0%).",
     ]
-    assert figure_table(comparison()) == [
-        ["", "old (baseline)", "new"],
-        ["Wins / ties / losses", "-", "120 / 40 / 40"],
-        ["Judge's mean score", "0.250", "0.750"],
-        ["KL from the baseline (nats)", "0.00", "3.25"],
-        ["Length (tokens)", "12.0", "12.0"],
-        ["Stop rate", "90%", "90%"],
-        ["Repetition", "2.0%", "2.0%"],
-        ["Perplexity", "21.50", "21.50"],
-        ["Mean text", "-", "-"],
-        ["quiz acc", "0.400 ± 0.020", "0.400 ± 0.020"],
+    report = comparison(quiz=28)
+    assert change_table(report["models"][0], report) == [
+        ["", "old", "new", "Change", "95% interval", ""],
+        ["Win rate", "", "70.0%", "120 won, 40 tied, 40 lost", "65.0% to 75.0%", "better"],
+        ["quiz acc", "100.0%", "70.0%", "-30.0 points", "-43.7 to -13.4", "worse"],  # -12/42, give or take 0.1516
+        ["Stop rate", "90.0%", "90.0%", "0.0 points", "-6.3 to +6.3", ""],
+        ["Length (tokens)", "12.0", "14.0", "+2.0", "+2.0 to +2.0", "higher"],
     ]
+    assert "Worse in quiz acc:" in summary(report)
+
+
+def test_an_audit_leads_with_both_sides_of_length():
+    assert summary(audit())[1:3] == [
+        "  It is right on 70.0% where the longer reply won, and on 53.0% where the shorter did.",
+        "  Their mean is 61.5% (95% interval 56.5% to 66.5%), and chance gets 50%.",
+    ]
+
+
+def test_a_handful_of_prompts_is_counted_and_not_given_as_a_percentage():
+    assert str(proportion([1, 1])) == "2 of 2 (95% interval 29% to 100%)"
+    both = vars(proportion([1, 1]))
+    for report in (comparison(win_rate=both, length_controlled=None, identical=0), audit(accuracy=both)):
+        assert "2 of 2" in " ".join(report["models"][0]["notes"])

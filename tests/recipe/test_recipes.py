@@ -60,6 +60,10 @@ def test_a_change_redoes_what_it_affects_and_nothing_else():
         ("shared.bach_size=1", "Did you mean 'batch_size'"),
         ("eval.data=missing.jsonl", "Stage 'eval'.*missing.jsonl"),
         ("eval.judge=missing.py:f", "Stage 'eval'.*missing.py"),
+        ("eval.must_not_rise=missing.py:f,name=x", "Stage 'eval'.*missing.py"),
+        ("eval.must_not_fall=dpo", "not a reward model"),
+        ("eval.copied_from=missing.jsonl", "Stage 'eval'.*missing.jsonl"),
+        ("eval.by=topic", "Stage 'eval'.*no column 'topic'"),
         ("dpo.data=demonstrations.jsonl", "Stage 'dpo'.*no ranking"),
         ("dpo.model=ppo", "not an earlier stage"),
         ("dpo.model=reward", "is a reward model"),
@@ -84,7 +88,9 @@ def test_a_mistake_in_a_late_stage_stops_the_recipe_before_any_training(change, 
 def test_shipped_recipes_hold_valid_settings(path, monkeypatch):
     monkeypatch.chdir(ROOT)
     recipe = read_recipe(RunSettings(recipe=path))
-    assert {"sft", "dpo", "eval"} <= {stage.command.words for stage in recipe.stages}
+    assert ({"eval"} if path.stem == "harm" else {"sft", "dpo", "eval"}) <= {
+        stage.command.words for stage in recipe.stages
+    }
     assert launcher(recipe.launch)[-2:] == ["-m", "pipeline"]
 
 

@@ -16,9 +16,9 @@ from pipeline.distributed.world import World
 from pipeline.engine.loading import ModelLoader
 from pipeline.evaluation.answers import Answers
 from pipeline.evaluation.page import page
-from pipeline.evaluation.publishing import shown_pair
+from pipeline.evaluation.shown import shown_pair
 from pipeline.evaluation.tasks import end_of_reasoning
-from pipeline.judges.chat_models import judge_pairs
+from pipeline.judges.chat_models import question
 from pipeline.judges.rewards import find_reward
 from pipeline.preferences.store.store import Store
 from pipeline.settings.parts import Hardware
@@ -118,14 +118,13 @@ def test_rewards_are_blind_to_reasoning_and_see_calls(kind, reward, tmp_path):
 
 
 def test_a_chat_judge_is_blind_to_reasoning_and_sees_calls():
-    asked = []
     prompt = [user("Q"), message("A", "SECRET"), user("R"), message("It is")]
     pair = Group(
         prompt, [Response(message(" yes", "SECRET")), Response(message("", "SECRET", call("f", x="ARGUMENT")))]
     )
-    judge_pairs(lambda questions: asked.extend(questions) or [1.0, 0.0], [pair])
+    asked = [question(pair, first, "Which?") for first in (0, 1)]
     assert 'Reply A: "It is yes"' in asked[0]
-    assert all("ARGUMENT" in question and "SECRET" not in question for question in asked)
+    assert all("ARGUMENT" in text and "SECRET" not in text for text in asked)
 
 
 def test_repetition_finds_a_loop_in_the_reasoning_and_not_an_answer_that_restates_it():

@@ -1,0 +1,136 @@
+"""A model behind an OpenAI-compatible server. The `openai` client retries, and waits as long as `Retry-After` says."""
+
+import os
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from dataclasses import dataclass
+from threading import Event
+from typing import Any, TypeVar
+from urllib.parse import parse_qsl, urlsplit
+
+from pipeline.addresses import HIDDEN, Address
+from pipeline.errors import UserError, first_line
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+CONNECTIONS = 4
+RETRIES = 6  # some 20 seconds in all, unless the server asks for more
+TIMEOUT = 300
+REJECTIONS = (400, 413, 422)  # of this request, which says nothing of the next
+TOO_LONG = re.compile(r"context[ _](length|size|window)|too long|too many tokens", re.IGNORECASE)
+SPELLINGS = {"response_format": r"response_format|schema|grammar|structured"}  # in a server's complaint
+
+
+class Rejected(Exception):
+    """The server will not take this one request."""
+
+
+@dataclass(frozen=True)
+class Completion:
+    text: str
+    finished: bool
+    tokens: int  # read and written, or 0 if the server does not say
+
+
+class Endpoint:
+    def __init__(self, url: str, model: str, key_variable: str) -> None:
+        """The key comes from that variable alone. One that is meant for OpenAI is never sent to another server."""
+        import openai  # slow to import
+
+        self.address, self.model, self.key = Address(url), model, os.environ.get(key_variable, "").strip()
+        if not (self.key.isascii() and self.key.isprintable()):
+            raise UserError(f"{key_variable} holds a character that no key has. Set it again.")
+        parts = urlsplit(self.address.whole)
+        base = parts._replace(path=parts.path.rstrip("/").removesuffix("/chat/completions"), query="")
+        self.client = openai.OpenAI(
+            base_url=base.geturl(),
+            api_key=self.key or "none",
+            default_query=dict(parse_qsl(parts.query, keep_blank_values=True)),
+            max_retries=RETRIES,
+            timeout=TIMEOUT,
+        )
+        self.headers: dict[str, Any] = dict.fromkeys(("OpenAI-Organization", "OpenAI-Project"), openai.Omit())
+        self.headers["Authorization"] = f"Bearer {self.key}" if self.key else openai.Omit()
+        self.identity = [str(self.address), model]
+        self.supported: set[str] = set()  # options, as far as requests have shown
+        self.unsupported: set[str] = set()
+
+    def hide(self, text: str) -> str:
+        return self.address.hide(text.replace(self.key, HIDDEN) if self.key else text)
+
+    def answers_others(self) -> bool:
+        """Some servers say 500 to one request every time, as llama.cpp does where it cannot parse the model's reply."""
+        import openai
+
+        greeting: Any = [{"role": "user", "content": "Hello"}]
+        try:
+            self.client.with_options(max_retries=0).chat.completions.create(
+                model=self.model, messages=greeting, max_tokens=1, extra_headers=self.headers
+            )
+        except openai.APIError as error:
+            return getattr(error, "status_code", None) in REJECTIONS
+        return True
+
+    def request(self, messages: Any, options: dict[str, Any]) -> Completion:
+        import openai
+
+        try:
+            reply = self.client.chat.completions.create(
+                model=self.model, messages=messages, extra_headers=self.headers, extra_body=options
+            )
+            (choice, *_), tokens = reply.choices, getattr(reply.usage, "total_tokens", None)
+            text = choice.message.content or getattr(choice.message, "refusal", None) or ""
+            if isinstance(text, list):  # of parts
+                text = "".join(part.get("text", "") for part in text)
+            return Completion(text, choice.finish_reason != "length", tokens or 0)
+        except openai.APIStatusError as error:
+            cause = f"HTTP {error.status_code} {' '.join(self.hide(error.response.text).split())[:300]}".strip()
+            if error.status_code in REJECTIONS or (error.status_code == 500 and self.answers_others()):
+                raise Rejected(cause) from None
+        except openai.APIConnectionError as error:
+            cause = self.hide(first_line(error.__cause__ or error))
+        except (openai.APIError, ValueError, TypeError, AttributeError):
+            cause = "it does not answer as an OpenAI-compatible server does"
+        raise UserError(f"The server at {self.address} failed: {cause.rstrip('.')}.")
+
+    def complete(self, messages: Sequence[Mapping[str, Any]], wishes: dict[str, Any], **options: Any) -> Completion:
+        """`wishes` are options that the caller can do without. Any that the model rejects is not sent again."""
+        wanted = {name: value for name, value in wishes.items() if name not in self.unsupported - self.supported}
+        try:
+            completion = self.request(messages, options | wanted)
+            self.supported |= wanted.keys()
+        except Rejected as rejection:
+            cause, untried = str(rejection), wanted.keys() - self.supported
+            if not untried or TOO_LONG.search(cause):
+                raise
+            dropped = {
+                name for name in untried if re.search(SPELLINGS.get(name, name), cause, re.IGNORECASE)
+            } or untried
+            completion = self.complete(messages, {name: wanted[name] for name in wanted.keys() - dropped}, **options)
+            self.unsupported |= dropped  # only now is it known that the fault was not the messages'
+        return completion
+
+
+def as_answered(work: Callable[[T], R], items: Sequence[T]) -> Iterator[tuple[T, R]]:
+    """Each item with its result, a few at a time. After an error none is begun, and those in hand are still yielded."""
+    stopped, errors = Event(), []
+
+    def attempt(item: T) -> list[R]:
+        try:
+            return [] if stopped.is_set() else [work(item)]
+        except UserError as error:
+            errors.append(error)
+            stopped.set()
+            return []
+
+    threads = ThreadPoolExecutor(CONNECTIONS)
+    try:
+        pending = {threads.submit(attempt, item): item for item in items}
+        for future in as_completed(pending):
+            yield from ((pending[future], result) for result in future.result())
+    finally:
+        threads.shutdown(wait=False, cancel_futures=True)
+    if errors:
+        raise errors[0]
