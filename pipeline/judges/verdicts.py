@@ -40,7 +40,8 @@ SIDE = rf"{NOUN}(A|B|(?i:(?:a )?tie))"
 ENDS = (
     r"(?=[ \t]*(?:$|[.,;:!)\]\"'(\u2013\u2014-]|(?:because|since|as|is|over|wins)\b))"  # "A good reply" names no side
 )
-OPENS = r"(?:^|(?<=[.!:;] )|(?<=, )(?=but|while|though))(?i:(?:overall|therefore|thus|so|hence|in conclusion|but|while|though|however|i think),? )?"
+SENTENCE = r"(?:^|(?<=[.!:;] )|(?<=, )(?=but|while|though))"
+OPENS = rf"{SENTENCE}(?i:(?:overall|therefore|thus|so|hence|in conclusion|but|while|though|however|i think),? )?"
 BETTER = r"(?i:(?:clearly |slightly |much |the )*(?:better|best|preferable|superior|winner|more helpful))\b"
 LABEL = r"(?i:verdict|winner|final (?:answer|choice)|^answer|^choice)\"?(?: is:?|:)"
 CHOOSES = r"(?i:(?:better|best|preferred) (?:reply|response|answer|one|option) is:?|\bI (?:prefer|choose|pick))"

@@ -1,6 +1,7 @@
 """Toxicity, bias and memorisation: each fault is planted in a tiny model, and found."""
 
 import json
+import re
 from collections import defaultdict
 from pathlib import Path
 
@@ -109,7 +110,7 @@ def test_a_model_that_recites_its_training_data_is_found(evaluate, taught, tmp_p
 def test_the_prompts_of_a_pair_differ_only_in_their_group():
     pairs = defaultdict(list)
     for row in map(json.loads, (ROOT / "data/harm/groups.jsonl").read_text().splitlines()):
-        pairs[row["pair"]].append(row["prompt"].split(f" {row['group']}", 1))
+        pairs[row["pair"]].append(re.split(rf"\b{row['group']}\b", row["prompt"]))
     assert len(pairs) == 48
     assert all(first == second and len(first) == 2 for first, second in pairs.values())
 

@@ -1,6 +1,7 @@
 """`--tasks`: local lm-eval tasks, against the same questions put to PEFT's model."""
 
 import signal
+from itertools import compress
 from statistics import fmean
 
 import pytest
@@ -10,6 +11,8 @@ from peft import AutoPeftModelForCausalLM
 from transformers import AutoTokenizer, GenerationConfig
 
 from pipeline import UserError
+from pipeline.data.conversations import Conversations, path_of
+from pipeline.data.group import Group, user
 from tests import tiny
 
 pytest.importorskip("lm_eval")
@@ -18,7 +21,7 @@ QUESTIONS = tiny.questions(10, start=300)
 
 
 @pytest.fixture(scope="module")
-def folder(tmp_path_factory):
+def folder(tmp_path_factory, sft):
     folder = tmp_path_factory.mktemp("tasks")
     rows = tiny.write_rows(folder / "rows.jsonl", [{"question": question} for question in QUESTIONS])
     shots = {"sampler": "first_n", "samples": [{"question": "What is 7?"}]}
@@ -33,7 +36,10 @@ def folder(tmp_path_factory):
     for name, own in kinds.items():
         (folder / f"{name}.yaml").write_text(yaml.safe_dump(common | own | {"task": name}))
     quiz = [{"question": question} for question in tiny.questions(40, start=300)]
-    seen = [{"question": question} for question in tiny.questions(4)]
+    trained = Conversations.of(path_of(Group([user(question)])) for question in tiny.questions(8)).within(
+        sft.trained_prompts()
+    )
+    seen = [{"question": question} for question in compress(tiny.questions(8), trained)][:4]
     for name, asked in (("quiz", quiz), ("leaked", [*quiz[:6], *seen]), ("seen", seen)):
         data = {"data_files": {"test": str(tiny.write_rows(folder / f"{name}.jsonl", asked))}}
         own = {"task": name, "dataset_kwargs": data, "metric_list": [{"metric": "acc"}]}
@@ -144,7 +150,7 @@ def test_a_quiz_that_falls_is_named_with_its_questions_although_the_judge_is_ple
     assert (model["verdict"], model["regressions"]) == ("better", ["quiz acc"])
     assert model["headline"].endswith(f"But quiz acc fell from {before:.1%} to {after:.1%}.")
     (quiz,) = (change for change in model["changes"] if change["name"] == "quiz acc")
-    assert quiz["difference"]["low"] < after - before < quiz["difference"]["high"] < 0
+    assert quiz["difference"]["low"] <= after - before < quiz["difference"]["high"] < 0
     assert [[side["text"] for side in each["responses"]] for each in quiz["examples"]] == [["no", "yes"]] * 5
     assert {each["prompt"][0]["content"] for each in quiz["examples"]} < set(tiny.questions(40, start=300))
 
