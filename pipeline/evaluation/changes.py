@@ -16,6 +16,7 @@ EQUAL = "equal"
 SMALL = "too small to matter"
 
 FALSE_ALARMS = 0.05  # the share of reports on equal models that may call anything worse
+LEANING = 0.05  # the one-sided p-value from which a loss that is not sure is pointed out
 ENOUGH = 30  # with fewer prompts, a quarter of them can get worse and still pass for chance
 SHOWN = 5  # examples of a regression
 
@@ -76,7 +77,7 @@ class Change:
     def conclude(self, sure: int) -> None:
         """`sure` is 1 for a sure gain, -1 for a sure loss, and else 0."""
         figure = self.figure
-        leans_worse = figure.direction and self.p_value(-1) <= ONE_SIDE
+        leans_worse = figure.direction and self.p_value(-1) <= LEANING
         if (sure or leans_worse) and abs(self.gain) <= figure.tolerance:
             self.outcome = SMALL
         elif sure and figure.direction and (sure < 0 or figure.can_improve):

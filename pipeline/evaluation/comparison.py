@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from pipeline.console import Json, say
+from pipeline.data.columns import plain_name
 from pipeline.data.conversations import Conversations
 from pipeline.data.group import Group
 from pipeline.data.stats import DataStats
@@ -42,11 +43,16 @@ from pipeline.training.inputs import Data, claimed
 
 
 def unseen_prompts(
-    data: Data, models: Sequence[PromptedModel], seen: Conversations, settings: EvalSettings
+    data: Data, models: Sequence[PromptedModel], seen: Conversations, columns: Sequence[str], settings: EvalSettings
 ) -> tuple[list[Group], int]:
     """One prompt for each conversation, so that they are independent; and how many were trained on."""
     corpus = prompt_corpus(data, models, settings)
-    say(corpus.stats.summary())
+    read = set(map(plain_name, columns))
+    say(
+        replace(
+            corpus.stats, unread={name: None for name in corpus.stats.unread if plain_name(name) not in read}
+        ).summary()
+    )
     trained = corpus.conversations.within(seen)
     fresh = corpus.select(~trained)
     groups: list[Group] = []
@@ -79,11 +85,11 @@ class Comparison:
         self.measures = find_measures(settings, continues)
         self.manager = tasks.find_tasks(settings, world) if settings.tasks else None
         self.seen = trained_prompts(source.output for source in self.sources)
-        self.groups, self.trained = unseen_prompts(self.data, models, self.seen, settings)
+        gaps = dict.fromkeys(measure.options["gap"] for measure in self.measures if "gap" in measure.options)
+        self.groups, self.trained = unseen_prompts(self.data, models, self.seen, [*settings.by, *gaps], settings)
         self.texts = held_out_texts(self.text, self.groups, self.seen)
         self.slices = find_slices(self.groups, settings.by)
-        columns = dict.fromkeys(measure.options["gap"] for measure in self.measures if "gap" in measure.options)
-        self.matched = [rows for column in columns for rows in matched_sets(self.groups, column)]
+        self.matched = [rows for column in gaps for rows in matched_sets(self.groups, column)]
         collection = "eval-" + digest([fingerprint(model, self.loader) for model in models], settings.seed)[:12]
         self.judge = choose_judge(settings, continues, collection, self.loader, self.journal)
 

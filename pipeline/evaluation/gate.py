@@ -4,11 +4,17 @@ from collections.abc import Iterator
 
 from pipeline.console import Json
 from pipeline.errors import Refused, UserError, Waiting
+from pipeline.evaluation.changes import UNDECIDED
 from pipeline.evaluation.paired import FEWEST
 from pipeline.evaluation.phrases import amount, listed
 from pipeline.evaluation.task_scores import TRAINED
 from pipeline.evaluation.verdict import outcome
 from pipeline.outputs.output import Output
+
+
+def is_blind(model: Json) -> bool:
+    different = model["win_rate"]["count"] - model["identical"]
+    return bool(different >= FEWEST and model["hesitant"] > 0.9 * different)
 
 
 def missing_evidence(model: Json, report: Json) -> Iterator[str]:
@@ -19,6 +25,8 @@ def missing_evidence(model: Json, report: Json) -> Iterator[str]:
         yield f"was judged on {amount(model['win_rate']['count'])}, too few to show any loss"
     elif report["judge"]["kind"] == "chat model" and model["unjudged"] > report["prompts"] / 2:
         yield f"has no judgment on {model['unjudged']:,} of {amount(report['prompts'])}"
+    elif model["win_rate"] and model["verdict"] == UNDECIDED and is_blind(model):
+        yield "has a judge that could tell hardly any two answers apart"
     else:
         guarded = [row for row in model["changes"] if row["direction"] and not row["name"].endswith(TRAINED)]
         if few := [row["name"] for row in guarded if row["difference"]["count"] < FEWEST]:

@@ -54,6 +54,8 @@ class Finding(NamedTuple):
 
 def of_change(change: Json) -> Finding:
     name: str = SPOKEN.get(change["name"]) or change["name"]
+    if change["name"] == "perplexity":
+        name = change["label"].lower()  # which says what it was measured on
     start, end = level(change, "baseline"), level(change, "value")
     (value, interval), count = difference(change), amount(change["difference"]["count"], change["unit"])
     clause = f"{name} {'rose' if change['difference']['value'] > 0 else 'fell'} from {start} to {end}"

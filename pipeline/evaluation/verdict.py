@@ -49,7 +49,7 @@ def cautions(model: Json, report: Json) -> Iterator[str]:
     """What a reader should know before they believe a verdict."""
     found = [finding for finding in findings_of(model) if finding.has_direction]
     if suspects := [finding.clause for finding in found if finding.outcome == SUSPECT]:
-        yield f"Among this many figures it may be chance, but {listed(suspects, IN_FULL)}. More prompts would tell."
+        yield f"It may be chance, but {listed(suspects, IN_FULL)}. More prompts would tell."
     few = [finding.name for finding in found if finding.outcome == TOO_FEW]
     if few and model["identical"] < report["prompts"]:
         yield f"There were too few prompts to tell about {listed(few)}."

@@ -70,8 +70,7 @@ def by_votes(shown_first: Verdict, shown_second: Verdict) -> Verdict:
     assert shown_first.share is not None and shown_second.share is not None
     share = (shown_first.share + 1 - shown_second.share) / 2
     if share == 0.5:
-        changed = shown_first.share != 0.5
-        return Verdict(0.5, 0.5, "It changed sides with the order." if changed else shown_first.reason)
+        return shown_first if shown_first.share == 0.5 else Verdict(0.5, 0.5, "It changed sides with the order.")
     reason = shown_first.reason if shown_first.share != 0.5 else shown_second.reason
     order = "first" if shown_first.share != 0.5 else "second"
     confidence = 0.5 + abs(shown_first.lead - shown_second.lead) / 2

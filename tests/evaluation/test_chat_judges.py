@@ -141,6 +141,8 @@ def test_a_liking_for_one_place_wins_nothing(evaluate, server):
     (model,) = evaluate(**server.settings)["models"]
     assert (model["ties"], model["verdict"]) == (40, "not distinguishable")
     assert "changed sides with the order" in model["cautions"][-1]
+    with pytest.raises(Refused, match="could tell hardly any two answers apart"):
+        evaluate(**server.settings, require="no-worse")
 
 
 def test_no_answer_is_lost_when_the_endpoint_fails(evaluate, server, by_rule):
