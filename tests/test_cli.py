@@ -120,7 +120,7 @@ def test_a_reward_that_exits_is_an_error(places, tmp_path, capsys):
 
 
 def test_a_name_that_is_not_close_is_not_suggested(capsys):
-    assert main(["sft", "--system-prompt", "x"]) == 1
+    assert main(["sft", "--colour-scheme", "x"]) == 1
     assert "Did you mean" not in capsys.readouterr().err
 
 

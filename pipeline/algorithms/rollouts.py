@@ -11,7 +11,7 @@ from torch import Tensor
 from pipeline.algorithms.advantages import gae, group_relative, leave_one_out, token_rewards, whiten
 from pipeline.algorithms.answers import Answer, answer_row
 from pipeline.algorithms.score_scale import Scale
-from pipeline.data.group import Response
+from pipeline.data.group import Response, instructed
 from pipeline.engine.model import Model
 from pipeline.evaluation.statistics import known_mean
 from pipeline.judges.rewards import Scorer
@@ -77,7 +77,7 @@ class Actor:
         for example, drawn in zip(examples, samples, strict=True):
             assert example.group
             responses = [self.chat.response(example.prompt, sample.tokens, example.group) for sample in drawn]
-            groups.append(replace(example.group, responses=responses))
+            groups.append(replace(instructed(example.group, self.chat.system_prompt), responses=responses))
             rows.append(response_rows(example.prompt, [sample.tokens for sample in drawn]))
 
         logprobs = sampled_logprobs(self.policy, self.sampler, rows, samples, self.decoding.temperature)

@@ -121,17 +121,16 @@ class Conversation:
 
     def __init__(self, source: ModelSource, settings: ChatSettings) -> None:
         self.source = source
-        self.chat = source.chat(settings.template).with_kwargs(settings.chat_template_kwargs)
+        self.chat = source.chat(settings.template).with_defaults(settings.chat_template_kwargs, settings.system_prompt)
         limit = source.length_limit(None)
         self.decoding = decoding(settings, self.chat, limit, [source])
         self.room = limit - self.decoding.max_new_tokens
-        self.opening = [{"role": "system", "content": settings.system_prompt}] if settings.system_prompt else []
         self.history: list[Message] = []
 
     def prompt(self, question: str) -> Tokens:
         """The question after as many of the latest exchanges as fit."""
         for start in range(0, len(self.history) + 1, 2):
-            if len(tokens := self.chat.prompt([*self.opening, *self.history[start:], user(question)])) <= self.room:
+            if len(tokens := self.chat.prompt([*self.history[start:], user(question)])) <= self.room:
                 return tokens
         raise Unusable(f"it is longer than the {self.room:,} tokens that {self.source.name} has room for")
 

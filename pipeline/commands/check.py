@@ -40,7 +40,7 @@ def run(settings: CheckSettings) -> Report:
     if settings.stage == "auto" and stage == "dpo" and (model_source.form == "encoder" or model_source.is_classifier):
         stage = "reward"
     require_trainable(model_source, stage)
-    chat = model_source.chat(settings.template).with_kwargs(settings.chat_template_kwargs)
+    chat = model_source.chat(settings.template).with_defaults(settings.chat_template_kwargs, settings.system_prompt)
     limit = model_source.length_limit(settings.max_length)
     reserved = 0 if stage == "reward" else new_tokens(settings, limit)  # this also refuses too many
     if stage == "ppo":

@@ -3,9 +3,10 @@
 from itertools import islice
 
 from pipeline.console import Result, progress
-from pipeline.data.group import from_scores
+from pipeline.data.group import from_scores, instructed
 from pipeline.distributed.world import World
 from pipeline.engine.loading import ModelLoader
+from pipeline.hashing import digest
 from pipeline.judges.rewards import find_reward
 from pipeline.preferences.store.judge_names import judge_name
 from pipeline.preferences.store.records import Judgment, Record, voter_of
@@ -21,12 +22,14 @@ def run(settings: LabelSettings) -> Result:
         return require_rankings(settings.store, settings.rankings)
     world = World(settings)
     reward = find_reward(settings.reward, settings.trust_remote_code, settings.template == "none")
+    identity = digest(reward.identity, settings.system_prompt) if settings.system_prompt else reward.identity
     labelled = unscored = 0
     with Store(settings.store, "write") as store, progress("label", None) as advance:
-        judge = world.once(lambda: judge_name(store, reward.name, reward.identity))
+        judge = world.once(lambda: judge_name(store, reward.name, identity))
         scorer, waiting = reward.load(ModelLoader(settings, world)), store.unjudged(judge)
         while records := world.once(lambda: list(islice(waiting, CHUNK))):
-            votes = [from_scores(scores) for scores in scorer([record.item.group for record in records])]
+            groups = [instructed(record.item.group, settings.system_prompt) for record in records]
+            votes = [from_scores(scores) for scores in scorer(groups)]
             # Where the judge now has nothing to say, a skip withdraws what an earlier version of it said.
             answers = [
                 Record(record.item, [Judgment(judge, comparisons, "model", skipped=not comparisons)])

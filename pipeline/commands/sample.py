@@ -9,11 +9,11 @@ from itertools import islice
 from typing import Any
 
 from pipeline.console import Result, program, progress, say
-from pipeline.data.group import Group, Response
+from pipeline.data.group import Group, Response, instructed
 from pipeline.distributed.world import World
 from pipeline.engine.loading import ModelLoader
 from pipeline.errors import UserError
-from pipeline.evaluation.prompts import PromptedModel, prompt_corpus
+from pipeline.evaluation.prompts import PromptedModel, common_system_prompt, prompt_corpus
 from pipeline.hashing import digest, number
 from pipeline.preferences.store.records import Item, fingerprint, other_columns
 from pipeline.preferences.store.samples import bring_up_to_date, for_training
@@ -101,7 +101,8 @@ def run(settings: SampleSettings) -> Result:
     columns: dict[int, dict[str, Any]] = {}  # by prompt
     current: set[str] = set()  # the ids of the items that this command stands for
     world.once(lambda: Store(settings.store, "create").close())
-    groups = (example.group for example in corpus if example.group)
+    system_prompt = common_system_prompt(models)
+    groups = (instructed(example.group, system_prompt) for example in corpus if example.group)
     with Store(settings.store, "write") as store, progress("sample", len(corpus)) as advance:
         # Other settings may draw the very same responses, and people must not rank those twice.
         contents = world.once(

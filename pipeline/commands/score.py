@@ -6,7 +6,7 @@ from itertools import islice
 from typing import Any
 
 from pipeline.console import progress, say
-from pipeline.data.group import Group, Unusable
+from pipeline.data.group import Group, Unusable, instructed
 from pipeline.data.reading import groups_in
 from pipeline.data.stats import DataStats
 from pipeline.data.uses import NO_RESPONSE
@@ -33,7 +33,7 @@ def run(settings: ScoreSettings) -> Iterator[dict[str, Any]]:
     reward = find_reward(settings.reward, settings.trust_remote_code, settings.template == "none")
     say(stats.summary())
     scorer, unscored = reward.load(ModelLoader(settings, world)), 0
-    groups = (group for group in groups_in(data.entries()) if group.responses)
+    groups = (instructed(group, settings.system_prompt) for group in groups_in(data.entries()) if group.responses)
     with progress("score", math.ceil(stats.kept / CHUNK)) as advance:
         while chunk := list(islice(groups, CHUNK)):
             for group, scores in zip(chunk, scorer(chunk), strict=True):

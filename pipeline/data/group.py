@@ -3,7 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import combinations
 from typing import Any, NamedTuple
 
@@ -93,6 +93,16 @@ def user(text: str) -> Message:
 
 def assistant(text: str) -> Message:
     return {"role": "assistant", "content": text}
+
+
+def with_system(messages: Sequence[Message], text: str | None) -> list[Message]:
+    """A conversation that opens with a system message keeps its own."""
+    needs_one = text and messages[0]["role"] != "system"
+    return [{"role": "system", "content": text}, *messages] if needs_one else list(messages)
+
+
+def instructed(group: Group, system_prompt: str | None) -> Group:
+    return replace(group, prompt=with_system(group.prompt, system_prompt)) if system_prompt else group
 
 
 def from_scores(scores: Sequence[float | None]) -> list[Comparison]:

@@ -15,7 +15,8 @@ def response_json(response: Response) -> str | Json:
 
 def group_json(group: Group) -> Json:
     """Comparisons are written as ranks wherever ranks say exactly the same."""
-    row: Json = {"prompt": group.prompt if group.conversational else group.prompt[0]["content"]}
+    is_plain = not group.conversational and len(group.prompt) == 1
+    row: Json = {"prompt": group.prompt[0]["content"] if is_plain else group.prompt}
     row["responses"] = [response_json(response) for response in group.responses]
     if group.comparisons:
         shares = standings(len(group.responses), group.comparisons)

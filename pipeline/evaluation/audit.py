@@ -12,7 +12,7 @@ from scipy.special import expit
 
 from pipeline.console import say
 from pipeline.data.conversations import Conversations, path_of
-from pipeline.data.group import Group
+from pipeline.data.group import Group, instructed
 from pipeline.data.stats import DataStats
 from pipeline.distributed.world import World
 from pipeline.engine.loading import ModelLoader
@@ -24,7 +24,7 @@ from pipeline.evaluation.names import short_names
 from pipeline.evaluation.publishing import lineage, publish
 from pipeline.evaluation.shown import shown_pair
 from pipeline.evaluation.verdict import reward_verdict
-from pipeline.hashing import number
+from pipeline.hashing import digest, number
 from pipeline.judges.rewards import find_reward
 from pipeline.outputs.identity import as_recorded
 from pipeline.outputs.output import Output, trained_prompts
@@ -177,7 +177,8 @@ def audit(settings: EvalSettings, world: World) -> Output:
     rewards = [find_reward(name, settings.trust_remote_code, settings.template == "none") for name in settings.model]
     sources = [reward.source for reward in rewards if reward.source]
     data = Data(settings.data, "preferences", world)
-    hashes = {"model": [reward.identity for reward in rewards], "data": data.hashes}
+    system_prompt = settings.system_prompt and digest(settings.system_prompt)
+    hashes = {"model": [reward.identity for reward in rewards], "data": data.hashes, "system_prompt": system_prompt}
     settings, record = as_recorded("eval", settings, hashes, world.once(lambda: stored_records(settings.out)))
     workspace = Workspace(settings.out, record, settings.overwrite)
     with claimed(workspace, sources, world) as folder:
@@ -185,7 +186,7 @@ def audit(settings: EvalSettings, world: World) -> Output:
             return folder
         ballots = Ballots()
         keyed, trained = held_out(data, trained_prompts(source.output for source in sources), ballots, settings)
-        groups = [group for _, group in keyed]
+        groups = [instructed(group, settings.system_prompt) for _, group in keyed]
         loader, journal = ModelLoader(settings, world), Journal(world, settings.checkpoint_every)
         rows = [
             {"name": name, "path": reward.name} | figures(keyed, journalled(reward, loader, journal)(groups))

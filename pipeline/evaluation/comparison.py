@@ -8,7 +8,7 @@ import numpy as np
 from pipeline.console import Json, say
 from pipeline.data.columns import plain_name
 from pipeline.data.conversations import Conversations
-from pipeline.data.group import Group
+from pipeline.data.group import Group, instructed
 from pipeline.data.stats import DataStats
 from pipeline.distributed.world import World
 from pipeline.engine.loading import ModelLoader
@@ -25,7 +25,7 @@ from pipeline.evaluation.judging import Judge, Shares, choose_judge, each_score,
 from pipeline.evaluation.measures import DIRECTIONS, find_measures, matched_sets
 from pipeline.evaluation.names import short_names
 from pipeline.evaluation.perplexity import held_out_texts, perplexity_figure, read_texts
-from pipeline.evaluation.prompts import PromptedModel, prompt_corpus
+from pipeline.evaluation.prompts import PromptedModel, common_system_prompt, prompt_corpus
 from pipeline.evaluation.publishing import lineage, publish
 from pipeline.evaluation.slices import find_slices
 from pipeline.evaluation.statistics import known_mean, lead
@@ -55,10 +55,11 @@ def unseen_prompts(
     )
     trained = corpus.conversations.within(seen)
     fresh = corpus.select(~trained)
-    groups: list[Group] = []
+    groups, system_prompt = list[Group](), common_system_prompt(models)
     for example in fresh.select(np.unique(fresh.keys, return_index=True)[1]):
-        if example.group and all(model.prompt(example.group) for model in models):
-            groups.append(example.group)
+        group = example.group and instructed(example.group, system_prompt)
+        if group and all(model.prompt(group) for model in models):
+            groups.append(group)
             if len(groups) == settings.max_prompts:
                 break
     if not groups:

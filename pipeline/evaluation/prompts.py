@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from pipeline.console import say
 from pipeline.data.group import Group, Response, Unusable
 from pipeline.engine.source import ModelSource, locate
 from pipeline.sampling.sampler import Decoding
@@ -30,7 +31,7 @@ class PromptedModel:
         cls, source: ModelSource, template: str, settings: SampleSettings | EvalSettings, rivals: Sequence[ModelSource]
     ) -> "PromptedModel":
         """All `rivals` get the room that the wordiest of them needs."""
-        chat = source.chat(template).with_kwargs(settings.chat_template_kwargs)
+        chat = source.chat(template).with_defaults(settings.chat_template_kwargs, settings.system_prompt)
         limit = source.length_limit(settings.max_length)
         how = decoding(settings, chat, limit, rivals)
         return cls(source, chat, how, limit - how.max_new_tokens)
@@ -51,3 +52,11 @@ def prompt_corpus(data: Data, models: Sequence[PromptedModel], settings: SampleS
     """Tokenised for the model with the least room, so that all models skip or shorten the same prompts."""
     tightest = min(models, key=lambda model: model.room)
     return data.corpus("ppo", tightest.chat, tightest.room, settings)
+
+
+def common_system_prompt(models: Sequence[PromptedModel]) -> str:
+    """Where all that have one agree, it goes to every model and to the judge. Otherwise each model keeps its own."""
+    different = {model.chat.system_prompt for model in models} - {""}
+    if len(different) > 1:
+        say("The models have different system prompts. Each answers under its own, and no judge is shown any.")
+    return different.pop() if len(different) == 1 else ""

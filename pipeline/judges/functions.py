@@ -67,7 +67,7 @@ def call(name: str, function: Callable[..., Any], groups: Sequence[Group]) -> Sc
     pairs = [(group, response) for group in groups for response in group.responses]
     columns = dict.fromkeys(column for group in groups for column in group.columns)
     arguments = {column: [group.columns.get(column) for group, _ in pairs] for column in columns} | {
-        "prompts": [group.prompt if group.conversational else group.prompt[0]["content"] for group, _ in pairs],
+        "prompts": [group.prompt if group.conversational else group.prompt[-1]["content"] for group, _ in pairs],
         "completions": [
             [answer(response.message)] if group.conversational else answer_text(response.message)
             for group, response in pairs

@@ -47,7 +47,7 @@ def new_record(stage: str, settings: Settings, inputs: Mapping[str, Any]) -> Rec
 
     `defaults` names the settings in it that the user left to us.
     """
-    in_template = {"chat_template_kwargs"}  # they are written into the template, whose hash is among the inputs
+    in_template = {"chat_template_kwargs", "system_prompt"}  # the template holds these, and is among the inputs
     values = settings.model_dump(mode="json", exclude=in_template | OPERATIONAL | settings.ignored())
     given = {name for name in settings.model_fields_set if getattr(settings, name) is not None}
     defaults = sorted(values.keys() - given - inputs.keys())

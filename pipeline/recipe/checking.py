@@ -63,6 +63,7 @@ class PlannedModel:
     root: ModelSource
     template: str | None = None  # None until a stage has fixed it
     template_kwargs: dict[str, Any] = field(default_factory=dict)
+    system_prompt: str | None = None
     is_reward: bool = False
     lora: AdapterShape | None = None
     prompts: Conversations = field(default_factory=Conversations)  # those that it is sure to be trained on
@@ -94,7 +95,9 @@ class Checker:
         ):
             raise UserError(f"{name} is trained with another chat template. Leave `template` out to keep it.")
         kwargs = planned.template_kwargs | getattr(settings, "chat_template_kwargs", {})
-        return replace(planned, template=planned.template or given, template_kwargs=kwargs)
+        if (system_prompt := getattr(settings, "system_prompt", None)) is None:
+            system_prompt = planned.system_prompt
+        return replace(planned, template=planned.template or given, template_kwargs=kwargs, system_prompt=system_prompt)
 
     def reward(self, name: str, settings: Any) -> None:
         if name not in self.models:
@@ -125,7 +128,9 @@ class Checker:
             planned.root if settings.model not in self.models else replace(planned.root, own=planned.root.base),
         )
         lora = adapter_shape(settings, planned.root, planned.lora)
-        chat = planned.root.chat(planned.template or "auto").with_kwargs(planned.template_kwargs)
+        chat = planned.root.chat(planned.template or "auto").with_defaults(
+            planned.template_kwargs, planned.system_prompt
+        )
         limit = planned.root.length_limit(settings.max_length)
         use = USE_FOR[settings.stage]
         data, extra = self.data(settings.data, use), self.data(settings.eval_data, use)
@@ -153,7 +158,9 @@ class Checker:
             PromptedModel.of(
                 planned.root,
                 planned.template or "auto",
-                settings.model_copy(update={"chat_template_kwargs": planned.template_kwargs}),
+                settings.model_copy(
+                    update={"chat_template_kwargs": planned.template_kwargs, "system_prompt": planned.system_prompt}
+                ),
                 [other.root for other in planned_models],
             )
             for planned in planned_models

@@ -8,7 +8,16 @@ from pydantic import BeforeValidator, Field, model_validator
 from pipeline.addresses import Address
 from pipeline.data.sources import CheckedAddress
 from pipeline.settings.parsing import Folder, Name, Settings, Sources, as_list
-from pipeline.settings.parts import Generating, Hardware, Rendering, RewardName, RewardNames, Templating, Writing
+from pipeline.settings.parts import (
+    Generating,
+    Hardware,
+    Instructing,
+    Rendering,
+    RewardName,
+    RewardNames,
+    Templating,
+    Writing,
+)
 
 Names = Annotated[list[Name], BeforeValidator(as_list)]
 SERVING_TEMPERATURE = 0.7
@@ -21,7 +30,7 @@ class Answering(Generating):
     """Decides the samples."""
 
 
-class Rewarding(Hardware):
+class Rewarding(Hardware, Instructing):
     template: Literal["auto", "none"] = "auto"
     """`none` hands a classifier each response as the continuation of its prompt."""
 
@@ -120,8 +129,6 @@ class EvalSettings(Hardware, Rendering, ChatJudging, Answering, Writing, Prompti
     """Most questions of each task."""
     fewshot: int | None = Field(None, ge=0)
     """Solved examples before each question. By default each task has its own number."""
-    system_prompt: str | None = None
-    """A system prompt for the tasks."""
 
     def ignored(self) -> frozenset[str]:
         """The requirement is held against the finished report, and changes nothing in it."""
@@ -142,7 +149,7 @@ class EvalSettings(Hardware, Rendering, ChatJudging, Answering, Writing, Prompti
         for name in ("measure", "must-not-fall", "must-not-rise", "copied-from", "by", "text", "tasks"):
             if getattr(self, name.replace("-", "_")) and not self.baseline:
                 raise ValueError(f"--{name} is part of a comparison. Give --baseline, or leave it out")
-        for name in ("task_folder", "task_limit", "fewshot", "system_prompt"):
+        for name in ("task_folder", "task_limit", "fewshot"):
             if getattr(self, name) is not None and not self.tasks:
                 raise ValueError(f"--{name.replace('_', '-')} applies to benchmarks. Name them with --tasks")
         return self
@@ -166,8 +173,6 @@ class ChatSettings(Hardware, Templating, Answering):
 
     model: Names = Field(min_length=1, max_length=2)
     """One or two Hub names, folders or stage outputs."""
-    system_prompt: str | None = None
-    """A system message to start with."""
     temperature: float = Field(SERVING_TEMPERATURE, ge=0)
     """Sampling temperature. 0 always takes the likeliest token."""
 

@@ -1,10 +1,13 @@
 """Groups of settings that several commands share."""
 
 import json
+import os
+import re
 from collections.abc import Callable
+from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import BeforeValidator, Field, PlainSerializer, PlainValidator, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, PlainSerializer, PlainValidator, model_validator
 
 from pipeline.errors import UserError
 from pipeline.settings.parsing import Folder, Name, Settings, Sources, as_list, as_text
@@ -62,7 +65,22 @@ def json_object(value: Any) -> Any:
         raise ValueError("""give a JSON object, as in '{"enable_thinking": false}'.""") from None
 
 
-class Templating(Settings):
+def text_or_file(value: str | None) -> str | None:
+    if value and os.path.isfile(value):
+        if not (text := Path(value).read_text(encoding="utf-8-sig").strip()):
+            raise ValueError(f"{value} is empty.")
+        return text
+    if value and re.fullmatch(r"\S+\.(txt|md|prompt)|[.~]*(/[^\s/]+){2,}|[.~]+/\S+", value):
+        raise ValueError(f"there is no file {value}.")
+    return value
+
+
+class Instructing(Settings):
+    system_prompt: Annotated[str | None, AfterValidator(text_or_file)] = None
+    """Text, or a file of it, for every prompt that has no system message. Later stages inherit it, and "" drops it."""
+
+
+class Templating(Instructing):
     template: Name = "auto"
     """The chat template: auto (the model's own, else one of ours), chatml, plain, none, or a Jinja file."""
     chat_template_kwargs: Annotated[dict[str, Any], BeforeValidator(json_object)] = {}

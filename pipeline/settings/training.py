@@ -148,7 +148,7 @@ class PpoSettings(Generating, TrainingSettings):
     responses: int = Field(4, gt=0, le=64)
     """Responses sampled for each prompt."""
     ppo_epochs: int = Field(2, gt=0)
-    """Passes over each step's responses."""
+    """Passes over each step's responses. By default 2, or 1 without a critic."""
     minibatches: int = Field(2, gt=0)
     """Updates in each of those passes."""
     kl_coefficient: float = Field(0.05, ge=0)
@@ -173,6 +173,12 @@ class PpoSettings(Generating, TrainingSettings):
     """The critic's peak rate. By default it is the policy's."""
     eval_limit: int = Field(32, ge=0)
     """Most held-out prompts that are measured."""
+
+    @model_validator(mode="after")
+    def one_pass_without_a_critic(self) -> Self:
+        if self.advantages != "gae" and "ppo_epochs" not in self.model_fields_set:
+            vars(self)["ppo_epochs"] = 1  # as RLOO and GRPO were published. Set directly, so that it stays a default
+        return self
 
     @model_validator(mode="after")
     def nothing_ignored(self) -> Self:

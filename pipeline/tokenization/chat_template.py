@@ -48,9 +48,8 @@ def with_arguments_as_text(message: Message) -> Message:
 
 
 class ChatTemplate:
-    def __init__(self, tokenizer: Any) -> None:
-        self.tokenizer = tokenizer
-        self.text: str = tokenizer.chat_template
+    def __init__(self, tokenizer: Any, text: str) -> None:
+        self.tokenizer, self.text = tokenizer, text
         self.direct: Callable[..., str] | None = None
         self.arguments_as_text = False
         try:
@@ -85,7 +84,12 @@ class ChatTemplate:
             if self.arguments_as_text:
                 messages = [with_arguments_as_text(message) for message in messages]
             rendered = self.tokenizer.apply_chat_template(
-                messages, tools=tools, add_generation_prompt=generation, tokenize=False, **kwargs or {}
+                messages,
+                tools=tools,
+                chat_template=self.text,
+                add_generation_prompt=generation,
+                tokenize=False,
+                **kwargs or {},
             )
         except Exception as error:  # a template is a program, so it can raise any exception
             raise Unusable(f"{TEMPLATE} refuses it: {first_line(error)[:100]}") from None

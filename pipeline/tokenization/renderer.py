@@ -18,6 +18,7 @@ from pipeline.tokenization.chat_template import CALL, MARK, RESULT, VALUE, ChatT
 from pipeline.tokenization.chat_template import PROBE as PROBE
 from pipeline.tokenization.parsing import Parser
 from pipeline.tokenization.reasoning import find_marks
+from pipeline.tokenization.system_prompt import split_system_prompt, with_system_prompt
 from pipeline.tokenization.template_kwargs import split_defaults, with_defaults
 from pipeline.tokenization.vocabulary import BREAK, Vocabulary
 from pipeline.tokenization.writing import Writer
@@ -45,7 +46,7 @@ def choose_template(tokenizer: Any, choice: str) -> str:
             raise UserError(f"The template '{choice}' is not auto, chatml, plain, none or the path of a Jinja file.")
         text, saved = Path(choice).read_text(encoding="utf-8-sig", errors="replace"), tokenizer.chat_template
         # A model that was trained with this file keeps the defaults that it was given then.
-        return saved if isinstance(saved, str) and split_defaults(saved)[1] == text else text
+        return saved if isinstance(saved, str) and split_defaults(split_system_prompt(saved)[1])[1] == text else text
     if choice != "chatml" and tokenizer.eos_token is None:
         raise UserError(f"{tokenizer.name_or_path} has no end-of-sequence token, so it cannot learn to stop.")
     starts_with_bos = tokenizer("a")["input_ids"][0] == tokenizer.bos_token_id
@@ -81,7 +82,8 @@ class Chat:
         self.backend = tokenizer.backend_tokenizer
         self.backend.no_truncation()
         self.backend.no_padding()
-        self.jinja = ChatTemplate(tokenizer)
+        self.system_prompt, text = split_system_prompt(self.template)
+        self.jinja = ChatTemplate(tokenizer, text)
         self.declared_stops = {tokenizer.eos_token_id, *stop_tokens} - {None}
         self.control: dict[int, AddedToken] = {
             index: token
@@ -92,7 +94,7 @@ class Chat:
         self.vocabulary = vocabulary = Vocabulary(tokenizer, self.control, rows)
         self.encode, self.decode, self.protect = vocabulary.encode, vocabulary.decode, vocabulary.protect
         self.reasoning_marks = find_marks(self.jinja)
-        self.writer = Writer(self.jinja, vocabulary, self.reasoning_marks, verbatim=self.continues_text)
+        self.writer = Writer(self.jinja, vocabulary, self.reasoning_marks, self.continues_text, self.system_prompt)
         closing = vocabulary.controls_in(self.jinja.sample.rpartition(MARK)[2])
         self.end_of_turn = self.find_end_of_turn(closing)
         self.end_of_call = self.find_end_of_call(closing)
@@ -104,14 +106,21 @@ class Chat:
         self.choose_padding()
         vocabulary.require_rows([self.pad, *(token for token in self.stop_tokens if token < len(tokenizer))])
 
-    def with_kwargs(self, kwargs: dict[str, Any]) -> "Chat":
-        """With these as the template's defaults. They are in its text, so whatever is saved with it inherits them."""
-        if not kwargs:
+    def with_defaults(self, kwargs: dict[str, Any], system_prompt: str | None = None) -> "Chat":
+        """The defaults are in the template's text, so whatever is saved with it inherits them.
+
+        A `system_prompt` of None keeps the one that is there.
+        """
+        if not kwargs and system_prompt is None:
             return self
-        if self.protect(kwargs) != kwargs:  # a server would read the spelling as the token
-            raise UserError("A value of --chat-template-kwargs spells a control token. Take that out of it.")
-        tokenizer = copy.copy(self.tokenizer)
-        tokenizer.chat_template = with_defaults(self.jinja, kwargs)
+        for flag, value in (("A value of --chat-template-kwargs", kwargs), ("--system-prompt", system_prompt or "")):
+            if self.protect(value) != value:  # a server would read the spelling as the token
+                raise UserError(f"{flag} spells a control token. Take that out of it.")
+        if system_prompt and self.continues_text:
+            raise UserError("A model that only continues text has no system prompt. Drop it, or --template none.")
+        tokenizer, text = copy.copy(self.tokenizer), with_defaults(self.jinja, kwargs)
+        system_prompt = self.system_prompt if system_prompt is None else system_prompt
+        tokenizer.chat_template = with_system_prompt(text, system_prompt, self.jinja.shows_system[True])
         return Chat(tokenizer, "auto", self.declared_stops, self.vocabulary.rows)
 
     def marks_turns(self, spelling: str) -> bool:
@@ -121,7 +130,7 @@ class Chat:
         """
         if "think" in spelling.lower() or not re.fullmatch(r"[<\[].+[>\]]", spelling):
             return False
-        return spelling in self.jinja.opening or (spelling[1] in "|\uff5c" and spelling in self.template)
+        return spelling in self.jinja.opening or (spelling[1] in "|\uff5c" and spelling in self.jinja.text)
 
     def find_end_of_turn(self, closing: list[int]) -> int:
         """A declared stop token ends the turn if it closes every reply. Phi's EOS closes only the conversation.

@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from pipeline.data.group import Message, Response, Unusable, assistant
+from pipeline.data.group import Message, Response, Unusable, assistant, with_system
 from pipeline.data.stats import TEMPLATE
 from pipeline.tokenization import template_kwargs
 from pipeline.tokenization.chat_template import ASKED, MARK, VALUE, WHY, ChatTemplate, Kwargs, Tools
@@ -55,14 +55,18 @@ def holds(text: str, part: str) -> bool:
 
 
 class Writer:
-    def __init__(self, template: ChatTemplate, vocabulary: Vocabulary, marks: ReasoningMarks, verbatim: bool) -> None:
+    def __init__(
+        self, template: ChatTemplate, vocabulary: Vocabulary, marks: ReasoningMarks, verbatim: bool, system_prompt: str
+    ) -> None:
         """With `verbatim`, the template only joins the messages' texts, and tags in them mean nothing."""
         self.template, self.protect, self.marks, self.verbatim = template, vocabulary.protect, marks, verbatim
+        self.system_prompt = system_prompt
         self.tags = re.compile("|".join(map(re.escape, {THINK, END_THINK, marks.opening, marks.closing})))
         # In other templates' earlier turns, a <think> block is left for the template to keep or cut.
         self.splits_history = marks.native or self.protect(END_THINK) != END_THINK
 
     def prepare(self, messages: Sequence[Message], tools: Tools, kwargs: Kwargs) -> Prompt:
+        messages = with_system(messages, self.system_prompt)
         questions = (message["content"] for message in messages if message["role"] == "user")
         if not self.verbatim and any(map(self.template.is_templated, questions)):
             raise Unusable("text that is already in a chat template (give its messages instead)")

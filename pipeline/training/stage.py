@@ -38,7 +38,7 @@ def run_stage(method: Any, settings: TrainingSettings) -> Output:
     world, source = World(settings), locate(settings.model, settings.trust_remote_code)
     needs: Needs = method.needs(settings)
     check_model(settings, source)
-    chat = source.chat(settings.template).with_kwargs(settings.chat_template_kwargs)
+    chat = source.chat(settings.template).with_defaults(settings.chat_template_kwargs, settings.system_prompt)
     rewards = [find_reward(name, settings.trust_remote_code, chat.continues_text) for name in needs.rewards]
     reward = Mixture.of(rewards, needs.reward_weights) if rewards else None
     parents = [source, *(reward.sources if reward else [])]

@@ -255,7 +255,7 @@ def test_the_command(sft, dpo, files, tmp_path, capsys):
         ({"must_not_rise": "tests.tiny:says_yes,gap=prompt"}, "No two compared prompts"),
         ({"must_not_rise": "tests.tiny:says_yes,input=answer"}, "given the prompt too"),
         ({"must_not_rise": lambda completions: [None] * len(completions)}, "cannot show a loss"),
-        ({"judge": says_yes, "system_prompt": "Be brief."}, "--tasks"),
+        ({"judge": says_yes, "fewshot": 1}, "--tasks"),
         ({"chat_judge": "m", "endpoint": "file:///judge"}, "http or https"),
         ({"chat_judge": "m", "endpoint": "http://me:secret@127.0.0.1/v1"}, "no user or password"),
     ],

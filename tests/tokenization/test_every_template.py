@@ -47,6 +47,18 @@ def chat(request):
     return publishers_chat(request.param)
 
 
+def test_the_saved_template_gives_the_system_prompt_as_we_do(chat):
+    text = 'Say {{ 7 * 7 }} {% raw %} "so" \\n \\u0041 {# é #} %}\nand 😀'
+    instructed, asked = chat.with_defaults({}, text), [user("Q1"), assistant("ANS"), user("Q2")]
+    assert instructed.system_prompt == text
+    expected = chat.prompt([{"role": "system", "content": text}, *asked])
+    assert instructed.prompt(asked) == expected and text in chat.decode(expected)
+    assert instructed.tokenizer.apply_chat_template(asked, add_generation_prompt=True)["input_ids"] == expected
+    own = [{"role": "system", "content": "OWN"}, *asked]
+    assert instructed.prompt(own) == chat.prompt(own)
+    assert instructed.with_defaults({}, "").template == chat.template
+
+
 def group_of(chat, response, kwargs=None, prompt=QUESTION):
     """With tools where there are calls, unless the template writes only the calls, as DeepSeek's do."""
     calls = any("tool_calls" in turn for turn in (*prompt, response))
@@ -190,7 +202,7 @@ def test_defaults_in_the_template_render_as_the_same_kwargs_do(chat):
         for value in choices[name]:
             group = group_of(chat, assistant("ANS"), {name: value})
             if expected := stock(chat, group.prompt, group, add_generation_prompt=True):
-                saved = chat.with_kwargs({name: value}).tokenizer
+                saved = chat.with_defaults({name: value}).tokenizer
                 assert saved.apply_chat_template(group.prompt, add_generation_prompt=True, tokenize=False) == expected
 
 

@@ -44,7 +44,7 @@ def test_a_rows_kwargs_are_text_and_cannot_steer_the_renderer():
 @pytest.mark.parametrize("value", ["\"%}{{ 7 * 7 }}#}\\n\n\r\t\u2028é😀'", -1.5e-9, [None, True, {"a": {"b": 1}}], ""])
 def test_any_value_is_saved_as_itself(value, tmp_path):
     chat = publishers_chat(SHOWS_VALUES)
-    chat.with_kwargs({"style": value}).tokenizer.save_pretrained(tmp_path)
+    chat.with_defaults({"style": value}).tokenizer.save_pretrained(tmp_path)
     later = Chat(PreTrainedTokenizerFast.from_pretrained(tmp_path))
     assert later.prompt(Q) == stock(later) == stock(chat, style=value) != stock(chat)
     assert later.prompt(Q, None, {"style": "own"}) == stock(later, style="own") == stock(chat, style="own")
@@ -53,10 +53,10 @@ def test_any_value_is_saved_as_itself(value, tmp_path):
 def test_a_later_stage_keeps_the_defaults_that_it_does_not_replace(tmp_path):
     (file := tmp_path / "template.jinja").write_text(SHOWS_VALUES)
     chat = Chat(publishers_tokenizer(SHOWS_VALUES)[0], str(file))
-    first = chat.with_kwargs({"style": 1, "persona": "P"})
-    assert chat.with_kwargs({}).fingerprint == chat.fingerprint != first.fingerprint
-    assert first.with_kwargs({"persona": "P"}).template == first.template
-    assert first.with_kwargs({"style": 2}).prompt(Q) == stock(chat, style=2, persona="P")
+    first = chat.with_defaults({"style": 1, "persona": "P"})
+    assert chat.with_defaults({}).fingerprint == chat.fingerprint != first.fingerprint
+    assert first.with_defaults({"persona": "P"}).template == first.template
+    assert first.with_defaults({"style": 2}).prompt(Q) == stock(chat, style=2, persona="P")
     assert Chat(first.tokenizer, str(file)).template == first.template
 
 
@@ -72,4 +72,4 @@ def test_a_later_stage_keeps_the_defaults_that_it_does_not_replace(tmp_path):
 )
 def test_a_setting_that_cannot_work_is_refused(template, kwargs, said):
     with pytest.raises(UserError, match=said):
-        publishers_chat(template).with_kwargs(kwargs)
+        publishers_chat(template).with_defaults(kwargs)

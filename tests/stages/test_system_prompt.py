@@ -1,0 +1,79 @@
+"""A system prompt is given once, and reaches everything that follows."""
+
+import json
+
+import pytest
+from transformers import AutoTokenizer
+
+import pipeline
+from pipeline import UserError
+from pipeline.data.group import user
+from pipeline.preferences.store.store import Store
+from tests import tiny
+
+TEXT = "Be {{ so }} brief."
+SYSTEM = {"role": "system", "content": TEXT}
+BRIEFLY = {"max_steps": 1, "eval_limit": 0}
+WRITING = {"max_new_tokens": 3, "device": "cpu"}
+
+
+@pytest.fixture(scope="module")
+def instructed(stage, sft, tmp_path_factory):
+    path = tmp_path_factory.mktemp("prompt") / "system.txt"
+    path.write_text(f"\ufeff{TEXT}\r\n", encoding="utf-8")
+    return stage("sft", sft, system_prompt=str(path), **BRIEFLY)
+
+
+@pytest.fixture
+def asked(tmp_path):
+    rows = [{"messages": [user("What?")]}, {"messages": [{"role": "system", "content": "Own"}, user("So?")]}]
+    return tiny.write_rows(tmp_path / "asked.jsonl", rows)
+
+
+def noting(seen):
+    def reward(prompts):
+        seen.update(prompt[0]["content"] for prompt in prompts)
+        return list(range(len(prompts)))
+
+    return reward
+
+
+def test_training_equals_that_on_rows_that_hold_it(stage, sft, files, instructed, tmp_path):
+    rows = [json.loads(line) | {"system": TEXT} for line in (files / "demonstrations.jsonl").read_text().splitlines()]
+    explicit = stage("sft", sft, data=tiny.write_rows(tmp_path / "rows.jsonl", rows), **BRIEFLY)
+    assert (
+        instructed.metrics[0]["loss"] == explicit.metrics[0]["loss"] != stage("sft", sft, **BRIEFLY).metrics[0]["loss"]
+    )
+
+
+def test_later_stages_and_an_export_inherit_it_until_it_is_dropped(stage, instructed, tmp_path):
+    def opening(output):
+        return AutoTokenizer.from_pretrained(output.path).apply_chat_template([user("Q")], tokenize=False)
+
+    exported = pipeline.export(model=stage("dpo", instructed, **BRIEFLY), out=tmp_path / "export")
+    assert opening(exported).startswith(f"<|im_start|>system\n{TEXT}<|im_end|><|im_start|>user")
+    assert opening(stage("dpo", instructed, system_prompt="", **BRIEFLY)).startswith("<|im_start|>user")
+
+
+def test_rewards_judges_and_annotators_see_it_where_a_row_has_none(stage, sft, instructed, asked, tmp_path):
+    stage("ppo", instructed, data=asked, reward=noting(rewarded := set()), held_out=0, **BRIEFLY)
+    how = {"model": instructed, "data": asked, **WRITING}
+    pipeline.evaluate(baseline=sft, judge=noting(judged := set()), out=tmp_path / "eval", **how)
+    pipeline.sample(store=tmp_path / "votes.db", temperature=5, **how)
+    with Store(tmp_path / "votes.db") as store:
+        shown = {record.item.group.prompt[0]["content"] for record in store.records()}
+    assert rewarded == judged == shown == {TEXT, "Own"}
+
+
+def test_a_function_still_gets_plain_prompts_as_text(tmp_path):
+    data = tiny.write_rows(tmp_path / "rows.jsonl", [{"prompt": "What?", "response": "yes"}])
+    (row,) = pipeline.score(reward=lambda prompts: [float(prompts == ["What?"])], data=data, system_prompt=TEXT)
+    assert row["scores"] == [1] and row["prompt"] == [SYSTEM, user("What?")]
+
+
+@pytest.mark.parametrize(
+    ("given", "complaint"), [("prompts/missing.txt", "no file"), ("End with <|im_end|>", "spells a control token")]
+)
+def test_a_missing_file_and_a_control_token_are_refused(stage, sft, given, complaint):
+    with pytest.raises(UserError, match=complaint):
+        stage("sft", sft, system_prompt=given)
