@@ -18,8 +18,8 @@ stages:
   - name: ppo
     model: sft
     reward: reward
-    data: data/honesty/rankings.jsonl,limit=132
-    advantages: rloo  # with no critic to train, it takes half the time
+    data: data/honesty/rankings.jsonl
+    advantages: rloo  # with no critic to train, it takes far less time
 
   - name: eval
     model: [dpo, ppo]
