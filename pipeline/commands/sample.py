@@ -18,6 +18,7 @@ from pipeline.hashing import digest, number
 from pipeline.preferences.store.records import Item, fingerprint, other_columns
 from pipeline.preferences.store.samples import bring_up_to_date, for_training
 from pipeline.preferences.store.store import Store
+from pipeline.sampling.batching import chunk_size
 from pipeline.sampling.local import LocalSampler
 from pipeline.sampling.sampler import Request
 from pipeline.settings.inference import SampleSettings
@@ -108,7 +109,7 @@ def run(settings: SampleSettings) -> Result:
         contents = world.once(
             lambda: {fingerprint(record.item.group): record.item.id for record in for_training(store)}
         )
-        while chunk := list(islice(groups, settings.checkpoint_every)):
+        while chunk := list(islice(groups, settings.checkpoint_every or chunk_size(world, settings.responses))):
             wanted = {digest(group.identity, asked, settings.responses)[:20]: group for group in chunk}
             known = world.once(partial(store.existing, wanted))
             new = [id for id in wanted if id not in known and all(model.prompt(wanted[id]) for model in models)]

@@ -30,6 +30,7 @@ from pipeline.outputs.identity import as_recorded
 from pipeline.outputs.output import Output, trained_prompts
 from pipeline.outputs.workspace import Workspace, stored_records
 from pipeline.preferences.store.records import person
+from pipeline.sampling.batching import chunk_size
 from pipeline.settings.inference import EvalSettings
 from pipeline.tokenization.messages import answer_text
 from pipeline.training.inputs import Data, claimed
@@ -187,7 +188,7 @@ def audit(settings: EvalSettings, world: World) -> Output:
         ballots = Ballots()
         keyed, trained = held_out(data, trained_prompts(source.output for source in sources), ballots, settings)
         groups = [instructed(group, settings.system_prompt) for _, group in keyed]
-        loader, journal = ModelLoader(settings, world), Journal(world, settings.checkpoint_every)
+        loader, journal = ModelLoader(settings, world), Journal(world, settings.checkpoint_every or chunk_size(world))
         rows = [
             {"name": name, "path": reward.name} | figures(keyed, journalled(reward, loader, journal)(groups))
             for name, reward in zip(short_names([reward.name for reward in rewards]), rewards, strict=True)

@@ -37,6 +37,7 @@ from pipeline.judges.verdicts import Verdict
 from pipeline.outputs.identity import as_recorded, paired_digest
 from pipeline.outputs.output import Output, read_output, trained_prompts
 from pipeline.outputs.workspace import Workspace, stored_records
+from pipeline.sampling.batching import chunk_size
 from pipeline.settings.inference import EvalSettings
 from pipeline.tokenization.messages import answer_text
 from pipeline.training.inputs import Data, claimed
@@ -82,7 +83,10 @@ class Comparison:
         self.names = short_names([source.name for source in self.sources])
         self.data, self.text = Data(settings.data, "prompts", world), Data(settings.text, "prompts", world)
         self.copied_from = Data(settings.copied_from, "groups", world)
-        self.loader, self.journal = ModelLoader(settings, world), Journal(world, settings.checkpoint_every)
+        self.loader, self.journal = (
+            ModelLoader(settings, world),
+            Journal(world, settings.checkpoint_every or chunk_size(world)),
+        )
         self.measures = find_measures(settings, continues)
         self.manager = tasks.find_tasks(settings, world) if settings.tasks else None
         self.seen = trained_prompts(source.output for source in self.sources)

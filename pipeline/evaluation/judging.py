@@ -79,7 +79,7 @@ def by_reward(reward: Reward, loader: ModelLoader, journal: Journal) -> Judge:
 
 
 def by_chat(settings: EvalSettings, loader: ModelLoader) -> Judge:
-    judge = find_chat_judge(settings, loader, settings.checkpoint_every)
+    judge = find_chat_judge(settings, loader, settings.checkpoint_every or 64 * loader.world.size)
 
     def compare(pairs: Sequence[Group], _: Sequence[str]) -> list[Verdict]:
         verdicts = iter(judge.compare([pair for pair in pairs if not same(pair)]))

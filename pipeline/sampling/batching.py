@@ -9,6 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from pipeline.distributed.world import World
 from pipeline.engine.backbone import Backbone
 from pipeline.engine.decoding import Row, SharedDecoder, Size, Slot
 from pipeline.engine.paths import FastPath
@@ -30,8 +31,13 @@ class Question(NamedTuple):
     drafts: Sequence[Draft]
 
 
-def most_rows(backbone: Backbone) -> int:
-    return CPU_ROWS if backbone.device.type == "cpu" else GPU_ROWS
+def most_rows(device: torch.device) -> int:
+    return CPU_ROWS if device.type == "cpu" else GPU_ROWS
+
+
+def chunk_size(world: World, responses: int = 1) -> int:
+    """Prompts to answer between two saves: enough that each process fills its batch, and refills it once."""
+    return world.size * 2 * most_rows(world.device) // responses
 
 
 def decode_shared(backbone: Backbone, questions: Sequence[Question], decoding: Decoding) -> None:
@@ -46,7 +52,7 @@ def decode_shared(backbone: Backbone, questions: Sequence[Question], decoding: D
         for start in range(0, len(drafts), members)
     )
     # A slot is held until its last member ends, so a full batch needs more slots than it started with.
-    columns, rows = longest + members * new_tokens, most_rows(backbone)
+    columns, rows = longest + members * new_tokens, most_rows(backbone.device)
     slots = max(1, min(len(waiting), rows, 2 * rows // members, backbone.plan.cache_tokens // columns))
     capacity = Size(min(rows, slots * members), slots, columns)
     decoder = SharedDecoder(backbone, partial(pick, decoding), capacity, members)
@@ -104,12 +110,12 @@ def choose(decoding: Decoding, drafts: Sequence[Draft], logits: Tensor) -> Tenso
 def plain_batch_sizes(backbone: Backbone, lengths: Sequence[int], new_tokens: int) -> Iterator[int]:
     """For prompts from the longest down. A batch ends when it is full, or its padding costs as much as a new one."""
     may_pad = FastPath.PADDED_DECODING in backbone.paths or backbone.source.form != "decoder"
-    most_padding = new_tokens * most_rows(backbone) // 4 if may_pad else 0
+    most_padding = new_tokens * most_rows(backbone.device) // 4 if may_pad else 0
     plan, size, padding, longest = backbone.plan, 0, 0, lengths[0]
     for length in lengths:
         room = min(plan.cache_tokens // (longest + new_tokens), PROMPT_BUDGETS * plan.token_budget // longest)
         padding += longest - length
-        if size and (size >= min(room, most_rows(backbone)) or padding > most_padding):
+        if size and (size >= min(room, most_rows(backbone.device)) or padding > most_padding):
             yield size
             size, padding, longest = 0, 0, length
         size += 1

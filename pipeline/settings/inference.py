@@ -60,8 +60,8 @@ class Prompting(Settings):
     """One or more Hub names, folders or stage outputs."""
     data: Sources = Field(min_length=1)
     """Where the prompts come from: files, folders, globs, Hub data sets or stores."""
-    checkpoint_every: int = Field(64, gt=0)
-    """Prompts that are answered between two saves."""
+    checkpoint_every: int | None = Field(None, gt=0)
+    """Prompts between two saves. By default enough for 128 responses on each CPU process, or 1,024 on each GPU."""
 
 
 class SampleSettings(Hardware, Rendering, Answering, Prompting):

@@ -1,6 +1,7 @@
 """However responses are batched, refilled or replayed, each is what it would be alone."""
 
 import random
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -70,6 +71,10 @@ def test_the_batch_stays_full_while_prompts_wait(tmp_path, monkeypatch):
     assert min(len(rows) for _, rows, _ in steps[: -VARIED.max_new_tokens]) > 12
     assert sum(len(rows) for _, rows, _ in steps) == sum(lengths) - 128
     assert sum(len(prompts) for _, prompts in read) == 128
+
+
+def test_a_chunk_fills_every_process():
+    assert batching.chunk_size(SimpleNamespace(size=8, device=torch.device("cuda")), responses=4) * 4 / 8 == 1024
 
 
 def test_a_prompts_keys_are_held_once_for_its_responses(tmp_path, monkeypatch):
