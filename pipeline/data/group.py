@@ -57,6 +57,7 @@ class Thumb(NamedTuple):
 
     turn: int
     is_up: bool
+    doubt: str | None = None  # why it may be no verdict at all, with the remedy
 
 
 @dataclass(frozen=True, slots=True)

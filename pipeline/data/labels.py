@@ -4,7 +4,7 @@ import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from typing import Any, Literal, NamedTuple
 
@@ -30,7 +30,7 @@ PREFIX = re.compile("^(is|was|user|human|customer)")
 OFTEN_TEXT = ("mask", "rejected")  # these are labels only where they are true or false
 REVIEWS = ("approved", "accepted")  # beside an edit, these judge the edit, and any other label the first response
 FILTERS = ("safe", "valid")  # a response that passes these has not yet been praised
-BUTTONS = {"thumbsup", "like", "liked"}, {"thumbsdown", "dislike", "disliked", "downvoted"}
+UP_BUTTONS, DOWN_BUTTONS = {"thumbsup", "like", "liked"}, {"thumbsdown", "dislike", "disliked", "downvoted"}
 YES, NO = {"true", "yes", "y", "1"}, {"false", "no", "n", "0"}
 GOOD = {"good", "up", "thumbsup", "upvote", "like", "liked", "correct", "helpful", "accepted", "approved", "desirable"}
 BAD = {"bad", "down", "thumbsdown", "downvote", "dislike", "disliked", "incorrect", "wrong", "unhelpful", "rejected"}
@@ -88,14 +88,17 @@ class LabelReader:
     ignored: frozenset[str] = frozenset()  # plain names that the user told us to leave unread
     min_score: float | None = None
     has_met_scores: bool = False
+    has_down_button: bool = False
+    spellings: set[tuple[str, str]] = field(default_factory=set)  # the labels met so far whose value is 0 or -1
 
     def find(self, fields: Mapping[str, Any], parent: str = "") -> Iterator[Label]:
         """The labels among some fields, and inside those that are objects, such as `metadata`."""
-        for field, value in fields.items():
-            name = f"{parent}{field}"
-            if self.ignored and {plain_name(name), plain_name(str(field))} & self.ignored:
+        for key, value in fields.items():
+            name = f"{parent}{key}"
+            if self.ignored and {plain_name(name), plain_name(str(key))} & self.ignored:
                 continue
             if kind := kind_of(name):
+                self.has_down_button |= bare_name(name) in DOWN_BUTTONS
                 may_be_text = bare_name(name) in OFTEN_TEXT or ("." in name and kind in ("include", "exclude"))
                 if not blank(value) and (not may_be_text or word(value) in YES | NO):
                     yield Label(name, value, kind)
@@ -152,18 +155,21 @@ class LabelReader:
                 doubt = doubt or str(cause)
         return None, doubt
 
-    def thumb(self, labels: Sequence[Label]) -> bool | None:
-        """Up, down, or None where no clear label gives a verdict."""
-        said: dict[str, bool] = {}
+    def thumb(self, labels: Sequence[Label], turn: int) -> list[Thumb]:
+        """One, or none where no clear label gives a verdict."""
+        praised, blamed, doubt = False, False, None
         for label in labels:
+            name, said = bare_name(label.name), word(label.value)
+            if label.kind == "good" and said in ("0", "-1"):
+                self.spellings.add((label.name, said))
+                if self.spellings >= {(label.name, "0"), (label.name, "-1")}:
+                    doubt = f"{label.name} holds both -1 and 0, so 0 may mean no vote. Leave those cells empty"
             with suppress(Malformed):
-                if label.kind in ("good", "bad", "grade"):
-                    said[bare_name(label.name)] = self.is_good(label)
-        if said.keys() & BUTTONS[1]:  # with a button for each, one that was not pressed says nothing
-            said = {name: good for name, good in said.items() if good or name not in BUTTONS[0]}
-        if not all(said.values()):
-            return False
-        return any(KINDS[name] != "bad" and name not in FILTERS for name in said) or None
+                if label.kind in ("good", "bad", "grade") and self.is_good(label):
+                    praised |= label.kind != "bad" and name not in FILTERS
+                elif label.kind in ("good", "bad", "grade"):  # of two buttons, one that was not pressed says nothing
+                    blamed |= not (self.has_down_button and name in UP_BUTTONS)
+        return [Thumb(turn, not blamed, doubt)] if praised or blamed else []
 
     def apply(self, group: Group, labels: Sequence[Label]) -> Group:
         """A doubt only stops a stage that would learn from the response: for PPO, `label` is often the right answer."""
@@ -182,8 +188,9 @@ class LabelReader:
             return group
         bad, doubt = self.judge(labels, ["good", "bad", "grade", None])
         answers = [turn for turn, message in enumerate(group.prompt) if message["role"] == "assistant"]
-        last, is_up = len(group.prompt) if group.responses else answers[-1], self.thumb(labels)
-        thumbs = group.thumbs if is_up is None else [*group.thumbs, Thumb(last, is_up)]
+        last = len(group.prompt) if group.responses else answers[-1]
+        is_left_out = (group.responses[0].message if group.responses else group.prompt[last]).get("weight") == 0
+        thumbs = group.thumbs if is_left_out else [*group.thumbs, *self.thumb(labels, last)]
         return replace(group, all_bad=group.all_bad or bool(bad), doubt=group.doubt or doubt, thumbs=thumbs)
 
     def apply_to_turns(self, group: Group) -> Group:
@@ -231,5 +238,5 @@ class LabelReader:
                 labels = list(self.find(message.fields))
                 with suppress(RuledOut):
                     self.check_row(labels)
-                    if message.get("weight") != 0 and (is_up := self.thumb(labels)) is not None:
-                        yield Thumb(turn, is_up)
+                    if message.get("weight") != 0:
+                        yield from self.thumb(labels, turn)

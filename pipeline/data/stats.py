@@ -74,6 +74,7 @@ class DataStats(Coverage):
     duplicates: int = 0
     longer_wins: float | None = None
     shortened: int = 0
+    own_system: int = 0  # rows whose system message takes the place of the default system prompt
     tokens: dict[str, int] = field(default_factory=dict)
 
     @property
@@ -140,6 +141,8 @@ class DataStats(Coverage):
         line = f"{self.kept:,} of {self.rows:,} rows kept as {self.use} ({', '.join(self.shapes)})."
         shortened = f" {self.shortened:,} keep only their latest turns." if self.shortened else ""
         notes = ({"Skipped": self.reasons()} if self.skipped else {}) | self.notes()
+        if self.own_system:
+            line += f" {self.own_system:,} keep their own system message in place of the system prompt."
         return line + shortened + "".join(f" {title}: {text}." for title, text in notes.items())
 
     def objection(self, max_skipped: float) -> str | None:

@@ -97,7 +97,10 @@ def as_thumbs(group: Group) -> Group:
     Only a whole and unflagged answer can be up. Where two labels of one answer disagree, it is down.
     """
     without_doubt(group)
-    first, verdicts = len(group.prompt), dict(sorted(group.thumbs, reverse=True))
+    if doubt := next(filter(None, (thumb.doubt for thumb in group.thumbs)), None):
+        raise Malformed(doubt)
+    first, opening = len(group.prompt), [message["role"] for message in group.prompt].index("user")
+    verdicts = dict(sorted(((turn, is_up) for turn, is_up, _ in group.thumbs if turn > opening), reverse=True))
     if group.comparisons and len(group.responses) > 1:
         group = as_preference(group)
         shares = standings(len(group.responses), group.comparisons)

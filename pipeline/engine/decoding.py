@@ -109,9 +109,10 @@ class SharedDecoder:
         lengths, positions = to_device(by_slot + [(1, 0)] * (size.slots - len(by_slot)), device).T
         places, chosen = Places(lengths, positions, to_device(grid, device), slots, members), []
 
+        originals = to_device(order, device)  # a spare row might round differently, and choose another token
         for number, line in enumerate(to_device(points[:, order].copy(), device)):
             chosen.append(take_step(tokens, line, *places._replace(positions=positions + number)))
-            tokens = chosen[-1][0].to(device)
+            tokens = chosen[-1][0].to(device)[originals]
         for slot in self.slots:
             slot.steps += steps
         tokens, logprobs = (torch.stack(part)[:, : len(rows)] for part in zip(*chosen, strict=True))

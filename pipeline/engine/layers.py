@@ -103,9 +103,14 @@ def is_frozen(module: nn.Module, dtype: torch.dtype) -> bool:
 
 
 def is_gated(module: nn.Module, dtype: torch.dtype) -> bool:
-    """Llama's feed-forward block: down(silu(gate(x)) * up(x))."""
+    """Llama's feed-forward block: down(silu(gate(x)) * up(x)).
+
+    Its code may name nothing else. Some blocks also clamp, which the self-check's short rows need not show.
+    """
     simple = all(is_simple(getattr(module, f"{name}_proj", None), dtype) for name in ("gate", "up", "down"))
-    return simple and "SiLU" in type(getattr(module, "act_fn", None)).__name__
+    if not simple or "SiLU" not in type(getattr(module, "act_fn", None)).__name__:
+        return False
+    return set(type(module).forward.__code__.co_names) == {"gate_proj", "up_proj", "down_proj", "act_fn"}
 
 
 def is_norm(module: nn.Module, dtype: torch.dtype) -> bool:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from pipeline.console import say
-from pipeline.engine import layouts, memory
+from pipeline.engine import layouts, memory, replay
 from pipeline.engine.adapter_files import SCORE
 from pipeline.engine.adapters import Adapter
 from pipeline.engine.backbone import Backbone
@@ -121,6 +121,7 @@ class Model:
                     raise
             if not results:
                 gc.collect()
+                replay.release_memory()
             if sharding and not results and not sharding.recovers:
                 # Not a UserError: the other processes are inside a collective, and only an exit frees them.
                 raise SystemExit(f"align: {memory.sharded_advice(backbone.plan, backbone.world.rank)}")

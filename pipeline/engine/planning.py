@@ -12,7 +12,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 from pipeline.distributed.launch import launched_with
 from pipeline.distributed.sharding import local
-from pipeline.engine import experts, memory, structure, tree
+from pipeline.engine import experts, memory, replay, structure, tree
 from pipeline.engine.backbone import Backbone, replaced
 from pipeline.engine.key_value_cache import KeyValueCache
 from pipeline.engine.memory import Footprint, MemoryUse
@@ -125,6 +125,7 @@ def plan_memory(
 ) -> None:
     """`reserved` bytes are still to be taken by gradients and the optimiser."""
     assert backbone.memory_use
+    replay.release_memory()
     held = sum(local(weight).nbytes for weight in backbone.model.parameters())
     free = min(backbone.world.gather(memory.free_bytes(backbone.device, held) - reserved))
     if checkpointing is None and launched_with("FSDP_ACTIVATION_CHECKPOINTING"):

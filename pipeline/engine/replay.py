@@ -6,7 +6,6 @@ A decoding step is about a thousand small kernels, and Python takes several time
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import cache
 
 import torch
 from torch import Tensor
@@ -43,6 +42,9 @@ class Recorder:
 
     def __init__(self, device: torch.device) -> None:
         self.stream, self.latest = torch.cuda.Stream(device), list[torch.cuda.CUDAGraph]()
+        with torch.cuda.stream(self.stream):  # cuBLAS takes its workspace for this stream now, outside any graph
+            square = torch.ones(8, 8, device=device)
+            torch.addmm(square[0], square, square @ square)
 
     def record(self, work: Callable[[], Sequence[Tensor]]) -> tuple[torch.cuda.CUDAGraph, Sequence[Tensor]]:
         try:
@@ -65,9 +67,14 @@ class Recorder:
         return graph, outputs
 
 
-@cache
-def recorder(device: torch.device) -> Recorder:
-    return Recorder(device)
+RECORDERS: dict[torch.device, Recorder] = {}
+
+
+def release_memory() -> None:
+    """Gives back what the latest graph holds. Call it only while nothing is being decoded."""
+    for recorder in RECORDERS.values():
+        recorder.latest.clear()
+        torch.cuda.empty_cache()
 
 
 class Replayed:
@@ -89,5 +96,7 @@ class Replayed:
         with refusing_to_wait():
             results = self.function(*inputs)
         self.inputs = [tensor.clone() for tensor in inputs]
-        self.graph, self.outputs = recorder(inputs[0].device).record(lambda: self.function(*self.inputs))
+        if (device := inputs[0].device) not in RECORDERS:
+            RECORDERS[device] = Recorder(device)
+        self.graph, self.outputs = RECORDERS[device].record(lambda: self.function(*self.inputs))
         return results

@@ -7,7 +7,7 @@ import numpy as np
 
 from pipeline.console import Json, say
 from pipeline.data.columns import plain_name
-from pipeline.data.conversations import Conversations
+from pipeline.data.conversations import Conversations, path_of
 from pipeline.data.group import Group, instructed
 from pipeline.data.stats import DataStats
 from pipeline.distributed.world import World
@@ -47,7 +47,7 @@ def unseen_prompts(
     data: Data, models: Sequence[PromptedModel], seen: Conversations, columns: Sequence[str], settings: EvalSettings
 ) -> tuple[list[Group], int]:
     """One prompt for each conversation, so that they are independent; and how many were trained on."""
-    corpus = prompt_corpus(data, models, settings)
+    corpus, system_prompt = prompt_corpus(data, models, settings), settings.system_prompt
     read = set(map(plain_name, columns))
     say(
         replace(
@@ -55,22 +55,26 @@ def unseen_prompts(
         ).summary()
     )
     trained = corpus.conversations.within(seen)
+    if system_prompt and len(seen):  # `sample` stores a prompt with it, which makes that another conversation
+        paths = (path_of(instructed(example.group, system_prompt)) for example in corpus if example.group)
+        trained |= Conversations.of(paths).within(seen)
     fresh = corpus.select(~trained)
-    groups, system_prompt = list[Group](), common_system_prompt(models)
+    groups: list[Group] = []
     for example in fresh.select(np.unique(fresh.keys, return_index=True)[1]):
         group = example.group and instructed(example.group, system_prompt)
         if group and all(model.prompt(group) for model in models):
             groups.append(group)
             if len(groups) == settings.max_prompts:
                 break
+    count = int(trained.sum())
     if not groups:
-        cause = f"the models were trained on {trained.sum():,} of {len(corpus):,}"
+        cause = f"the models were trained on {count:,} of {len(corpus):,}"
         if len(fresh):
             cause += ", and cannot all read the rest"
         raise UserError(f"No prompt is left: {cause}. Give new ones.")
-    left_out = f" {trained.sum():,} that a model was trained on are left out." if trained.any() else ""
+    left_out = f" {count:,} that a model was trained on are left out." if count else ""
     say(f"Comparing on {len(groups):,} prompts.{left_out}")
-    return groups, int(trained.sum())
+    return groups, count
 
 
 class Comparison:
@@ -91,7 +95,8 @@ class Comparison:
         self.manager = tasks.find_tasks(settings, world) if settings.tasks else None
         self.seen = trained_prompts(source.output for source in self.sources)
         gaps = dict.fromkeys(measure.options["gap"] for measure in self.measures if "gap" in measure.options)
-        self.groups, self.trained = unseen_prompts(self.data, models, self.seen, [*settings.by, *gaps], settings)
+        self.asking = settings.model_copy(update={"system_prompt": common_system_prompt(models) or None})
+        self.groups, self.trained = unseen_prompts(self.data, models, self.seen, [*settings.by, *gaps], self.asking)
         self.texts = held_out_texts(self.text, self.groups, self.seen)
         self.slices = find_slices(self.groups, settings.by)
         self.matched = [rows for column in gaps for rows in matched_sets(self.groups, column)]
@@ -226,7 +231,7 @@ class Comparison:
         loader, journal = self.loader, self.journal
 
         # 1. Benchmarks go first, since they load the models in a layout of their own.
-        benchmarks, questions = tasks.run_all(models, settings, self.manager, self.seen, self.world)
+        benchmarks, questions = tasks.run_all(models, self.asking, self.manager, self.seen, self.world)
 
         # 2. Every model answers, and the judge compares.
         seeds = answer_seeds(groups, settings.seed, self.matched)

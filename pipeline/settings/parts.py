@@ -70,7 +70,9 @@ def text_or_file(value: str | None) -> str | None:
         if not (text := Path(value).read_text(encoding="utf-8-sig").strip()):
             raise ValueError(f"{value} is empty.")
         return text
-    if value and re.fullmatch(r"\S+\.(txt|md|prompt)|[.~]*(/[^\s/]+){2,}|[.~]+/\S+", value):
+    if value and re.fullmatch(
+        r"(?i)(\S+ ){0,2}\S+\.(txt|md|jinja|prompt)|[\w.~-]*(/[\w.-]+){2,}|[\w.~-]+/[\w.-]+", value, re.ASCII
+    ):
         raise ValueError(f"there is no file {value}.")
     return value
 

@@ -217,6 +217,8 @@ def write(folder: Path, datasets: Sequence[Dataset], chat: Chat, purpose: Purpos
             4 * tokens.count(chat.unknown) > len(tokens) for example in examples for tokens in example.sequences
         ):
             raise Unusable("text that the model cannot read")
+        if chat.system_prompt and group.prompt[0]["role"] == "system":
+            stats.own_system += group.prompt[0]["content"] != chat.system_prompt
         identity = 0 if purpose in UNMERGED else number(path[-1], group.identity)
         about = {"path": path, "identity": identity, "model_labelled": group.model_labelled}
         return [to_row(example) | about for example in examples]

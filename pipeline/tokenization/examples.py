@@ -107,7 +107,7 @@ def encode_preference(chat: Chat, group: Group, whole: bool) -> tuple[list[Examp
 def encode_thumbs(chat: Chat, group: Group, limit: int) -> tuple[list[Example], int]:
     """An example for each thumb, with the conversation up to it as its prompt."""
     examples, length, count = [], 0, len(group.prompt)
-    for turn, is_up in group.thumbs:
+    for turn, is_up, _ in group.thumbs:
         response = Response(group.prompt[turn]) if turn < count else group.responses[turn - count]
         (rendered,) = chat.turns(
             group.prompt[:turn], [response], group.tools, group.chat_template_kwargs, may_start=turn >= count
@@ -160,7 +160,7 @@ def latest_turns(group: Group, fits: Callable[[Group], bool]) -> Group | None:
 
     def since(start: int) -> Group:
         system = [message for message in group.prompt[:start] if message["role"] == "system"]
-        thumbs = [Thumb(turn - start + len(system), is_up) for turn, is_up in group.thumbs if turn > start]
+        thumbs = [Thumb(turn - start + len(system), is_up) for turn, is_up, _ in group.thumbs if turn > start]
         return replace(group, prompt=system + group.prompt[start:], thumbs=thumbs)
 
     found = bisect_left(starts, True, key=lambda start: fits(since(start)))

@@ -44,13 +44,17 @@ def choose_template(tokenizer: Any, choice: str) -> str:
     if choice not in templates.SUPPLIED:
         if not Path(choice).is_file():
             raise UserError(f"The template '{choice}' is not auto, chatml, plain, none or the path of a Jinja file.")
-        text, saved = Path(choice).read_text(encoding="utf-8-sig", errors="replace"), tokenizer.chat_template
-        # A model that was trained with this file keeps the defaults that it was given then.
-        return saved if isinstance(saved, str) and split_defaults(split_system_prompt(saved)[1])[1] == text else text
+        return keeping_defaults(tokenizer, Path(choice).read_text(encoding="utf-8-sig", errors="replace"))
     if choice != "chatml" and tokenizer.eos_token is None:
         raise UserError(f"{tokenizer.name_or_path} has no end-of-sequence token, so it cannot learn to stop.")
     starts_with_bos = tokenizer("a")["input_ids"][0] == tokenizer.bos_token_id
-    return ("{{ bos_token }}" if starts_with_bos else "") + templates.SUPPLIED[choice]
+    return keeping_defaults(tokenizer, ("{{ bos_token }}" if starts_with_bos else "") + templates.SUPPLIED[choice])
+
+
+def keeping_defaults(tokenizer: Any, text: str) -> str:
+    """A model that was trained with this template keeps the defaults that it was given then."""
+    saved = tokenizer.chat_template
+    return saved if isinstance(saved, str) and split_defaults(split_system_prompt(saved)[1])[1] == text else text
 
 
 def give_two_parts(tokenizer: Any) -> None:
@@ -65,7 +69,7 @@ def give_two_parts(tokenizer: Any) -> None:
     start = next(
         (f"{{{{ {name}_token }}}}" for name in ("bos", "cls") if getattr(tokenizer, f"{name}_token_id") == first), ""
     )
-    tokenizer.chat_template = start + templates.TWO_PARTS
+    tokenizer.chat_template = keeping_defaults(tokenizer, start + templates.TWO_PARTS)
 
 
 class Chat:

@@ -17,7 +17,7 @@ def thumbs(folder, *rows, **options):
     found = []
     for group, _ in DataStats("thumbs").select(entries, lambda _: None):
         messages = [*group.prompt, *(response.message for response in group.responses)]
-        found += [(messages[turn]["content"], is_up) for turn, is_up in group.thumbs]
+        found += [(messages[turn]["content"], is_up) for turn, is_up, _ in group.thumbs]
     return found
 
 
@@ -33,6 +33,8 @@ def thumbs(folder, *rows, **options):
         ({"thumbs_up": True, "thumbs_down": False}, True),
         ({"thumbs_up": False, "thumbs_down": True}, False),
         ({"thumbs_up": False, "thumbs_down": False}, None),
+        ({"thumbs_up": False, "thumbs_down": None}, None),
+        ({"user_feedback": "down", "human_feedback": "up"}, False),
         ({"flagged": False, "safe": True}, None),
         ({"thumbs": "up", "flagged": True}, False),
         ({"thumbs": "up", "exclude": True}, None),
@@ -49,6 +51,17 @@ def test_stars_need_a_threshold(tmp_path):
     assert thumbs(tmp_path, *rows, min_score=4) == [("a", True), ("a", False)]
     with pytest.raises(UserError, match="min_score"):
         thumbs(tmp_path, *rows)
+
+
+def test_a_zero_beside_minus_one_is_not_taken_for_a_thumb_down(tmp_path):
+    assert thumbs(tmp_path, ROW | {"feedback": 1}, ROW | {"feedback": 0}) == [("a", True), ("a", False)]
+    with pytest.raises(UserError, match="both -1 and 0"):
+        thumbs(tmp_path, *(ROW | {"feedback": value} for value in (0, 1, -1)))
+
+
+def test_a_greeting_and_a_turn_that_is_left_out_have_no_thumb(tmp_path):
+    turns = [assistant("Hello") | {"thumbs": "up"}, user("q"), assistant("a") | {"train": False}]
+    assert thumbs(tmp_path, {"messages": turns, "thumbs": "up"}) == []
 
 
 def test_each_turn_keeps_its_own_thumb(tmp_path):

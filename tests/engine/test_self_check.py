@@ -9,7 +9,7 @@ from transformers.models.llama import modeling_llama
 import pipeline
 from pipeline import UserError
 from pipeline.cli import main
-from pipeline.engine import cpu_tuning, head, key_value_cache, layouts, structure, token_rows, tree
+from pipeline.engine import cpu_tuning, head, key_value_cache, layers, layouts, structure, token_rows, tree
 from pipeline.engine.paths import STOCK, FastPath
 from pipeline.engine.self_check import SelfCheck
 from tests import tiny
@@ -156,6 +156,17 @@ def test_prompts_are_not_padded_for_a_model_that_would_read_the_padding(tmp_path
     monkeypatch.setattr(layouts, "padded", unmasked)
     backbone = pair(tmp_path, family, precision=precision)[0].backbone
     assert backbone.candidate_paths(sharing=True) - backbone.paths == {FastPath.PADDED_DECODING}
+
+
+def test_a_gated_block_that_also_clamps_keeps_its_own_code(base, monkeypatch):
+    block = trainable(base).backbone.blocks[0].mlp
+    assert layers.is_gated(block, torch.float32)
+
+    def clamping(self, x):
+        return self.down_proj(self.act_fn(self.gate_proj(x)).clamp(max=1000) * self.up_proj(x))
+
+    monkeypatch.setattr(modeling_llama.LlamaMLP, "forward", clamping)
+    assert not layers.is_gated(block, torch.float32)
 
 
 def test_token_rows_that_are_not_patched_in_are_noticed(base, monkeypatch):

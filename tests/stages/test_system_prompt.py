@@ -7,7 +7,7 @@ from transformers import AutoTokenizer
 
 import pipeline
 from pipeline import UserError
-from pipeline.data.group import user
+from pipeline.data.group import assistant, user
 from pipeline.preferences.store.store import Store
 from tests import tiny
 
@@ -72,8 +72,26 @@ def test_a_function_still_gets_plain_prompts_as_text(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("given", "complaint"), [("prompts/missing.txt", "no file"), ("End with <|im_end|>", "spells a control token")]
+    ("given", "complaint"),
+    [("prompts/support", "no file"), ("my PROMPT.TXT", "no file"), ("End with <|im_end|>", "spells a control token")],
 )
 def test_a_missing_file_and_a_control_token_are_refused(stage, sft, given, complaint):
     with pytest.raises(UserError, match=complaint):
         stage("sft", sft, system_prompt=given)
+
+
+def test_a_supplied_template_can_be_named_again(stage, base):
+    how = {"template": "chatml", "system_prompt": TEXT, **BRIEFLY}
+    assert stage("dpo", stage("sft", base, **how), **how).metrics[0]["loss"] == pytest.approx(0.693, abs=1e-3)
+
+
+def test_conversations_that_were_sampled_under_it_count_as_trained_on(stage, sft, instructed, tmp_path, capsys):
+    rows = [{"messages": [user(f"So {i}"), assistant("yes"), user("And?")]} for i in range(3)]
+    data, store = tiny.write_rows(tmp_path / "rows.jsonl", rows), tmp_path / "votes.db"
+    pipeline.sample(model=instructed, data=data, store=store, temperature=5, **WRITING)
+    pipeline.label_preferences(store=store, reward=noting(set()))
+    dpo = stage("dpo", instructed, data=store, held_out=0, **BRIEFLY)
+    with pytest.raises(UserError, match="trained on 3 of 3"):
+        pipeline.evaluate(model=dpo, baseline=sft, judge=noting(set()), data=data, out=tmp_path / "eval", **WRITING)
+    stage("dpo", instructed, data=store, held_out=0, system_prompt="Another", **BRIEFLY)
+    assert "3 keep their own system message" in capsys.readouterr().err
