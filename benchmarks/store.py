@@ -25,6 +25,7 @@ from sqlalchemy import make_url
 from pipeline.data.group import Group, Response, assistant, from_scores, user
 from pipeline.errors import UserError
 from pipeline.preferences.annotation.session import AnnotationSession
+from pipeline.preferences.store.answers import Answers
 from pipeline.preferences.store.records import Item, Judgment, Record
 from pipeline.preferences.store.store import Store
 
@@ -66,7 +67,10 @@ def annotate(address: str, name: str, log: int) -> None:
                 while leased:
                     judgment = Judgment(name, from_scores([1, 0]))
                     for _ in range(2 if judgment.key.endswith(("0", "1")) else 1):
-                        following = store.lease(name, answered=Record(leased, [judgment]))
+                        with store.database.write() as connection:
+                            answers = Answers(connection, name)
+                            answers.save(leased, judgment)
+                            following = answers.lease()
                         os.write(log, f"{judgment.key}\n".encode())
                     leased = following
             return

@@ -1,10 +1,16 @@
 import json
+import random
 import subprocess
 import sys
 from collections import Counter
 
+from sqlalchemy import event, select
+
 from pipeline.preferences.annotation.screens import order_for
 from pipeline.preferences.annotation.session import AnnotationSession
+from pipeline.preferences.store.ruling_changes import exclude
+from pipeline.preferences.store.schema import queue
+from pipeline.preferences.store.store import Store
 from tests.preferences.examples import item, vote
 
 
@@ -117,3 +123,59 @@ def test_nothing_on_a_screen_marks_a_gold_item(file_store):
     assert [(each["done"], each["team"]) for each in shown] == [(done, None) for done in range(4)]
     assert all(int(each["item"]["ticket"][24:], 16) > 1000 for each in shown)
     assert screen["team"] == {"needed": 3, "collected": 3}
+
+
+def test_skipping_a_gold_item_does_not_bring_the_next_one(store):
+    store.configure(gold_every=3)
+    store.add([item(f"q{index}") for index in range(12)])
+    for index in range(6):
+        store.submit(item(f"gold{index}"), vote("", 1, 2, kind="gold"))
+    session, shown = AnnotationSession(store), ""
+    screen = session.handle({"action": "next", "name": "one"})
+    while screen["done"] < 9:
+        shown += screen["item"]["turns"][0]["raw"][0]
+        skips = shown[-1] == "g" or shown.endswith("gq")
+        screen = session.handle(submission(screen, skipped=True) if skips else submission(screen, ranks=[1, 2]))
+    assert shown.count("g") == shown.count("gqq") == 3
+
+
+def test_answers_on_the_page_are_counted_as_imported_ones_are(store, file_store):
+    def counts(counted):
+        with counted.database.connect() as connection:
+            return counted.progress(), counted.done(), sorted(connection.execute(select(queue.c.item, queue.c.votes)))
+
+    chance, session, screens = random.Random(0), AnnotationSession(store), []
+    for each in (store, file_store):
+        each.configure(people_per_item=2, gold_every=3, lease_minutes=0)  # so that items get votes to spare
+        each.add([item(f"q{index}") for index in range(8)])
+        each.submit(item("gold"), vote("", 1, 2, kind="gold"))
+    for step in range(90):
+        if step == 45:
+            assert [exclude(each, ["c"]) for each in (store, file_store)] == [1, 1]
+        if (screen := session.handle({"action": "next", "name": "abc"[step % 3]}))["item"]:
+            screens.append(screen)
+        screen = chance.choice([screens[-1], chance.choice(screens)])
+        ticket = {"name": screen["name"], "item": screen["item"]["ticket"]}
+        seen = (session.handle(ticket | {"action": "open"})["given"] or {}).get("version")
+        answer = chance.choice([{"ranks": [1, 2]}, {"ranks": [2, 1]}, {"skipped": True}])
+        reply = session.handle(submission(screen, key=str(step), **answer) | {"seen": seen})
+        assert reply["done"] == store.done()[screen["name"]]
+        if step % 4 == 0:
+            assert "error" not in session.handle(ticket | {"action": "unskip"})
+        for name in store.done():
+            file_store.lease(name)
+        file_store.merge(store.records())
+        assert counts(store) == counts(file_store)
+
+
+def test_an_answer_takes_one_transaction_and_few_queries(postgres_address):
+    """On a server each is a round trip, during which every other annotator waits."""
+    with Store(postgres_address, "create") as store:
+        store.configure(gold_every=0)
+        store.add([item("q"), item("r")])
+        session, calls = AnnotationSession(store), Counter()
+        screen = session.handle({"action": "next", "name": "one"})
+        for name in ("begin", "before_cursor_execute"):
+            event.listen(store.database.engine, name, lambda *_, name=name: calls.update([name]))
+        assert session.handle(submission(screen, ranks=[1, 2]))["done"] == 1
+    assert calls["begin"] == 1 and calls["before_cursor_execute"] <= 15

@@ -18,9 +18,9 @@ from pipeline.data.group import from_scores
 from pipeline.errors import UserError
 from pipeline.preferences.annotation.screens import Flag, Screen, given_view, order_for, stored_key
 from pipeline.preferences.annotation.tickets import number_in, ticket_for
-from pipeline.preferences.store.answers import Answers, StaleAnswer
+from pipeline.preferences.store.answers import Answers, StaleAnswer, spelling
 from pipeline.preferences.store.links import Links
-from pipeline.preferences.store.records import RANKABLE, Item, Judgment, check_label, person, tidy_name
+from pipeline.preferences.store.records import RANKABLE, Item, Judgment
 from pipeline.preferences.store.store import Store
 from pipeline.settings.parsing import explain
 
@@ -67,7 +67,7 @@ class NotGiven(UserError):
 
 class AnnotationSession:
     def __init__(self, store: Store) -> None:
-        self.store, self.answers, self.site = store, Answers(store), Links(store).site()
+        self.store, self.site = store, Links(store).site()
         self.turns = threading.Semaphore(1 if store.database.is_file else SERVER_CONNECTIONS)
 
     @contextmanager
@@ -101,70 +101,68 @@ class AnnotationSession:
 
     def respond(self, message: Any) -> Json:
         request = Request.model_validate(message)
-        with self.turn():
-            name = self.spelling(request.name)
-            if request.action == "renew":
-                self.store.renew(name)
-                return {}
+        if request.action == "renew":
+            with self.turn():
+                self.store.renew(self.spelling(request.name))
+            return {}
+        with self.turn(), self.store.database.write() as connection:
+            answers = Answers(connection, request.name)
             try:
-                screen = self.screen(name, self.act(name, request), request.sent)
+                screen = self.screen(answers, self.act(answers, request), request.sent)
             except StaleAnswer as stale:
-                return {"error": str(stale), "newer": given_view(name, self.item(name, request.item), stale.history)}
+                newer = given_view(answers.name, self.item(answers, request.item), stale.history)
+                return {"error": str(stale), "newer": newer}
         return screen.to_json()
 
-    def act(self, name: str, request: Request) -> Item | None:
+    def act(self, answers: Answers, request: Request) -> Item | None:
         """Do what is asked, and return the item to show."""
         if request.action == "next":
-            return self.store.lease(name)
+            return answers.lease()
         if request.action == "back":
-            return self.earlier(name, self.item(name, request.item) if request.item else None)
-        item = self.item(name, request.item)
+            return earlier_item(answers, self.item(answers, request.item) if request.item else None)
+        name, item = answers.name, self.item(answers, request.item)
         if request.action == "submit":
             seen = [request.seen or "", *(stored_key(name, item, key) for key in request.sent)]
-            return self.answers.save(item, to_judgment(name, item, request.answer), seen)
+            answers.save(item, to_judgment(name, item, request.answer), seen)
+            return answers.lease()
         if request.action == "unskip":
-            self.answers.undo_skip(name, item, stored_key(name, item, request.key))
+            answers.undo_skip(item, stored_key(name, item, request.key))
         else:
-            self.store.lease(name)  # if their lease on the item has lapsed and nobody took it, this renews it
+            answers.lease()  # if their lease on the item has lapsed and nobody took it, this renews it
         return item
 
     def spelling(self, typed: str) -> str:
-        """A name typed with other capitals or spaces is the same person, who must not get an item twice."""
-        name = tidy_name(typed)
-        if not name:
-            raise UserError("Give a name, so that you can continue later.")
-        check_label("name", name)
-        if self.answers.is_annotator(name):
-            return name
-        return next((other for other in sorted(self.store.done()) if person(other) == person(name)), name)
+        with self.store.database.connect() as connection:
+            return spelling(connection, typed)
 
-    def item(self, name: str, ticket: str | None) -> Item:
-        item = self.answers.item(number_in(self.site.secret, ticket or ""))
-        if not ticket or not item or not hmac.compare_digest(ticket, ticket_for(self.site.secret, name, item)):
+    def item(self, answers: Answers, ticket: str | None) -> Item:
+        secret = self.site.secret
+        item = answers.item(number_in(secret, ticket or ""))
+        if not ticket or not item or not hmac.compare_digest(ticket, ticket_for(secret, answers.name, item)):
             raise NotGiven("This item was not given to you.")
         return item
 
-    def earlier(self, name: str, current: Item | None) -> Item | None:
-        trail = self.store.trail(name)
-        earlier = trail[: trail.index(current.number)] if current and current.number in trail else trail
-        if not earlier:
-            raise UserError("There is no earlier item.")
-        return self.answers.item(earlier[-1])
-
-    def screen(self, name: str, item: Item | None, sent: list[str]) -> Screen:
-        status = self.answers.status(name, item)
+    def screen(self, answers: Answers, item: Item | None, sent: list[str]) -> Screen:
         # An answer to a gold item does not move the team's count, so watching that count would give it away.
-        is_telling = item and status.plan.gold_every and status.has_gold
+        is_telling = item and answers.plan.gold_every and answers.has_gold
         return Screen(
-            name=name,
-            done=status.done,
-            paused=item is None and self.store.is_excluded(name),
-            team=None if is_telling else status.team,
-            plan=status.plan,
+            name=answers.name,
+            done=answers.annotator.done,
+            paused=item is None and answers.annotator.is_excluded,
+            team=None if is_telling else answers.team,
+            plan=answers.plan,
             item=item,
-            ticket=ticket_for(self.site.secret, name, item) if item else "",
-            given=given_view(name, item, status.history, sent) if item else None,
+            ticket=ticket_for(self.site.secret, answers.name, item) if item else "",
+            given=given_view(answers.name, item, answers.history(item), sent) if item else None,
         )
+
+
+def earlier_item(answers: Answers, current: Item | None) -> Item | None:
+    trail = answers.trail()
+    earlier = trail[: trail.index(current.number)] if current and current.number in trail else trail
+    if not earlier:
+        raise UserError("There is no earlier item.")
+    return answers.item(earlier[-1])
 
 
 def to_judgment(name: str, item: Item, answer: Answer | None) -> Judgment:

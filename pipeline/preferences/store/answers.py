@@ -4,33 +4,23 @@ import json
 import time
 from collections.abc import Collection
 from dataclasses import replace
-from typing import NamedTuple
 
-from sqlalchemy import Connection, bindparam, select
+from sqlalchemy import Connection, bindparam, exists, func, insert, select, update
 
 from pipeline.errors import UserError
 from pipeline.preferences.store import assignment
-from pipeline.preferences.store.records import AnnotationPlan, Item, Judgment, Record, now, person
-from pipeline.preferences.store.schema import items, judgments, state
-from pipeline.preferences.store.store import Store, merge_page, read_plan
-from pipeline.preferences.store.table_rows import to_item, to_judgment
+from pipeline.preferences.store.records import AnnotationPlan, Item, Judgment, check_label, now, person, tidy_name
+from pipeline.preferences.store.schema import annotators, items, judgments, state
+from pipeline.preferences.store.table_rows import judgment_row, to_item, to_judgment
 
 # Every submission runs these, and building one takes longer than running it.
+STATE = select(state, exists().where(judgments.c.kind == "gold").label("has_gold"))
+UPDATE_STATE = update(state)
 ITEM = select(items).where(items.c.number == bindparam("number"))
 JUDGES = select(judgments.c.number, judgments.c.annotator, judgments.c.kind).where(
     judgments.c.item == bindparam("item")
 )
-ANY_GOLD = select(judgments.c.number).where(judgments.c.kind == "gold").limit(1)
-
-
-class Status(NamedTuple):
-    """What a person's next screen needs from the store."""
-
-    plan: AnnotationPlan
-    done: int
-    team: assignment.Progress
-    has_gold: bool
-    history: list[Judgment]
+ADD_JUDGMENT = insert(judgments)
 
 
 class StaleAnswer(UserError):
@@ -41,69 +31,85 @@ class StaleAnswer(UserError):
         self.history = history
 
 
-def history(connection: Connection, name: str, item: int) -> list[Judgment]:
-    """This person's judgments of an item, oldest first, under any spelling of the name."""
-    rows, who = connection.execute(JUDGES, {"item": item}).all(), person(name)
-    numbers = [number for number, annotator, kind in rows if kind == "human" and person(annotator) == who]
-    if not numbers:
-        return []
-    theirs = select(judgments).where(judgments.c.number.in_(numbers)).order_by(judgments.c.number)
-    return [to_judgment(row) for row in connection.execute(theirs)]
+def checked_name(typed: str) -> str:
+    name = tidy_name(typed)
+    if not name:
+        raise UserError("Give a name, so that you can continue later.")
+    check_label("name", name)
+    return name
 
 
-def find_item(connection: Connection, number: int | None) -> Item | None:
-    row = connection.execute(ITEM, {"number": number}).first()
-    return to_item(row) if row else None
+def spelling(connection: Connection, typed: str) -> str:
+    """A name typed with other capitals or spaces is the same person, who must not get an item twice."""
+    name, known = checked_name(typed), connection.scalars(select(annotators.c.name)).all()
+    return name if name in known else min((other for other in known if person(other) == person(name)), default=name)
 
 
 class Answers:
-    def __init__(self, store: Store) -> None:
-        self.database = store.database
+    """For one write transaction. Nobody else changes the store meanwhile, so what is read once stays true."""
+
+    def __init__(self, connection: Connection, typed_name: str) -> None:
+        self.connection = connection
+        found = assignment.find_annotator(connection, checked_name(typed_name))
+        self.annotator = found or assignment.enrolled(connection, spelling(connection, typed_name))
+        self.name = self.annotator.name
+        stored = connection.execute(STATE).one()
+        self.plan = AnnotationPlan(**json.loads(stored.plan))
+        self.team = assignment.Progress(stored.needed, stored.collected)
+        self.latest: int = stored.latest
+        self.has_gold: bool = stored.has_gold
 
     def item(self, number: int | None) -> Item | None:
-        with self.database.connect() as connection:
-            return find_item(connection, number)
+        row = self.connection.execute(ITEM, {"number": number}).first()
+        return to_item(row) if row else None
 
-    def is_annotator(self, name: str) -> bool:
-        """Under exactly this spelling."""
-        with self.database.connect() as connection:
-            return connection.execute(assignment.ANNOTATOR, {"person": name}).first() is not None
+    def history(self, item: Item) -> list[Judgment]:
+        """Their judgments of an item, oldest first, under any spelling of the name."""
+        rows, who = self.connection.execute(JUDGES, {"item": item.number}).all(), person(self.name)
+        numbers = [number for number, annotator, kind in rows if kind == "human" and person(annotator) == who]
+        if not numbers:
+            return []
+        theirs = select(judgments).where(judgments.c.number.in_(numbers)).order_by(judgments.c.number)
+        return [to_judgment(row) for row in self.connection.execute(theirs)]
 
-    def status(self, name: str, item: Item | None) -> Status:
-        with self.database.connect() as connection:
-            stored = connection.execute(select(state)).one()
-            annotator = connection.execute(assignment.ANNOTATOR, {"person": name}).first()
-            return Status(
-                plan=AnnotationPlan(**json.loads(stored.plan)),
-                done=annotator.done if annotator else 0,
-                team=assignment.Progress(stored.needed, stored.collected),
-                has_gold=connection.scalar(ANY_GOLD) is not None,
-                history=history(connection, name, item.number) if item else [],
-            )
+    def trail(self) -> list[int]:
+        """The numbers of the items that they answered on the page, in the order in which these first came."""
+        on_page = (judgments.c.kind == "human", judgments.c.annotator == self.name, judgments.c.shown.is_not(None))
+        query = select(judgments.c.item).where(*on_page).group_by(judgments.c.item)
+        return list(self.connection.scalars(query.order_by(func.min(judgments.c.number))))
 
-    def save(self, item: Item, judgment: Judgment, seen: Collection[str]) -> Item | None:
-        """Store a judgment and lease the next item. `seen` holds the keys of the judgments that it may replace."""
-        with self.database.write() as connection:
-            earlier = history(connection, judgment.annotator, item.number)
-            if earlier and earlier[-1].key != judgment.key:
-                is_repeat = any(stored.key == judgment.key for stored in earlier)
-                if is_repeat or earlier[-1].key not in seen:
-                    raise StaleAnswer(earlier)
-            merge_page(connection, [Record(item, [judgment])])
-            plan = AnnotationPlan(**read_plan(connection))
-            return find_item(connection, assignment.lease(connection, judgment.annotator, plan, time.time()))
+    def lease(self) -> Item | None:
+        """Comes last in a transaction, since `annotator` does not follow it."""
+        return self.item(assignment.lease(self.connection, self.annotator, self.plan, time.time()))
 
-    def undo_skip(self, name: str, item: Item, key: str) -> None:
+    def save(self, item: Item, judgment: Judgment, seen: Collection[str] = ()) -> None:
+        """`seen` holds the keys of the judgments that it may replace. A repeat of the last one changes nothing."""
+        judgment.check(len(item.group.responses))
+        earlier = self.history(item)
+        if earlier and earlier[-1].key == judgment.key:
+            return
+        if earlier and (earlier[-1].key not in seen or any(stored.key == judgment.key for stored in earlier)):
+            raise StaleAnswer(earlier)
+        self.append(item, judgment, earlier)
+
+    def undo_skip(self, item: Item, key: str) -> None:
         """Bring back the answer that a skip replaced, under a new key. If there was none, reserve the item again."""
-        with self.database.write() as connection:
-            earlier = history(connection, name, item.number)
-            if not earlier or not earlier[-1].skipped:
-                return
-            if answer := last_ranking(earlier):
-                again = replace(answer, annotator=name, at=now(), key=key)
-                merge_page(connection, [Record(item, [again])])
-            else:
-                assignment.hold(connection, name, item.number, AnnotationPlan(**read_plan(connection)), time.time())
+        earlier = self.history(item)
+        if not earlier or not earlier[-1].skipped:
+            return
+        if not (answer := last_ranking(earlier)):
+            assignment.hold(self.connection, self.annotator, item.number, self.plan, time.time())
+        elif all(stored.key != key for stored in earlier):
+            self.append(item, replace(answer, annotator=self.name, at=now(), key=key), earlier)
+
+    def append(self, item: Item, judgment: Judgment, earlier: list[Judgment]) -> None:
+        had_voted = bool(earlier) and not earlier[-1].skipped
+        change = int(not judgment.skipped) - int(had_voted)
+        self.annotator, more = assignment.count_answer(self.connection, self.annotator, item.number, change, self.plan)
+        self.team = replace(self.team, collected=self.team.collected + more)
+        self.latest += 1
+        self.connection.execute(ADD_JUDGMENT, judgment_row(item.number, replace(judgment, number=self.latest)))
+        self.connection.execute(UPDATE_STATE, {"latest": self.latest, "collected": self.team.collected})
 
 
 def last_ranking(history: list[Judgment]) -> Judgment | None:

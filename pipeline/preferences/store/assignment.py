@@ -3,6 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from sqlalchemy import (
     ColumnElement,
@@ -21,7 +22,7 @@ from sqlalchemy import (
 
 from pipeline.hashing import number
 from pipeline.preferences.store import rulings
-from pipeline.preferences.store.records import RANKABLE, AnnotationPlan, Item, Judgment, Record
+from pipeline.preferences.store.records import RANKABLE, AnnotationPlan, Item, Judgment, Record, person
 from pipeline.preferences.store.schema import annotators, judgments, queue
 from pipeline.preferences.store.table_rows import to_voter
 
@@ -34,10 +35,11 @@ def seen_by(name: str | ColumnElement[str], item: ColumnElement[int]) -> Exists:
 
 # Every submission runs these, and building one takes longer than running it.
 PERSON = bindparam("person", type_=Text)
-ANNOTATOR = select(annotators).where(annotators.c.name == PERSON)
+ANNOTATOR = select(annotators, rulings.excludes(bindparam("who"))).where(annotators.c.name == PERSON)
 UPDATE_ANNOTATOR = update(annotators).where(annotators.c.name == PERSON)
 ADD_DONE = UPDATE_ANNOTATOR.values(done=annotators.c.done + bindparam("more"))
 ADD_VOTES = update(queue).where(queue.c.item == bindparam("voted")).values(votes=queue.c.votes + bindparam("more"))
+VOTES = select(queue.c.votes).where(queue.c.item == bindparam("item"))
 HELD_BY_OTHERS = select(annotators.c.held).where(
     annotators.c.held_until > bindparam("now"), annotators.c.name != PERSON
 )
@@ -49,6 +51,27 @@ UNFINISHED = (
 )
 USEFUL_VOTES = case((queue.c.votes > bindparam("wanted"), bindparam("wanted")), else_=queue.c.votes)
 PROGRESS = select(func.count(), func.sum(USEFUL_VOTES)).select_from(queue)
+
+GOLD = judgments.alias("gold")
+THEIRS = (judgments.c.kind == "human", judgments.c.annotator == PERSON)
+UNSEEN_GOLD = select(func.min(GOLD.c.item)).where(
+    GOLD.c.kind == "gold", ~seen_by(PERSON, GOLD.c.item), ~rulings.stands("retire", GOLD.c.item)
+)
+LAST_GOLD_SKIP = select(func.max(judgments.c.number)).where(
+    *THEIRS, judgments.c.skipped, judgments.c.item.in_(select(GOLD.c.item).where(GOLD.c.kind == "gold"))
+)
+RANKED_SINCE = select(exists().where(*THEIRS, ~judgments.c.skipped, judgments.c.number > bindparam("number")))
+
+
+class Annotator(NamedTuple):
+    """A row of `annotators`, and whether the lead has excluded the person."""
+
+    name: str
+    done: int = 0
+    next_place: int = FRONT
+    held: int | None = None
+    held_until: float | None = None
+    is_excluded: bool = False
 
 
 @dataclass(frozen=True)
@@ -92,6 +115,19 @@ def enrol(connection: Connection, *names: str) -> None:
         connection.execute(insert(annotators), new)
 
 
+def find_annotator(connection: Connection, name: str) -> Annotator | None:
+    """Under exactly this spelling."""
+    row = connection.execute(ANNOTATOR, {"person": name, "who": person(name)}).first()
+    return Annotator(*row) if row else None
+
+
+def enrolled(connection: Connection, name: str) -> Annotator:
+    if annotator := find_annotator(connection, name):
+        return annotator
+    enrol(connection, name)
+    return Annotator(name, is_excluded=rulings.is_excluded(connection, name))
+
+
 def count(connection: Connection, new: Sequence[tuple[int, Judgment]]) -> None:
     """Bring the queue up to date with judgments, each with its item's number, that are about to be stored."""
     if gold := [item for item, judgment in new if judgment.kind == "gold"]:
@@ -125,28 +161,48 @@ def count(connection: Connection, new: Sequence[tuple[int, Judgment]]) -> None:
             connection.execute(UPDATE_ANNOTATOR, free)
 
 
-def lease(connection: Connection, name: str, plan: AnnotationPlan, now: float) -> int | None:
+def count_answer(
+    connection: Connection, annotator: Annotator, item: int, change: int, plan: AnnotationPlan
+) -> tuple[Annotator, int]:
+    """What `count` does, for one answer and in few queries. `change` is 1 for a new vote and -1 for one taken back.
+
+    Returns the annotator as they now are, and the change in the rankings collected.
+    """
+    annotator = annotator._replace(done=annotator.done + change)
+    if annotator.held == item:
+        annotator = annotator._replace(held=None, held_until=None)
+    row = {"person": annotator.name, "done": annotator.done, "held": annotator.held, "held_until": annotator.held_until}
+    connection.execute(UPDATE_ANNOTATOR, row)
+    if not change or annotator.is_excluded or (votes := connection.scalar(VOTES, {"item": item})) is None:
+        return annotator, 0
+    connection.execute(ADD_VOTES, {"voted": item, "more": change})
+    if change < 0:
+        reopen(connection)
+        annotator = annotator._replace(next_place=FRONT)
+    return annotator, min(votes + change, plan.people_per_item) - min(votes, plan.people_per_item)
+
+
+def lease(connection: Connection, annotator: Annotator, plan: AnnotationPlan, now: float) -> int | None:
     """Reserve an item for this annotator, and return its number.
 
     It is the item that they already hold, or else the first that needs another vote, so that items are finished one
     by one. Other people's running leases count as votes.
     """
-    if rulings.is_excluded(connection, name):
+    if annotator.is_excluded:
         return None
-    enrol(connection, name)
-    annotator = connection.execute(ANNOTATOR, {"person": name}).one()
+    name = annotator.name
     taken = Counter(connection.scalars(HELD_BY_OTHERS, {"person": name, "now": now}).all())
     until = now + 60 * plan.lease_minutes
     if annotator.held is not None:
-        votes = connection.scalar(select(queue.c.votes).where(queue.c.item == annotator.held))
+        votes = connection.scalar(VOTES, {"item": annotator.held})
         if votes is None or votes + taken[annotator.held] < plan.people_per_item:
             connection.execute(UPDATE_ANNOTATOR, {"person": name, "held_until": until})
-            return int(annotator.held)
+            return annotator.held
     search = {"person": name, "start": annotator.next_place, "wanted": plan.people_per_item, "most": len(taken) + 1}
     rows = connection.execute(UNFINISHED, search).all()
     item = next((item for item, _, votes in rows if votes + taken[item] < plan.people_per_item), None)
     if item is not None and gold_is_due(name, annotator.done, plan.gold_every):
-        item = unseen_gold(connection, name) or item
+        item = next_gold(connection, name) or item
     # `next_place` does not move past an item that others hold, because their leases may expire.
     next_place = rows[0].place if rows else (connection.scalar(select(func.max(queue.c.place))) or FRONT) + 1
     held = {"held": item, "held_until": None if item is None else until, "next_place": next_place}
@@ -159,10 +215,12 @@ def gold_is_due(name: str, done: int, every: int) -> bool:
     return every > 0 and done % every == number(name, done // every) % every
 
 
-def unseen_gold(connection: Connection, name: str) -> int | None:
-    gold = judgments.alias("gold")
-    unseen = select(func.min(gold.c.item)).where(gold.c.kind == "gold", ~seen_by(name, gold.c.item))
-    return connection.scalar(unseen.where(~rulings.stands("retire", gold.c.item)))
+def next_gold(connection: Connection, name: str) -> int | None:
+    """A skip leaves gold due. A second gold item at once would give both away, so a skipped one uses the turn."""
+    skip = connection.scalar(LAST_GOLD_SKIP, {"person": name})
+    if skip is not None and not connection.scalar(RANKED_SINCE, {"person": name, "number": skip}):
+        return None
+    return connection.scalar(UNSEEN_GOLD, {"person": name})
 
 
 def renew(connection: Connection, name: str, plan: AnnotationPlan, now: float) -> None:
@@ -171,11 +229,11 @@ def renew(connection: Connection, name: str, plan: AnnotationPlan, now: float) -
     connection.execute(live.values(held_until=now + 60 * plan.lease_minutes))
 
 
-def hold(connection: Connection, name: str, item: int, plan: AnnotationPlan, now: float) -> None:
+def hold(connection: Connection, annotator: Annotator, item: int, plan: AnnotationPlan, now: float) -> None:
     """Reserve this very item, in place of the one that the annotator holds. It is for taking a skip back."""
-    if rulings.is_excluded(connection, name):
-        return
-    connection.execute(UPDATE_ANNOTATOR, {"person": name, "held": item, "held_until": now + 60 * plan.lease_minutes})
+    if not annotator.is_excluded:
+        until = now + 60 * plan.lease_minutes
+        connection.execute(UPDATE_ANNOTATOR, {"person": annotator.name, "held": item, "held_until": until})
 
 
 def progress(connection: Connection, plan: AnnotationPlan, *among: ColumnElement[bool]) -> Progress:

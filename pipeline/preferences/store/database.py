@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Literal
 
-from sqlalchemy import URL, Connection, Engine, QueuePool, create_engine, inspect, make_url, select
+from sqlalchemy import URL, Connection, Engine, QueuePool, create_engine, inspect, make_url
 from sqlalchemy.exc import DBAPIError
 
 from pipeline.addresses import URL_START, Address
@@ -130,8 +130,9 @@ class Database:
                 connection.exec_driver_sql("PRAGMA journal_mode = PERSIST")
                 connection.exec_driver_sql("BEGIN IMMEDIATE")
             else:
-                connection.exec_driver_sql(f"SET LOCAL lock_timeout = '{WAIT_SECONDS}s'")
-                connection.execute(select(schema.state.c.id).with_for_update())
+                connection.exec_driver_sql(
+                    f"SET LOCAL lock_timeout = '{WAIT_SECONDS}s'; SELECT id FROM {schema.state.name} FOR UPDATE"
+                )
             yield connection
 
     def run_outside_transaction(self, statements: Sequence[str]) -> None:

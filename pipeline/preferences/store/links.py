@@ -5,7 +5,7 @@ import secrets
 from base64 import urlsafe_b64encode
 from typing import Literal, NamedTuple
 
-from sqlalchemy import Connection, insert, select, update
+from sqlalchemy import Connection, bindparam, insert, select, update
 
 from pipeline.errors import UserError, suggest
 from pipeline.hashing import digest
@@ -14,6 +14,8 @@ from pipeline.preferences.store.schema import annotators, links, site
 from pipeline.preferences.store.store import Store
 
 Role = Literal["shared", "lead", "person"]
+
+LINK = select(links.c.role, links.c.name, links.c.revoked).where(links.c.hash == bindparam("hash"))
 
 
 class Link(NamedTuple):
@@ -66,9 +68,8 @@ class Links:
             connection.execute(update(site).values(port=port, url=url))
 
     def find(self, token: str) -> Link | None:
-        query = select(links.c.role, links.c.name, links.c.revoked).where(links.c.hash == digest(token))
         with self.database.connect() as connection:
-            row = connection.execute(query).first()
+            row = connection.execute(LINK, {"hash": digest(token)}).first()
         return Link(*row) if row else None
 
     def issue(self, key: str, role: Role, name: str = "") -> str:

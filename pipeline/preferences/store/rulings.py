@@ -80,7 +80,7 @@ def excluded(connection: Connection) -> frozenset[Voter]:
 
 
 def is_excluded(connection: Connection, name: str) -> bool:
-    return bool(excluded_by(exclusions(connection, rulings.c.person == person(name))))
+    return bool(connection.scalar(select(excludes(person(name)))))
 
 
 def as_of(connection: Connection, numbers: Sequence[int], until: int) -> Standing:
@@ -96,5 +96,14 @@ def as_of(connection: Connection, numbers: Sequence[int], until: int) -> Standin
 
 def stands(kind: RulingKind, item: ColumnElement[int]) -> ColumnElement[bool]:
     """Whether the item has such a ruling that has not been undone."""
-    last = select(rulings.c.undone).where(rulings.c.item == item, rulings.c.kind == kind)
+    return last_stands(rulings.c.item == item, rulings.c.kind == kind)
+
+
+def excludes(who: str | ColumnElement[str]) -> ColumnElement[bool]:
+    """`who` is `records.person` of a name."""
+    return last_stands(rulings.c.item.is_(None), rulings.c.person == who)
+
+
+def last_stands(*matter: ColumnElement[bool]) -> ColumnElement[bool]:
+    last = select(rulings.c.undone).where(*matter)
     return last.order_by(rulings.c.number.desc()).limit(1).scalar_subquery().is_(False)

@@ -9,7 +9,7 @@ from dataclasses import asdict, replace
 from itertools import islice
 from typing import Any, NamedTuple, Self, TypeVar
 
-from sqlalchemy import ColumnElement, Connection, delete, exists, func, insert, select, update
+from sqlalchemy import ColumnElement, Connection, delete, exists, insert, select, update
 
 from pipeline.hashing import digest
 from pipeline.preferences.store import assignment, corrections, rulings
@@ -219,16 +219,11 @@ class Store:
         with self.database.connect() as connection:
             return assignment.Progress(*connection.execute(select(state.c.needed, state.c.collected)).one())
 
-    def lease(self, annotator: str, now: float | None = None, answered: Record | None = None) -> Item | None:
-        """The item that this person should rank now. It stays theirs until they answer or the lease runs out.
-
-        `answered` is stored first, in the same transaction, since waiting for the disk is most of the cost.
-        """
+    def lease(self, annotator: str, now: float | None = None) -> Item | None:
+        """The item that this person should rank now. It stays theirs until they answer or the lease runs out."""
         with self.database.write() as connection:
-            if answered:
-                merge_page(connection, [answered])
-            plan = AnnotationPlan(**read_plan(connection))
-            number = assignment.lease(connection, annotator, plan, time.time() if now is None else now)
+            plan, holder = AnnotationPlan(**read_plan(connection)), assignment.enrolled(connection, annotator)
+            number = assignment.lease(connection, holder, plan, time.time() if now is None else now)
             row = connection.execute(select(items).where(items.c.number == number)).first()
         return None if row is None else to_item(row)
 
@@ -242,17 +237,6 @@ class Store:
         """How many items each person has ranked."""
         with self.database.connect() as connection:
             return {row.name: row.done for row in connection.execute(select(annotators))}
-
-    def trail(self, annotator: str) -> list[int]:
-        """The numbers of the items that this person answered on the page, in the order in which they first came."""
-        answered_on_page = (
-            judgments.c.kind == "human",
-            judgments.c.annotator == annotator,
-            judgments.c.shown.is_not(None),
-        )
-        query = select(judgments.c.item).where(*answered_on_page).group_by(judgments.c.item)
-        with self.database.connect() as connection:
-            return list(connection.scalars(query.order_by(func.min(judgments.c.number))))
 
 
 def pages(values: Iterable[T]) -> Iterator[list[T]]:

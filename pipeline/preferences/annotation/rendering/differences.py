@@ -13,7 +13,7 @@ UNSPACED = "\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff"  # in Thai, Japanese and Ch
 ACCENTS = "\u0300-\u036f\u0591-\u05c7\u064b-\u065f\u0900-\u0dff\u200c\u200d\ufe0f"  # which \w would cut a word at
 # The HTML is our own, so each `<` opens a tag. A formula is one word.
 PIECE = re.compile(
-    rf"(?P<word><math .*?</math>|&\w+;|(?:[^\W{UNSPACED}]|[{ACCENTS}])+|[^<\s][{ACCENTS}]*)|<[^>]*>|\s+", re.DOTALL
+    rf"(?P<word><math .*?</math>|&\w+;|(?:[^\W{UNSPACED}]+|[{ACCENTS}])+|[^<\s][{ACCENTS}]*)|<[^>]*>|\s+", re.DOTALL
 )
 
 
@@ -21,9 +21,8 @@ def mark_differences(pages: Sequence[str]) -> list[str | None]:
     """Each HTML with its differences marked, or None if no other is near-identical. Their order does not matter."""
     if not 1 < len(pages) <= ANSWERS:
         return [None] * len(pages)
-    pieces = [list(PIECE.finditer(page)) for page in pages]
     vocabulary: dict[str, int] = {}
-    words = [[vocabulary.setdefault(piece[0], len(vocabulary)) for piece in page if piece["word"]] for page in pieces]
+    words = [[vocabulary.setdefault(word, len(vocabulary)) for word in PIECE.findall(page) if word] for page in pages]
     differing: dict[int, set[int]] = {}
     comparable = sorted((index for index in range(len(pages)) if len(words[index]) in WORDS), key=pages.__getitem__)
     for first, second in combinations(comparable, 2):
@@ -34,12 +33,12 @@ def mark_differences(pages: Sequence[str]) -> list[str | None]:
                     in_first.add(edit.src_pos)
                 else:
                     in_second.add(edit.dest_pos)
-    return [marked(pieces[index], differing[index]) if index in differing else None for index in range(len(pages))]
+    return [marked(page, differing[index]) if index in differing else None for index, page in enumerate(pages)]
 
 
-def marked(pieces: Sequence[re.Match[str]], differing: set[int]) -> str:
+def marked(page: str, differing: set[int]) -> str:
     parts, place = [], 0
-    for piece in pieces:
+    for piece in PIECE.finditer(page):
         parts.append(f'<mark class="differs">{piece[0]}</mark>' if piece["word"] and place in differing else piece[0])
         if piece["word"]:
             place += 1
