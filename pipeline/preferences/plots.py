@@ -18,7 +18,12 @@ from matplotlib.ticker import MaxNLocator, PercentFormatter
 from pipeline.preferences.analysis.stats import Stats
 from pipeline.preferences.analysis.summary import NAMELESS
 
-COLOUR = "#3b5bdb"
+# The background is the notebook's own, so these have to read on a light and on a dark one.
+COLOUR, INK = "#4c6ef5", "#7d8590"
+STYLE: Any = {
+    **dict.fromkeys(["text.color", "axes.edgecolor", "xtick.color", "ytick.color"], INK),
+    **dict.fromkeys(["figure.facecolor", "axes.facecolor"], "none"),
+}
 PEOPLE = 25
 NAME_CHARACTERS = 24
 
@@ -26,7 +31,7 @@ NAME_CHARACTERS = 24
 class Plot(Figure):
     def to_svg(self) -> str:
         """Its text stays text, for the browser to draw: the machine with the kernel may have no font for a name."""
-        with rc_context({"svg.fonttype": "none"}), warnings.catch_warnings():
+        with rc_context(STYLE | {"svg.fonttype": "none"}), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Glyph .* missing from|Matplotlib currently does not support")
             self.savefig(svg := io.StringIO(), format="svg")
         return svg.getvalue()
@@ -72,7 +77,7 @@ def name_rows(panel: Axes, people: Sequence[dict[str, Any]], numbered: bool = Fa
 
 
 def say_empty(panel: Axes) -> None:
-    panel.text(0.5, 0.5, "No data yet", transform=panel.transAxes, ha="center", color="grey")
+    panel.text(0.5, 0.5, "No data yet", transform=panel.transAxes, ha="center")
     panel.set_axis_off()
 
 
@@ -99,6 +104,7 @@ def intervals(panel: Axes, people: Sequence[dict[str, Any]], name: str) -> None:
     name_rows(panel, people)
 
 
+@rc_context(STYLE)
 def progress(stats: Stats) -> Figure:
     people = busiest(stats)
     figure, (days, work, pace) = panels(["Rankings a day", "Rankings", "Median seconds an item"], len(people))
@@ -116,6 +122,7 @@ def progress(stats: Stats) -> Figure:
     return figure
 
 
+@rc_context(STYLE)
 def agreement(stats: Stats) -> Figure:
     people = busiest(stats)
     titles = ["Cohen's kappa", "Same verdict\nas the rest", "Same as gold,\n95% interval"]
@@ -143,6 +150,7 @@ def agreement(stats: Stats) -> Figure:
     return figure
 
 
+@rc_context(STYLE)
 def bias(stats: Stats) -> Figure:
     everyone = {"name": "(everyone)", "position_bias": stats.position_bias, "length_bias": stats.length_bias}
     people = [everyone, *busiest(stats)]
@@ -151,5 +159,5 @@ def bias(stats: Stats) -> Figure:
     for panel, name in zip(axes, ("position_bias", "length_bias"), strict=True):
         intervals(panel, people, name)
         if everyone[name]:
-            panel.axvline(0.5, color="grey", linestyle=":", zorder=0)
+            panel.axvline(0.5, color=INK, linestyle=":", zorder=0)
     return figure

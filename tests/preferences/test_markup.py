@@ -113,6 +113,12 @@ def test_formatting(text, tag, inside):
     assert shown(text).inside[tag] == inside
 
 
+@pytest.mark.parametrize("text", ["ls *foo*", "cp *old new*", "It is *not* so"])
+def test_italics_keep_their_asterisks_which_may_be_a_file_pattern(text):
+    page = shown(text)
+    assert page.text == text and len(page.inside["em"]) == 1
+
+
 @pytest.mark.parametrize(
     ("text", "formulas"),
     [
@@ -191,7 +197,7 @@ def check_nothing_is_lost(text):
     elements["#"] = {f"h{level}" for level in range(1, 7)}
     for mark in "`|:->~#_\\$[](){}&^.,":
         assert page.text.count(mark) == text.count(mark) or elements.get(mark, set()) & page.inside.keys(), text
-    stars = sum(len(page.inside.get(tag, ())) * count for tag, count in (("em", 2), ("strong", 4)))
+    stars = 4 * len(page.inside.get("strong", ()))
     assert page.text.count("*") + stars == text.count("*") or "hr" in page.inside, text
 
 

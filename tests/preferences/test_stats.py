@@ -1,5 +1,7 @@
 import json
+import re
 from pathlib import Path
+from xml.etree import ElementTree
 
 import nbformat
 import pytest
@@ -99,3 +101,11 @@ def test_a_plot_leaves_names_to_the_browser_s_fonts(file_store):
     fill(file_store, {"张伟": [FIRST, SECOND], f"{'long ' * 9}name 2": [FIRST, TIE]})
     svg = plots.agreement(preference_stats(store=file_store.name)).to_svg()
     assert ">1. long long lo…long name 2</text>" in svg and ">2. 张伟</text>" in svg
+
+
+@pytest.mark.parametrize("plot", [plots.progress, plots.agreement, plots.bias])
+def test_a_plot_has_no_background_and_no_black_so_that_it_suits_a_dark_theme(file_store, plot):
+    fill(file_store, {"one": [FIRST, SECOND], "two": [FIRST, SECOND]})
+    svg = ElementTree.fromstring(plot(preference_stats(store=file_store.name)).to_svg())
+    assert not [path for path in svg.findall(".//{*}path") if re.search("#ffffff|#000000", path.get("style", ""))]
+    assert all("fill: #" in text.get("style") for text in svg.findall(".//{*}text"))  # the default is black

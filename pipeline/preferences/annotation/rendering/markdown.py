@@ -1,7 +1,8 @@
 """The part of Markdown that loses nothing.
 
-Only these marks give way to formatting: a heading's `#`, a quotation's `>`, asterisks around words, the marks around
-code and formulas, a table's bars and a rule's dashes. List markers, backslashes, underscores, links and HTML stay.
+Only these marks give way to formatting: a heading's `#`, a quotation's `>`, asterisks around bold words, the marks
+around code and formulas, a table's bars and a rule's dashes. List markers, backslashes, underscores, links and HTML
+stay.
 """
 
 import re
@@ -20,6 +21,7 @@ from pipeline.preferences.annotation.rendering.plain import as_written, directio
 BlockRule = Callable[[StateBlock, int, int, bool], bool]
 
 MARKDOWN_CHARACTERS = 100_000  # longer text is shown as written, to keep the page quick
+STAR = '<span class="star">*</span>'
 FORMATTING = re.compile(r"[\s#>*`~|:-]+")
 HEADING = re.compile(r"(?!.*\s#+\s*\Z)#{1,6} +\S")  # the library would drop closing marks
 RULE = re.compile(r"(-{3,}|\*{3})\s*\Z")
@@ -140,6 +142,10 @@ class HtmlWriter:
                 return as_written(token.content)
             case "address":
                 return f']<span class="address" dir="ltr">{escaped(token.content[1:])}</span>'
+            case "em_open":  # nothing tells `is *not*` from `ls *foo*`, so italics keep their asterisks
+                return f"{STAR}<em>"
+            case "em_close":
+                return f"</em>{STAR}"
             case "code_inline":
                 return f'<code dir="ltr">{escaped(token.content)}</code>'
             case "fence" | "code_block":
