@@ -1,16 +1,21 @@
 """The whole loop: sample, rank, and train on the store, with no export between."""
 
 import json
+import signal
+from functools import partial
 from uuid import uuid4
 
 import pytest
+import torch
 
-from pipeline import UserError, check_data, cli, convert_data, label_preferences, sample, score
+from pipeline import UserError, check_data, cli, convert_data, label_preferences, rule_preferences, sample, score
 from pipeline.data.group import assistant, user
 from pipeline.data.sources import Source
+from pipeline.errors import Interrupted
 from pipeline.preferences.annotation.session import AnnotationSession
 from pipeline.preferences.store.datasets import open_datasets
 from pipeline.preferences.store.store import Store
+from pipeline.training.optimizer import Optimizer
 from tests import tiny
 from tests.preferences.examples import item, vote
 
@@ -85,6 +90,27 @@ def test_the_manifest_names_the_votes_and_later_votes_do_not_change_it(fill, sta
     assert stage(name, sft, data=f"{store},labels=human,until={until}", **settings).manifest == first.manifest
     with pytest.raises(UserError, match="data has changed"):
         stage(name, sft, data=f"{store},labels=human", **settings)
+
+
+def test_a_run_that_resumes_after_rulings_ends_as_if_uninterrupted_and_the_next_run_obeys(
+    file_store, stage, sft, tmp_path, monkeypatch
+):
+    for index, prompt in enumerate(tiny.questions(COUNT)):
+        for name in ("Ann", "Bo") if index else ("Bo",):
+            file_store.submit(item(prompt, ["yes", "no"], id=str(index)), vote(name, 1, 2))
+    train = partial(stage, "reward", sft, data=file_store.name, max_steps=3, held_out=0)
+    whole, step = train(), Optimizer.step
+    with monkeypatch.context() as patch, pytest.raises(Interrupted):
+        patch.setattr(Optimizer, "step", lambda *given: signal.raise_signal(signal.SIGTERM) or step(*given))
+        train(out=tmp_path / "out")
+    for ruling in ({"settle": "1", "ranks": [2, 1]}, {"retire": "2"}, {"exclude": "Bo"}):
+        rule_preferences(store=file_store.name, **ruling)
+    resumed = train(out=tmp_path / "out")
+    torch.testing.assert_close(tiny.weights(resumed), tiny.weights(whole), rtol=0, atol=0)
+    assert resumed.manifest["data"] == whole.manifest["data"]
+    with pytest.raises(UserError, match="data has changed"):
+        train(out=tmp_path / "out")
+    assert [run.manifest["rows"]["kept"] for run in (resumed, train())] == [2 * COUNT - 1, COUNT - 2]
 
 
 @pytest.fixture
