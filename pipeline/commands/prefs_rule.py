@@ -17,6 +17,7 @@ def run(settings: RuleSettings) -> Result:
         else:
             changed = exclude(store, settings.exclude, settings.undo)
             subjects, state = settings.exclude, "Excluded"
-    state = f"Not {state.lower()} by the lead" if settings.undo else state
+    if settings.undo:
+        state = f"{'No longer' if changed else 'Not'} {state.lower()} by the lead"
     text = f"{state}: {', '.join(subjects)}.{'' if changed else ' That was so already.'}"
     return Result(text, {"store": store.name, "changed": changed})

@@ -94,6 +94,13 @@ def test_what_it_cannot_erase_is_reported(file_store, capsys):
     assert "has forgotten a person since number 3" in capsys.readouterr().err
 
 
+@pytest.mark.parametrize(("name", "count"), [("Ann", 3), ("张伟", 1)], ids=ascii)
+def test_a_name_inside_another_word_is_no_mention(store, name, count):
+    prompts = ["Annual planning", "Ask\nANN's team", "请问Ann", "ann_2.csv", "是张伟a"]
+    store.merge(Record(item(prompt, id=str(n)), [vote(name, 1, 2)]) for n, prompt in enumerate(prompts))
+    assert forgetting.forget(store, name).mentions == count
+
+
 def test_a_reference_answer_that_equals_the_name_stays(file_store, tmp_path):
     rows = [{"prompt": f"q{n}", "chosen": "a", "rejected": "b", "annotator": "1", "answer": n} for n in (1, 2)]
     pipeline.import_preferences(write_rows(tmp_path / "rows.jsonl", rows), store=file_store.name)

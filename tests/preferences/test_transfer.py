@@ -177,3 +177,9 @@ def test_other_columns_come_back_and_never_change_the_item(tmp_path):
     assert exported == group | others | {"weight": None}
     import_preferences(write_rows(tmp_path / "export.jsonl", [exported]), store=tmp_path / "copy.db")
     assert content(tmp_path / "copy.db") == content(tmp_path / "s.db")
+
+
+def test_rows_without_a_prompt_are_refused_for_that_reason(tmp_path):
+    (path := tmp_path / "votes.csv").write_text("response_a,response_b,winner\nFour,5,a\n")
+    with pytest.raises(UserError, match=r"^No row makes an item: 1 no prompt .*line 2"):
+        import_preferences(path, store=tmp_path / "votes.db")

@@ -1,11 +1,13 @@
 """Erasing a person from a store, down to the bytes of its file."""
 
 import json
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Any
 
-from sqlalchemy import Connection, Table, delete, exists, func, insert, or_, select, update
+from sqlalchemy import Column, Connection, delete, exists, insert, or_, select, update
 
 from pipeline import cache
 from pipeline.errors import UserError
@@ -100,9 +102,24 @@ def rewrite(store: Store) -> None:
 
 
 def mentions(connection: Connection, spellings: Sequence[str]) -> int:
-    def count(table: Table, column: str) -> int:
-        texts = [json.dumps(name)[1:-1] if column != "path" else name for name in spellings]
-        has_name = or_(*(table.c[column].contains(text, autoescape=True) for text in texts))
-        return int(connection.execute(select(func.count()).select_from(table).where(has_name)).scalar_one())
+    """In any capitals, but not inside a Latin word, as Ann is in "planning"."""
+    words = (rf"(?<![a-z]){re.escape(name)}(?![a-z])" if name.isascii() else re.escape(name) for name in spellings)
+    pattern = re.compile("|".join(words), re.IGNORECASE)
 
-    return count(items, "content") + count(corrections, "content") + count(judgments, "answer") + count(sheets, "path")
+    def count(column: Column[str], is_json: bool = True) -> int:
+        needles = [json.dumps(name)[1:-1] if is_json else name for name in spellings]
+        query = select(column).where(or_(*(column.icontains(needle, autoescape=True) for needle in needles)))
+        values = (json.loads(text) if is_json else text for text in connection.scalars(query))
+        return sum(any(map(pattern.search, texts_in(value))) for value in values)
+
+    in_json = sum(map(count, (items.c.content, corrections.c.content, judgments.c.answer)))
+    return in_json + count(sheets.c.path, is_json=False)
+
+
+def texts_in(value: Any) -> Iterator[str]:
+    """With the keys, since a column may be named after a person."""
+    if isinstance(value, dict | list | tuple):
+        for part in value.items() if isinstance(value, dict) else value:
+            yield from texts_in(part)
+    else:
+        yield str(value)
