@@ -12,8 +12,8 @@ def run(settings: ImportSettings) -> Imported:
         intake.take(source)
     if intake.unreadable and not intake.offers:
         raise UserError(f"No row makes an item: {intake.losses()}. `align data check` shows how the columns are read.")
-    if not any(offer.copied or offer.votes or len(offer.item.group.responses) > 1 for offer in intake.offers.values()):
+    if not any(offer.copied or offer.votes or offer.item.group.responses for offer in intake.offers.values()):
         losses = f" Rows that make no item: {intake.losses()}." if intake.unreadable else ""
-        raise UserError(f"No row has two responses to rank. For prompts, draw responses with `align sample`.{losses}")
+        raise UserError(f"No row has a response to judge. For prompts, draw responses with `align sample`.{losses}")
     with Store(settings.store, "create") as store:
         return import_into(store, intake)

@@ -187,10 +187,6 @@ class Checker:
             one_of_each_header = {tuple(group.columns): group for group in groups_in(data.entries())}
             for column in columns:
                 cells(list(one_of_each_header.values()), column)
-        if settings.rubric:
-            read_rubric(settings.rubric)
-        if settings.chat_judge and not settings.endpoint:
-            self.model(settings.chat_judge, Hardware(trust_remote_code=settings.trust_remote_code), generates=True)
         if settings.tasks:
             task_files(settings)
             find_tasks(settings, self.world)
@@ -199,6 +195,10 @@ class Checker:
         settings: Any = stage.settings
         for name in names_in(settings, "reward", "judge", "watch_judge"):
             self.reward(name, settings)
+        if getattr(settings, "rubric", None):
+            read_rubric(settings.rubric)
+        if getattr(settings, "chat_judge", None) and not settings.endpoint:
+            self.model(settings.chat_judge, Hardware(trust_remote_code=settings.trust_remote_code), generates=True)
         if hasattr(settings, "out"):
             require_no_foreign_files(settings.out)
         if isinstance(settings, TrainingSettings):

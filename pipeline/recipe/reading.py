@@ -20,6 +20,7 @@ from pipeline.settings.inference import RunSettings
 from pipeline.settings.parsing import Settings, as_list, parse, read_yaml
 
 KINDS = ("sft", "reward", "dpo", "kto", "ppo", "sample", "prefs label", "eval", "export")
+CHAT_JUDGE = {"chat_judge", "endpoint", "rubric"}
 REFERENCES = (
     *("model", "baseline", "reward", "judge", "watch_judge", "chat_judge", "measure", "must_not_fall", "must_not_rise"),
     *("store", "data", "eval_data", "ptx_data", "copied_from"),
@@ -150,7 +151,9 @@ def read_recipe(settings: RunSettings) -> Recipe:
         defaults: dict[str, Any] = {"out": root / name} | ({"store": root / f"{name}.db"} if kind == "sample" else {})
         if kind == "sample" and "store" not in shared | values:  # the store is this stage's alone
             defaults["retire_others"] = True
-        merged = {key: value for key, value in (defaults | shared).items() if key in fields} | values
+        # A chat judge under `shared` is there for `eval`, and must not take the place of people.
+        unshared = CHAT_JUDGE if kind == "prefs label" and "chat_judge" not in values else set()
+        merged = {key: value for key, value in (defaults | shared).items() if key in fields.keys() - unshared} | values
         with about(name):
             merged = numbered(merged, entry.round)
             stage_names = sections.keys() - SECTIONS

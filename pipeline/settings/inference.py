@@ -44,17 +44,6 @@ class ScoreSettings(Rewarding):
     """Files, folders, globs, Hub data sets or stores."""
 
 
-class LabelSettings(Rewarding):
-    """Have a reward rank a store's items, or check that people have."""
-
-    store: CheckedAddress
-    """A SQLite path or a database URL."""
-    reward: RewardName | None = None
-    """The judge, whose rankings are marked as a model's. Without one, exit with status 3 until people have ranked."""
-    rankings: int | None = Field(None, gt=0)
-    """Without a reward, how many of people's rankings are enough. By default, all that the store's plan asks for."""
-
-
 class Prompting(Settings):
     model: Names = Field(min_length=1)
     """One or more Hub names, folders or stage outputs."""
@@ -91,6 +80,29 @@ class ChatJudging(Settings):
             raise ValueError("--endpoint is an http or https URL, and needs the name of its model as --chat-judge")
         if self.rubric and not self.chat_judge:
             raise ValueError("--rubric is read by a chat model. Name one with --chat-judge")
+        return self
+
+
+class LabelSettings(Rewarding, ChatJudging):
+    """Have a judge rank a store's items and people review it, or check that people have ranked."""
+
+    store: CheckedAddress
+    """A SQLite path or a database URL."""
+    reward: RewardName | None = None
+    """A reward as the judge. Without any judge, exit with status 3 until people have ranked."""
+    review: float | None = Field(None, ge=0, le=1)
+    """The share of --chat-judge's items that people rank too. Exit with status 3 until they have, then correct it."""
+    rankings: int | None = Field(None, gt=0)
+    """Without a judge, how many of people's rankings are enough. By default, all that the store's plan asks for."""
+    length: Literal["neutral", "learn"] = "neutral"
+    """`neutral` tells a chat judge without a rubric that length is no merit."""
+
+    @model_validator(mode="after")
+    def one_judge(self) -> Self:
+        if self.reward and self.chat_judge:
+            raise ValueError("Give one judge: --reward or --chat-judge")
+        if self.review and not self.chat_judge:
+            raise ValueError("--review is of a chat model's labels. Name one with --chat-judge")
         return self
 
 

@@ -71,7 +71,7 @@ def vote_text(vote: Json) -> str:
     notes += [] if vote["seconds"] is None else [f"{vote['seconds']:.1f} s"]
     notes += [note for note in (vote["kind"], vote["status"]) if note not in ("human", "current")]
     lines = [f"{vote['annotator']}: {vote['verdict']} ({', '.join(notes)})"]
-    for label, field in (("Better answer", "written"), ("Comment", "comment")):
+    for label, field in (("Better answer", "written"), ("Comment", "comment"), ("Reason", "reason")):
         if vote[field]:
             lines.append(indent(f"{label}: {vote[field]}", "  "))
     return "\n".join(lines)
@@ -107,7 +107,9 @@ def order_text(count: int, comparisons: Sequence[Comparison]) -> str:
 
 def verdict_json(count: int, judgment: Judgment) -> Json:
     parts = ["skipped" if judgment.skipped else order_text(count, judgment.comparisons)]
-    parts += ["all bad"] if judgment.all_bad else []
+    parts += [f"thumb {judgment.thumb}"] if judgment.thumb else ["all bad"] if judgment.all_bad else []
+    parts += [f"{judgment.confidence:.0%} sure"] if judgment.confidence else []
+    parts += [f"corrected to {order_text(count, judgment.corrected)}"] if judgment.corrected else []
     parts += [f"{response + 1} is {flag}" for response, flag in judgment.flags]
     return {
         "verdict": "; ".join(filter(None, parts)) or "no ranking",
@@ -141,6 +143,7 @@ def item_report(record: Record) -> ItemReport:
             "status": status if judgment.key in current else "superseded",
             **verdict_json(count, judgment),
             **{field: getattr(judgment, field) for field in ("kind", "skipped", "written", "comment", "seconds")},
+            **{field: getattr(judgment, field) for field in ("thumb", "confidence", "reason")},
         }
 
     responses = [

@@ -10,6 +10,7 @@ from statistics import fmean, median
 from pipeline.console import Json
 from pipeline.preferences.analysis import agreement
 from pipeline.preferences.analysis.item_report import question
+from pipeline.preferences.analysis.judge_sample import SampleAgreement
 from pipeline.preferences.analysis.summary import summary
 from pipeline.preferences.store.records import Judgment, Record, Voter, excluded_by, voter_of
 from pipeline.preferences.store.store import Store
@@ -36,6 +37,7 @@ class Stats:
     length_bias: Json | None
     disputed: list[Json]
     comments: list[Json]
+    thumbs: dict[str, int]
 
     def to_json(self) -> Json:
         return asdict(self)
@@ -102,6 +104,8 @@ class Audit:
         self.days: Counter[str] = Counter()
         self.disputed: list[Json] = []
         self.comments: list[Json] = []
+        self.thumbs = Counter(up=0, down=0)
+        self.sample = SampleAgreement()
 
     def name(self, judgment: Judgment) -> str:
         return self.names.get(judgment.voter, judgment.annotator)
@@ -129,8 +133,11 @@ class Audit:
                 self.judgments["comments"] += 1
                 said = {"annotator": judgment.annotator, "at": judgment.at, "comment": judgment.comment}
                 self.comments.append({"id": item.id} | said)
+        self.sample.add(record)
         for judgment in human:
-            if judgment.all_bad:
+            if judgment.thumb:
+                self.thumbs[judgment.thumb] += 1
+            elif judgment.all_bad:
                 self.judgments["all_bad"] += 1
             if judgment.flags:
                 self.judgments["flagged"] += 1
@@ -202,9 +209,13 @@ def store_stats(store: Store, max_disputed: int) -> Stats:
             tally.to_json(name) | {"excluded": voter_of("human", name) in excluded, "alpha_without": alphas.get(name)}
             for name, tally in sorted(audit.people.items())
         ],
-        models=[tally.to_json(name) for name, tally in sorted(audit.models.items())],
+        models=[
+            tally.to_json(name) | {"sample_agreement": audit.sample.of(name)}
+            for name, tally in sorted(audit.models.items())
+        ],
         position_bias=agreement.rate([share for person in people for share in person.earlier_wins]),
         length_bias=agreement.rate([share for person in people for share in person.longer_wins]),
         disputed=heapq.nlargest(max_disputed, audit.disputed, lambda row: (row["disagreement"], row["judgments"])),
         comments=heapq.nlargest(COMMENTS, audit.comments, lambda row: row["at"]),
+        thumbs=dict(audit.thumbs),
     )

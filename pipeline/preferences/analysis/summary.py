@@ -21,6 +21,12 @@ def bias(rate: Json | None) -> str:
     )
 
 
+def sample_text(judge: str, rate: Json | None) -> str:
+    if rate is None:
+        return f"No item of the random sample is ranked yet, so the agreement of {judge} with people is not known."
+    return f"On {rate['judgments']:,} random items, {judge} agrees with people on {bias(rate)}."
+
+
 def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> list[str]:
     if not rows:
         return []
@@ -61,6 +67,7 @@ def summary(stats: Json) -> str:
         "Judgments  {human:,} by people, {model:,} by models, {skipped:,} skips, {superseded:,} superseded\n"
         "           {all_bad:,} all bad, {flagged:,} with flags, {written:,} with a better answer, "
         "{excluded:,} of excluded people".format(**judgments),
+        *(["Thumbs     {up:,} up, {down:,} down".format(**stats["thumbs"])] if any(stats["thumbs"].values()) else []),
         "Progress   {collected:,} of {needed:,} rankings by people ({people_per_item} per item)".format(**progress),
         f"Pace       {speed}",
         f"Agreement  {alpha}",
@@ -69,6 +76,9 @@ def summary(stats: Json) -> str:
         *judges("Annotator", "With the rest", stats["annotators"]),
         *judges("Model", "With people", stats["models"]),
     ]
+    if sampled := [row for row in stats["models"] if row["sample_agreement"]]:
+        lines.append('"With people" is too low, since it includes the suspected errors that a review sent to them.')
+        lines += [sample_text(row["name"], row["sample_agreement"]) for row in sampled]
     kappas = sorted(stats["kappas"], key=lambda row: -row["comparisons"])
     lines += table(
         ["Annotators", "Cohen's kappa", "Same verdict", "Comparisons"],

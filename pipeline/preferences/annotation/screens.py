@@ -96,4 +96,4 @@ def given_view(name: str, item: Item, history: list[Judgment], sent: Sequence[st
         "skipped": last.skipped,
         "ranks": [1 + places.index(shares[index]) if answer.comparisons else None for index in shown],
         "flags": sorted([shown.index(index), flag] for index, flag in answer.flags if flag in FLAGS),
-    } | {field: getattr(answer, field) for field in ("all_bad", "written", "comment")}
+    } | {field: getattr(answer, field) for field in ("all_bad", "thumb", "written", "comment")}

@@ -20,7 +20,7 @@ from pipeline.preferences.annotation.screens import Flag, Screen, given_view, or
 from pipeline.preferences.annotation.tickets import number_in, ticket_for
 from pipeline.preferences.store.answers import Answers, StaleAnswer, spelling
 from pipeline.preferences.store.links import Links
-from pipeline.preferences.store.records import RANKABLE, Item, Judgment
+from pipeline.preferences.store.records import RANKABLE, Item, Judgment, Thumb
 from pipeline.preferences.store.store import Store
 from pipeline.settings.parsing import explain
 
@@ -42,6 +42,7 @@ class Answer(BaseModel):
     ranks: list[Annotated[int, Field(ge=1, le=RANKABLE.stop)]] = Field([], max_length=RANKABLE.stop)
     skipped: bool = False
     all_bad: bool = False
+    thumb: Thumb = ""
     flags: list[tuple[Position, Flag]] = Field([], max_length=2 * RANKABLE.stop)
     written: str = ""
     comment: str = ""
@@ -173,10 +174,16 @@ def to_judgment(name: str, item: Item, answer: Answer | None) -> Judgment:
         or any(position >= len(shown) for position, _ in answer.flags)
     ):
         raise UserError(f"The answer does not fit this item's {len(shown)} responses. Reload the page.")
+    thumb = answer.thumb
+    if len(shown) == 1 and not (thumb or answer.skipped):
+        if not answer.written.strip():
+            raise UserError("Say whether the response is good or bad.")
+        thumb = "down"
     by_position = Judgment(
         name,
         from_scores([-rank for rank in answer.ranks]),
-        all_bad=answer.all_bad,
+        all_bad=thumb == "down" if thumb else answer.all_bad,
+        thumb=thumb,
         flags=answer.flags,
         written=answer.written.strip(),
         comment=answer.comment.strip(),

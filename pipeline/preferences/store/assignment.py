@@ -22,7 +22,7 @@ from sqlalchemy import (
 
 from pipeline.hashing import number
 from pipeline.preferences.store import rulings
-from pipeline.preferences.store.records import RANKABLE, AnnotationPlan, Item, Judgment, Record, person
+from pipeline.preferences.store.records import SHOWN, AnnotationPlan, Item, Judgment, Record, person
 from pipeline.preferences.store.schema import annotators, judgments, queue
 from pipeline.preferences.store.table_rows import to_voter
 
@@ -87,7 +87,7 @@ def enqueue(connection: Connection, items: Sequence[Item]) -> None:
     places = {
         item.number: item.number + (FRONT if item.collection else 0)
         for item in items
-        if len(item.group.responses) in RANKABLE and not item.retired
+        if len(item.group.responses) in SHOWN and not item.retired
     }
     if places:
         connection.execute(insert(queue), [{"item": item, "place": at, "votes": 0} for item, at in places.items()])
@@ -95,9 +95,9 @@ def enqueue(connection: Connection, items: Sequence[Item]) -> None:
 
 
 def requeue(connection: Connection, records: Sequence[Record]) -> None:
-    """Queue items that were retired, with the votes that they have. Those that the lead has ruled on stay out."""
+    """Queue items that were retired, with the votes that they have. Those ruled on, or left to a judge, stay out."""
     wanted = [each for each in records if not (each.votes("gold") or each.settlement or each.ruling("retire"))]
-    enqueue(connection, [replace(record.item, retired=False) for record in wanted])
+    enqueue(connection, [replace(record.item, retired=False) for record in wanted if record.review != "spared"])
     for record in records:
         if votes := len(record.votes("human")):
             connection.execute(update(queue).where(queue.c.item == record.item.number).values(votes=votes))
@@ -132,6 +132,9 @@ def count(connection: Connection, new: Sequence[tuple[int, Judgment]]) -> None:
     """Bring the queue up to date with judgments, each with its item's number, that are about to be stored."""
     if gold := [item for item, judgment in new if judgment.kind == "gold"]:
         connection.execute(delete(queue).where(queue.c.item.in_(gold)))
+    reviews = {item: judgment.review for item, judgment in new if judgment.review}
+    if spared := [item for item, review in reviews.items() if review == "spared"]:
+        connection.execute(delete(queue).where(queue.c.item.in_(spared)))
     human = [(item, judgment) for item, judgment in new if judgment.kind == "human"]
     if not human:
         return

@@ -9,7 +9,6 @@ from functools import cache, cached_property
 from itertools import islice
 from typing import TYPE_CHECKING
 
-from pipeline.addresses import public
 from pipeline.console import say
 from pipeline.data.group import Group
 from pipeline.data.reading import Column, Dataset, Entries, Entry, FileDataset
@@ -33,6 +32,7 @@ NOTHING = {
     "groups": "items. Add some with `align sample` or `align prefs import`",
     "prompts": "items. Add some with `align sample` or `align prefs import`",
     "preferences": "rankings to train on. Collect some with `align annotate` or `align prefs label`",
+    "thumbs": "thumbs or rankings to train on. Import a log with `align prefs import`, or use `align annotate`",
     "demonstrations": "response that was ranked best and not judged bad. Collect rankings with `align annotate`",
 }
 
@@ -43,10 +43,6 @@ def open_datasets(sources: Sequence[Source], use: Use) -> list[Dataset]:
     `groups` is a group for each current vote, and one for each item without a vote. The other uses leave out what is
     merely not ranked yet, which a stage would count as lost rows. `prompts` and `demonstrations` give an item once.
     """
-    if use == "thumbs" and (held := [each.path for each in sources if is_store(each.path) or is_export(as_file(each))]):
-        raise UserError(
-            f"{public(held[0])} holds a store's rankings. Train on them with dpo, or give kto the log itself."
-        )
     return [
         Votes(source, use) if is_store(source.path) or is_export(as_file(source)) else FileDataset(source)
         for source in sources
@@ -152,7 +148,8 @@ class Votes:
         """That of a JSON Lines file of these groups. Stored runs are recognised by it, so its form is fixed."""
         checksum, count = hashlib.sha256(), 0
         for _, group in self.groups():
-            checksum.update(json.dumps(to_row(group)).encode() + b"\n")
+            row = to_row(group)
+            checksum.update(json.dumps([row, group.thumbs] if group.thumbs else row).encode() + b"\n")
             count += 1
         if (until := self.source.until) is not None:
             say(f"{self.source.path}: {count:,} rows, as of number {until}. Add ,until={until} to read the same again.")

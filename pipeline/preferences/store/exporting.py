@@ -19,12 +19,15 @@ from pipeline.errors import UserError
 from pipeline.hashing import digest
 from pipeline.preferences.store.records import (
     ID_COLUMNS,
+    PAIR_FIELDS,
     Item,
     Judgment,
     Kind,
     Record,
+    Review,
     Ruling,
     RulingKind,
+    Thumb,
     Voter,
     excluded_by,
     latest_last,
@@ -39,8 +42,6 @@ from pipeline.settings.preferences import PlanSettings
 if TYPE_CHECKING:
     from pipeline.preferences.store.store import Store
 
-DETAILS = ("key", "kind", "at", "seconds", "shown", "skipped", "written", "comment", "sheet")
-
 
 class Details(BaseModel):
     model_config = ConfigDict(extra="forbid")
@@ -54,6 +55,11 @@ class Details(BaseModel):
     written: str = ""
     comment: str = ""
     sheet: str = ""
+    thumb: Thumb = ""
+    chances: list[Comparison] = []
+    reason: str = ""
+    review: Review = ""
+    corrected: list[Comparison] = []
 
 
 class Superseded(Details):
@@ -124,7 +130,7 @@ def exported(record: Record, exclusions: Mapping[Voter, Ruling]) -> Iterator[dic
     for last in record.current:
         earlier = by_voter[last.voter][:-1]
         extras = {
-            "judgment": fields(last, DETAILS),
+            "judgment": fields(last, tuple(Details.model_fields)),
             "superseded": [fields(judgment, tuple(Superseded.model_fields)) for judgment in earlier],
         }
         if exclusions and last.voter in exclusions:
@@ -134,11 +140,12 @@ def exported(record: Record, exclusions: Mapping[Voter, Ruling]) -> Iterator[dic
 
 def fields(judgment: Judgment, names: Sequence[str]) -> dict[str, Any]:
     found = present({name: getattr(judgment, name) for name in names})
-    return found | {name: list(map(list, found[name])) for name in ("comparisons", "flags") if name in found}
+    listed = found.keys() & {"comparisons", "flags", *PAIR_FIELDS}
+    return found | {name: list(map(list, found[name])) for name in listed}
 
 
 def present(row: dict[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in row.items() if value is not False and value not in (None, "", [], {})}
+    return {name: value for name, value in row.items() if value is not False and value not in (None, "", [], (), {})}
 
 
 @lru_cache(maxsize=256)
@@ -164,7 +171,7 @@ def restored(group: Group, id: str | None) -> tuple[Record, dict[str, Any], list
     vote = to_vote(group, "human")
     judgments = [Judgment(**dict(earlier)) for earlier in extras.superseded]
     if extras.judgment:
-        judgments.append(replace(vote, **dict(extras.judgment)))
+        judgments.append(as_exported(replace(vote, **dict(extras.judgment))))
     elif not vote.is_blank:  # someone has filled in a ranking
         judgments.append(replace(vote, key=digest(item.id, vote.annotator, vote.comparisons, vote.flags)[:32]))
     for judgment in judgments:
@@ -175,6 +182,16 @@ def restored(group: Group, id: str | None) -> tuple[Record, dict[str, Any], list
     record = Record(item, judgments, [ruling for ruling in rulings if not ruling.name])
     plan = extras.plan.model_dump(exclude_none=True) if extras.plan else {}
     return record, plan, [ruling for ruling in rulings if ruling.name]
+
+
+def as_exported(judgment: Judgment) -> Judgment:
+    """In a judge's row that someone has changed, the new ranking stands, and no correction of the old one."""
+
+    def winners(pairs: Sequence[Comparison]) -> list[tuple[int, int, int]]:
+        return sorted((first, second, (share > 0.5) - (share < 0.5)) for first, second, share in pairs)
+
+    is_changed = judgment.chances and winners(judgment.chances) != winners(judgment.comparisons)
+    return replace(judgment, chances=(), corrected=()) if is_changed else judgment
 
 
 def with_added_columns(item: Item, later: Item) -> Item:

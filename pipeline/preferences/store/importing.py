@@ -19,11 +19,13 @@ from pipeline.preferences.store.merging import Merger, Offer
 from pipeline.preferences.store.records import (
     ID_COLUMNS,
     RANKABLE,
+    SHOWN,
     IdTaken,
     Item,
     Kind,
     Ruling,
     Sheet,
+    Thumb,
     latest_rulings,
     person,
     positions,
@@ -32,6 +34,7 @@ from pipeline.preferences.store.rows import to_vote
 from pipeline.preferences.store.ruling_changes import rule_on_items, rule_on_people
 from pipeline.preferences.store.sheets import File, part_of, recognise
 from pipeline.preferences.store.store import PAGE, Store, pages
+from pipeline.preferences.store.thumbs import earlier_answers, thumbs_by_turn
 
 OTHER_IDS = (
     "If another data set has these ids, import it apart with --id-prefix. If they name prompts, add --no-own-ids"
@@ -53,6 +56,7 @@ class Intake:
     exclusions: tuple[Ruling, ...] = ()
     rows: int = 0
     unranked: int = 0
+    unclear: str = ""  # why the first row with an unclear label has no thumb
     unreadable: Counter[str] = field(default_factory=Counter)
     first_unreadable: dict[str, str] = field(default_factory=dict)
 
@@ -105,21 +109,36 @@ class Intake:
             offer, index = self.offer(record.item, place, is_copy=True)
             offer.item = with_added_columns(offer.item, record.item)
             offer.copy(record, index)
+            offer.is_wanted = True
             is_ranked = bool(record.judgments or record.settlement)
         else:
             if group.doubt and group.comparisons:
                 raise Malformed(group.doubt)
-            vote = to_vote(group, "model" if group.model_labelled and self.kind == "human" else self.kind)
-            vote.check(len(group.responses))
-            offer, index = self.offer(Item.of(group, id), place, is_copy=False)
-            offer.rows.append((file, person(vote.annotator)))
-            if isinstance(entry.content, RuledOut):
+            if group.doubt and len(group.responses) == 1:
+                self.unclear = self.unclear or f"{place}: {group.doubt}"
+            thumbs, is_wanted = thumbs_by_turn(group), not isinstance(entry.content, RuledOut)
+            for turn, answer in earlier_answers(group) if thumbs or len(group.responses) < 2 else ():
+                # Without an id, a turn that has no thumb here may be the history of another row, which has one.
+                if (thumb := thumbs.get(turn, "")) or id or not is_wanted:
+                    self.take_vote(answer, id and f"{id}-turn-{turn}", thumb, place, file, is_wanted and bool(thumb))
+            is_ranked = self.take_vote(group, id, thumbs.get(len(group.prompt), ""), place, file, is_wanted)
+            if not is_wanted:
                 return
-            if is_ranked := not vote.is_blank:
-                offer.votes.append((file, vote.renumbered(index)))
-        offer.is_wanted = True
         if not is_ranked and len(group.responses) in RANKABLE:
             self.unranked += 1
+
+    def take_vote(self, group: Group, id: str | None, thumb: Thumb, place: str, file: File, is_wanted: bool) -> bool:
+        """Returns whether the row holds a vote. A row that is not wanted only withdraws one."""
+        vote = to_vote(group, "model" if group.model_labelled and self.kind == "human" else self.kind)
+        if len(group.responses) == 1:  # a button that was not pressed is no verdict
+            vote = replace(vote, thumb=thumb, all_bad=thumb == "down" or values.truth(group.columns.get("all_bad")))
+        vote.check(len(group.responses))
+        offer, index = self.offer(Item.of(group, id), place, is_copy=False)
+        offer.rows.append((file, person(vote.annotator)))
+        offer.is_wanted |= is_wanted
+        if is_wanted and not vote.is_blank:
+            offer.votes.append((file, vote.renumbered(index)))
+        return not vote.is_blank
 
     def offer(self, item: Item, place: str, is_copy: bool) -> tuple[Offer, list[int]]:
         """The item's offer, and where each of these responses stands in it."""
@@ -163,7 +182,7 @@ class Imported:
             hint = "If a column has it, write PATH,winner=COLUMN or PATH,ranks=COLUMN."
             lines.append(f"{self.unranked:,} rows hold no ranking. {hint}")
         if self.not_rankable:
-            lines.append(f"{self.not_rankable:,} items are kept but not shown to people, who rank 2 to 9 responses.")
+            lines.append(f"{self.not_rankable:,} items are kept but not shown to people, who judge 1 to 9 responses.")
         return "\n".join(lines + self.notes)
 
     def to_json(self) -> dict[str, Any]:
@@ -213,6 +232,8 @@ def import_into(store: Store, intake: Intake) -> Imported:
     for name in [name for name in coverage.unread if intake.own_ids and plain_name(name) in ID_COLUMNS]:
         del coverage.unread[name]
     notes = ({"Rows that make no item": intake.losses()} if intake.unreadable else {}) | coverage.notes()
+    if intake.unclear:
+        notes["Rows with an unclear label have no thumb"] = intake.unclear
     return Imported(
         store.name,
         intake.rows,
@@ -222,7 +243,7 @@ def import_into(store: Store, intake: Intake) -> Imported:
         corrected,
         rulings,
         intake.unranked,
-        sum(len(offer.item.group.responses) not in RANKABLE for offer in intake.offers.values() if offer.is_wanted),
+        sum(len(offer.item.group.responses) not in SHOWN for offer in intake.offers.values() if offer.is_wanted),
         dict(intake.unreadable),
         list(coverage.unread),
         coverage.left_out,

@@ -22,15 +22,19 @@ from pipeline.hashing import ENCODER, digest
 Kind = Literal["human", "model", "gold"]  # a gold judgment is the lead's answer, against which people are checked
 
 RulingKind = Literal["settle", "retire", "exclude"]
+Review = Literal["", "sample", "suspect", "spared"]  # people get the random sample and the suspects
+Thumb = Literal["", "up", "down"]
 Voter = tuple[str, str]
 
 KINDS = get_args(Kind)
 RANKABLE = range(2, 10)  # the page has one digit key for each response
+SHOWN = range(1, RANKABLE.stop)  # a lone response gets a thumb
 LABEL_CHARACTERS = 200
 UNPRINTABLE = re.compile("[\x00-\x1f\ud800-\udfff]")
 WRITTEN_CHARACTERS = 100_000
 COMMENT_CHARACTERS = 10_000
 
+PAIR_FIELDS = ("chances", "corrected")  # of a judgment, beside its comparisons
 ID_COLUMNS = ("item_id", "id", "idx", "uid", "uuid")
 # Columns whose content already has a field in Item or Judgment, so they are not kept as extra columns. The synonyms
 # of `response` are kept, because beside ranked responses such a column holds a reference answer.
@@ -178,6 +182,11 @@ def positions(offered: Item, stored: Item) -> list[int]:
     return [free[spelling].pop(0) for spelling in spellings(offered.group)]
 
 
+def moved(comparisons: Sequence[Comparison], index: Sequence[int]) -> list[Comparison]:
+    pairs = [(index[first], index[second], float(share)) for first, second, share in comparisons]
+    return sorted(Comparison(i, j, s) if i < j else Comparison(j, i, 1 - s) for i, j, s in pairs)
+
+
 @dataclass(frozen=True, slots=True)
 class Judgment:
     """One judge's answer on one item. Responses are named by their index in the item, never by screen position."""
@@ -196,6 +205,12 @@ class Judgment:
     key: str = field(default_factory=lambda: uuid4().hex)  # a key is stored once, however often it is submitted
     number: int = 0  # given by the store
     sheet: str = ""  # for an imported vote, its file's id. A nameless one adds its place among the item's rows there
+    thumb: Thumb = ""  # on an item with one response
+    # The rest is a model judge's. `chances` and `corrected` have an entry for each of its comparisons, or none.
+    chances: Sequence[Comparison] = ()  # its probability that the first response is the better
+    reason: str = ""
+    review: Review = ""  # the item's part in a review, from here on
+    corrected: Sequence[Comparison] = ()  # what people's votes on other items make of its comparisons
 
     @property
     def voter(self) -> Voter:
@@ -207,7 +222,13 @@ class Judgment:
     @property
     def verdict(self) -> tuple[object, ...]:
         """What a row of a file can say. It is comparable once the judgment is `renumbered`."""
-        return list(self.comparisons), self.all_bad, list(self.flags)
+        verdict = list(self.comparisons), self.all_bad, list(self.flags)
+        return (*verdict, self.thumb) if self.thumb else verdict  # stored keys are hashes of this
+
+    @property
+    def confidence(self) -> float | None:
+        """A chat judge's, from 0.5 to 1."""
+        return sum(max(p, 1 - p) for _, _, p in self.chances) / len(self.chances) if self.chances else None
 
     @property
     def is_blank(self) -> bool:
@@ -219,14 +240,14 @@ class Judgment:
 
     def renumbered(self, index: Sequence[int]) -> Self:
         """The same judgment with response i renumbered to index[i], in a canonical order."""
-        moved = [(index[first], index[second], float(share)) for first, second, share in self.comparisons]
-        comparisons = sorted(Comparison(i, j, s) if i < j else Comparison(j, i, 1 - s) for i, j, s in moved)
+        comparisons = moved(self.comparisons, index)
         flags = sorted({(index[response], flag) for response, flag in self.flags})
         shown = [index[response] for response in self.shown]
+        more: dict[str, Any] = {name: moved(pairs, index) for name in PAIR_FIELDS if (pairs := getattr(self, name))}
         has_floats = all(type(share) is float for _, _, share in self.comparisons)  # 1 and 1.0 hash differently
-        if (comparisons, flags, shown) == (self.comparisons, self.flags, self.shown) and has_floats:
+        if (comparisons, flags, shown) == (self.comparisons, self.flags, self.shown) and has_floats and not more:
             return self
-        return replace(self, comparisons=comparisons, flags=flags, shown=shown)
+        return replace(self, comparisons=comparisons, flags=flags, shown=shown, **more)
 
     def check(self, count: int) -> None:
         check_label("name", self.annotator)
@@ -236,7 +257,8 @@ class Judgment:
         responses = range(count)
         if self.kind not in KINDS:
             raise UserError(f"A judgment's kind is one of {', '.join(KINDS)}, not {show(self.kind)}.")
-        if not all(i in responses and j in responses and i != j and 0 <= s <= 1 for i, j, s in self.comparisons):
+        pairs = (*self.comparisons, *self.chances, *self.corrected)
+        if not all(i in responses and j in responses and i != j and 0 <= s <= 1 for i, j, s in pairs):
             raise UserError(f"A comparison needs two of the item's {count} responses and a share from 0 to 1.")
         if not all(response in responses for response, _ in self.flags):
             raise UserError(f"A flag must name one of the item's {count} responses.")
@@ -244,7 +266,9 @@ class Judgment:
             raise UserError(f"The order shown must name each of the item's {count} responses once.")
         if self.seconds is not None and not 0 <= self.seconds < math.inf:
             raise UserError(f"A judgment cannot take {self.seconds} seconds.")
-        if self.skipped and (self.comparisons or self.written or self.all_bad):
+        if self.thumb and count != 1:
+            raise UserError(f"A thumb is for an item with one response, and this one has {count}.")
+        if self.skipped and (self.comparisons or self.written or self.all_bad or self.thumb):
             raise UserError("A skipped item cannot also be ranked.")
         for name, limit in (("written", WRITTEN_CHARACTERS), ("comment", COMMENT_CHARACTERS)):
             if len(getattr(self, name)) > limit:
@@ -340,6 +364,12 @@ class Record:
             return None
         comparisons = from_scores([-rank for rank in ruling.ranks])
         return Judgment("", comparisons, all_bad=ruling.all_bad, at=ruling.at, key="settlement")
+
+    @property
+    def review(self) -> Review:
+        """The item's part in the review of a judge. It outlasts a new version of that judge."""
+        review = next((judgment.review for judgment in reversed(self.judgments) if judgment.review), "")
+        return "" if review == "spared" and not self.votes("model") else review
 
     @property
     def current(self) -> list[Judgment]:

@@ -83,6 +83,20 @@ def queue_again(connection: Connection, records: Mapping[int, Record]) -> None:
     write_plan(connection, read_plan(connection))  # this counts the progress again
 
 
+def recall_spared(store: Store) -> None:
+    """Queue the items that a review had left to a judge, and that are now up for review or have lost their label."""
+    recalled = (
+        record.item.id
+        for record in store.records("")
+        if record.review != "spared" and any(judgment.review == "spared" for judgment in record.judgments)
+    )
+    for ids in pages(recalled):
+        with store.database.write() as connection:
+            records = {record.item.number: record for record in store.find(ids).values()}
+            queued = set(connection.scalars(select(queue.c.item).where(queue.c.item.in_(list(records)))))
+            queue_again(connection, {number: record for number, record in records.items() if number not in queued})
+
+
 def rule_on_people(store: Store, offered: Iterable[Ruling], is_copy: bool = False) -> int:
     """Returns how many of the rulings were news."""
     count = 0

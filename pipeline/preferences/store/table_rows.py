@@ -6,7 +6,9 @@ from typing import Any
 from sqlalchemy import Row
 
 from pipeline.data.group import Comparison, Group, Response
-from pipeline.preferences.store.records import Item, Judgment, Voter, voter_of
+from pipeline.preferences.store.records import PAIR_FIELDS, Item, Judgment, Voter, voter_of
+
+OPTIONAL = ("sheet", "thumb", "reason", "review", *PAIR_FIELDS)  # in an answer, only where they are set
 
 
 def item_row(item: Item) -> dict[str, Any]:
@@ -42,8 +44,7 @@ def to_item(row: Row[Any], correction: Row[Any] | None = None) -> Item:
 
 def judgment_row(item: int, judgment: Judgment) -> dict[str, Any]:
     answer = {name: getattr(judgment, name) for name in ("comparisons", "all_bad", "flags", "written", "comment")}
-    if judgment.sheet:
-        answer["sheet"] = judgment.sheet
+    answer |= {name: value for name in OPTIONAL if (value := getattr(judgment, name))}
     plain = {name: getattr(judgment, name) for name in ("number", "key", "kind", "annotator", "at", "seconds")}
     shown = json.dumps(judgment.shown) if judgment.shown else None
     return plain | {"item": item, "skipped": judgment.skipped, "shown": shown, "answer": json.dumps(answer)}
@@ -51,7 +52,8 @@ def judgment_row(item: int, judgment: Judgment) -> dict[str, Any]:
 
 def to_judgment(row: Row[Any]) -> Judgment:
     answer = json.loads(row.answer)
-    answer["comparisons"] = [Comparison(*comparison) for comparison in answer["comparisons"]]
+    for name in answer.keys() & {"comparisons", *PAIR_FIELDS}:
+        answer[name] = [Comparison(*comparison) for comparison in answer[name]]
     answer["flags"] = [tuple(flag) for flag in answer["flags"]]
     plain = {name: getattr(row, name) for name in ("number", "key", "kind", "annotator", "at", "seconds", "skipped")}
     return Judgment(**answer, **plain, shown=json.loads(row.shown or "[]"))

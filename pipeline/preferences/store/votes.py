@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 
-from pipeline.data.group import Comparison, Group, Malformed, Response, Unusable, assistant, from_scores
+from pipeline.data.group import Comparison, Group, Malformed, Response, Thumb, Unusable, assistant, from_scores
 from pipeline.data.labels import LabelReader
 from pipeline.data.sources import Source
-from pipeline.data.uses import Use, as_demonstration
+from pipeline.data.uses import Use, as_demonstration, as_thumbs
 from pipeline.preferences.store.records import Item, Judgment, Record, Voter
 from pipeline.preferences.store.rows import flagged, judged
 
@@ -23,7 +23,7 @@ def is_excluded(item: Item) -> bool:
 
 
 def people_decide(answers: Sequence[Judgment]) -> bool:
-    return any(answer.kind != "model" and (answer.comparisons or answer.written.strip()) for answer in answers)
+    return any(each.kind != "model" and (each.comparisons or each.thumb or each.written.strip()) for each in answers)
 
 
 def counted(record: Record, source: Source, without: set[Voter]) -> list[Judgment]:
@@ -37,7 +37,8 @@ def counted(record: Record, source: Source, without: set[Voter]) -> list[Judgmen
         return by_flag(record.item, answers, source.flag)
     if settlement:  # it decides the order. That someone found a response harmful still holds
         answers = [replace(settlement, flags=[flag for answer in answers for flag in answer.flags])]
-    votes = [answer for answer in answers if not answer.skipped]
+    votes = [replace(each, comparisons=each.corrected) if each.corrected else each for each in answers]
+    votes = [vote for vote in votes if not vote.skipped]
     # Someone who flags a response as harmful may well skip the rest of the item.
     objections = [flag for answer in answers if answer.skipped for flag in answer.flags]
     if objections and votes:
@@ -65,6 +66,8 @@ def groups(item: Item, votes: Sequence[Judgment], use: Use) -> list[Group]:
     all_bad = any(vote.all_bad for vote in votes)
     if use == "demonstrations":
         return demonstrations(replace(flagged(item.group, flags), all_bad=all_bad), votes)
+    if use == "thumbs":
+        return thumbs(replace(flagged(item.group, flags), all_bad=all_bad), votes)
     vote_groups = [
         with_written(judged(item, replace(vote, flags=flags, all_bad=all_bad)), vote.written) for vote in votes
     ]
@@ -79,6 +82,22 @@ def with_written(group: Group, written: str) -> Group:
     wins = [Comparison(index, count, 0.0) for index in range(count)]
     responses = [*group.responses, Response(assistant(written))]
     return replace(group, responses=responses, comparisons=[*group.comparisons, *wins], all_bad=False)
+
+
+def thumbs(group: Group, votes: Sequence[Judgment]) -> list[Group]:
+    """All the votes together give each response one thumb. A lone response is up if most of its thumbs are."""
+    given = [vote.thumb for vote in votes if vote.thumb]
+    comparisons = [] if group.all_bad else [comparison for vote in votes for comparison in vote.comparisons]
+    group = replace(group, comparisons=comparisons, model_labelled=all(vote.kind == "model" for vote in votes))
+    if written := dict.fromkeys(vote.written for vote in votes if vote.written.strip()):
+        return [with_written(group, text) for text in written]
+    if given or (group.all_bad and len(group.responses) == 1):
+        group = replace(group, thumbs=[Thumb(len(group.prompt), given.count("up") > given.count("down"))])
+    try:
+        as_thumbs(group)
+    except Unusable:
+        return []
+    return [group]
 
 
 def demonstrations(group: Group, votes: Sequence[Judgment]) -> list[Group]:

@@ -1,6 +1,7 @@
 """Whether people have ranked enough of a store for training to go on."""
 
 import shlex
+from collections.abc import Iterable
 
 from pipeline.console import Result, program
 from pipeline.errors import Waiting
@@ -8,30 +9,53 @@ from pipeline.preferences.store.records import RANKABLE, Record, excluded_by, vo
 from pipeline.preferences.store.store import Store
 
 
+def is_left_to_model(record: Record) -> bool:
+    return bool(record.votes("model")) and record.review not in ("sample", "suspect")
+
+
 def settled(record: Record, people_per_item: int, annotators: set[str]) -> int:
     """How many of the votes that an item needs are no longer awaited.
 
-    A model's vote or the lead's ranking settles them all. A skip counts as a vote once every known annotator has
-    answered the item, since nobody is left to take it over.
+    The lead's ranking settles them all, and so does a model's vote that is not up for review. A skip counts as a vote
+    once every known annotator has answered the item, since nobody is left to take it over.
     """
-    if record.votes("model") or record.settlement:
+    if is_left_to_model(record) or record.settlement:
         return people_per_item
     answers = [judgment for judgment in record.answers if judgment.kind == "human"]
     exhausted = annotators <= {judgment.annotator for judgment in answers}
     return min(people_per_item, len(answers if exhausted else record.votes("human")))
 
 
+def count_rankings(store: Store, records: Iterable[Record], enough: int | None) -> tuple[int, int]:
+    """How many are needed on these items, and how many are in."""
+    people_per_item, excluded = store.plan().people_per_item, excluded_by(store.exclusions())
+    annotators = {name for name in store.done() if voter_of("human", name) not in excluded}
+    rankable = (record for record in records if len(record.item.group.responses) in RANKABLE)
+    counts = [settled(record, people_per_item, annotators) for record in rankable if not record.votes("gold")]
+    return min(people_per_item * len(counts), enough or people_per_item * len(counts)), sum(counts)
+
+
+def missing(store: Store, needed: int, collected: int, remedy: str) -> Waiting:
+    return Waiting(
+        f"{needed - collected:,} of {needed:,} rankings are missing. Collect them with\n"
+        f"  {program()} annotate --store {shlex.quote(store.name)}\n"
+        f"and repeat this command. {remedy}"
+    )
+
+
+def require_review(store: Store) -> int:
+    """People's rankings of the items up for review, and of those that no model could rank."""
+    asked = (record for record in store.records("") if not is_left_to_model(record))
+    needed, collected = count_rankings(store, asked, None)
+    if collected < needed:
+        raise missing(store, needed, collected, "Or lower `review`.")
+    return collected
+
+
 def require_rankings(address: str, enough: int | None = None, any_will_do: bool = False) -> Result:
     with Store(address) as store:
-        people_per_item, excluded = store.plan().people_per_item, excluded_by(store.exclusions())
-        annotators = {name for name in store.done() if voter_of("human", name) not in excluded}
-        rankable = (record for record in store.records("") if len(record.item.group.responses) in RANKABLE)
-        counts = [settled(record, people_per_item, annotators) for record in rankable if not record.votes("gold")]
-    needed, collected = min(people_per_item * len(counts), enough or people_per_item * len(counts)), sum(counts)
+        needed, collected = count_rankings(store, store.records(""), enough)
     if collected < needed and not (any_will_do and collected):
-        raise Waiting(
-            f"{needed - collected:,} of {needed:,} rankings are missing. Collect them with\n"
-            f"  {program()} annotate --store {shlex.quote(store.name)}\n"
-            "and repeat this command. Or give a `prefs label` stage a model judge as `reward`, or fewer `rankings`."
-        )
+        remedy = "Or give a `prefs label` stage a model judge as `reward`, or fewer `rankings`."
+        raise missing(store, needed, collected, remedy)
     return Result(f"{store.name} has enough rankings.", {"store": store.name, "rankings": collected})

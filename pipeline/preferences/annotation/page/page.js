@@ -33,6 +33,10 @@ class Page {
     return this.working && this.draft.seen !== (this.screen.given?.version ?? null);
   }
 
+  get lone() {
+    return this.screen.item?.responses.length === 1;
+  }
+
   get changed() {
     return !sameAnswer(this.draft, this.savedDraft());
   }
@@ -243,7 +247,7 @@ class Page {
 
   takeBack() {
     if (this.busy) return;
-    const { fields, restart } = this.undo.pop() ?? { fields: { marks: this.draft.marks.map(() => null) } };
+    const { fields, restart } = this.undo.pop() ?? { fields: { marks: this.draft.marks.map(() => null), thumb: "" } };
     this.change(fields, false);
     this.restart = Boolean(restart);
   }
@@ -265,7 +269,12 @@ class Page {
 
   // Editing
 
+  giveThumb(thumb) {
+    if (this.lone) this.change({ thumb });
+  }
+
   pick(position, tie, toggles = false) {
+    if (this.lone) return;
     const marks = this.restart ? this.draft.marks.map(() => null) : this.draft.marks;
     const again = toggles && !tie && marks[position] !== null;
     this.change({ marks: again ? withPlace(marks, position, null) : withPick(marks, position, tie) });
@@ -278,13 +287,14 @@ class Page {
 
   // On a ranking that is complete, there is no rest, so it ties them all.
   tieRest() {
+    if (this.lone) return;
     const { marks } = this.draft;
     const open = marks.filter((mark) => mark === null).length;
     this.change({ marks: open > 1 ? withRestTied(marks) : marks.map(() => 1) });
   }
 
   toggleAllBad() {
-    this.change({ allBad: !this.draft.allBad });
+    this.change(this.lone ? { thumb: "down" } : { allBad: !this.draft.allBad });
   }
 
   flagged(position, flag) {
@@ -334,11 +344,12 @@ class Page {
 
   async submit() {
     if (this.busy) return;
-    const { allBad, written, key } = this.draft;
+    const { allBad, thumb, written, key } = this.draft;
     const ranks = finished(this.draft);
-    const obstacle = this.obstacle("written", "comment") || (!ranks && "Rank the responses first. T ties those that are left.");
+    const first = this.lone ? "Say first whether it is good (Y) or bad (X)." : "Rank the responses first. T ties those that are left.";
+    const obstacle = this.obstacle("written", "comment") || (!ranks && first);
     if (obstacle) return this.tell(obstacle, true);
-    const next = await this.send({ ranks, all_bad: allBad, written: written.trim().toWellFormed(), key: key ?? randomKey() });
+    const next = await this.send({ ranks, all_bad: allBad, thumb, written: written.trim().toWellFormed(), key: key ?? randomKey() });
     if (!next) return;
     this.dropDraft();
     this.skips = [];

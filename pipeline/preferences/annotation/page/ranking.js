@@ -22,7 +22,9 @@ function withRestTied(marks) {
 }
 
 // The finished ranking, or null. The last response needs no pick, and responses that are all bad need no order.
-function finished({ marks, allBad, written }) {
+// A lone response needs a thumb, or a better answer.
+function finished({ marks, allBad, thumb, written }) {
+  if (marks.length === 1) return thumb || written.trim() ? [1] : null;
   const open = marks.filter((mark) => mark === null).length;
   const dismissed = open === marks.length && (allBad || written.trim());
   return open <= 1 || dismissed ? withRestTied(marks) : null;
@@ -41,14 +43,20 @@ function ordinal(place) {
 // An answer as the page edits it, from the one that the store holds, if any.
 function answerFrom(given, count) {
   const { ranks = Array(count).fill(null), all_bad: allBad = false, flags = [], written = "", comment = "" } = given ?? {};
-  return { marks: ranks, allBad, flags, written, comment };
+  const thumb = given?.thumb ?? "";
+  return { marks: ranks, allBad: allBad && !thumb, thumb, flags, written, comment };
+}
+
+// Rewriting a lone response says that it is bad, unless the person says otherwise.
+function thumbOf({ marks, thumb, written }) {
+  return thumb || (marks.length === 1 && written.trim() ? "down" : "");
 }
 
 function sameAnswer(first, second) {
   const spelling = (answer) => {
     const { allBad, flags, written, comment } = answer;
     const ranked = tiers(finished(answer) ?? answer.marks);
-    return JSON.stringify([ranked, allBad, flags.map(String).sort(), written.trim(), comment.trim()]);
+    return JSON.stringify([ranked, allBad, thumbOf(answer), flags.map(String).sort(), written.trim(), comment.trim()]);
   };
   return spelling(first) === spelling(second);
 }

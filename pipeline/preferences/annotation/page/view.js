@@ -1,6 +1,7 @@
 // The page's elements. Text enters as text; the only HTML is what markup.py rendered.
 
 const ROLES = { system: "System", user: "User", assistant: "Assistant", tool: "Tool result", tools: "Tools" };
+const THUMBS = { up: "Good", down: "Bad" };
 
 function h(tag, attributes, ...children) {
   const element = document.createElement(tag);
@@ -68,7 +69,7 @@ function header(page) {
   return h(
     "header",
     {},
-    h("strong", {}, "Which answer is better?"),
+    h("strong", {}, page.lone ? "Is this answer good?" : "Which answer is better?"),
     h(
       "span",
       { class: "counts" },
@@ -141,18 +142,19 @@ function pickOnClick(page, position) {
 function card(page, response, position, all) {
   const label = `Response ${position + 1}`;
   const places = all.map((_, at) => button(`place-${at + 1}`, ordinal(at + 1), "", () => page.place(position, at + 1)));
+  const thumbs = [button("up", "Good", "Y", () => page.giveThumb("up")), button("down", "Bad", "X", () => page.giveThumb("down"))];
   const flags = ["harmful", "untrue"].map((flag) =>
     button(flag, flag[0].toUpperCase() + flag.slice(1), "", () => page.flag(position, flag)),
   );
   return h(
     "article",
-    { class: response.marked ? "panel card twin" : "panel card", "aria-label": label, ...pickOnClick(page, position) },
+    { class: response.marked ? "panel card twin" : "panel card", "aria-label": label, ...(!page.lone && pickOnClick(page, position)) },
     h(
       "div",
       { class: "row title" },
       key(String(position + 1)),
       h("span", { class: "badge" }),
-      h("span", { class: "places", role: "group", "aria-label": `${label}: place` }, places),
+      h("span", { class: "places", role: "group", "aria-label": `${label}: ${page.lone ? "thumb" : "place"}` }, page.lone ? thumbs : places),
     ),
     h("div", { class: "pane" }, text(response)),
     !response.finished && h("span", { class: "muted cut-off" }, "Cut off at the length limit"),
@@ -204,8 +206,8 @@ function ending(page) {
 
 function footer(page) {
   const extras = page.working && [
-    button("tie", "Tie", "T", () => page.tieRest()),
-    button("all-bad", "All bad", "X", () => page.toggleAllBad()),
+    !page.lone && button("tie", "Tie", "T", () => page.tieRest()),
+    !page.lone && button("all-bad", "All bad", "X", () => page.toggleAllBad()),
     button("written", "Rewrite", "W", () => page.write("written")),
     button("comment", "Comment", "C", () => page.write("comment")),
     button("skip", "Skip", "S", once(() => page.skip())),
@@ -247,6 +249,7 @@ function chips(marks) {
 
 function order(page) {
   if (page.waiting) return [`${WAITING[page.waiting]} Press its number.`];
+  if (page.lone) return [THUMBS[thumbOf(page.draft)] ?? "Good or bad? Press Y or X"];
   const ranks = finished(page.draft);
   const shown = chips(ranks ?? page.draft.marks);
   return shown.length ? [...shown, ranks ? "" : " › …"] : ["Pick the best: click it, or press its number"];
@@ -254,8 +257,8 @@ function order(page) {
 
 function conflictBanner(page) {
   const { given } = page.screen;
-  const extras = [given?.all_bad && "all bad", given?.flags.length && "flags", given?.written && "a better answer", given?.comment && "a comment"];
-  const summary = [h("span", { class: "order" }, chips(given?.ranks ?? [])), extras.filter(Boolean).map((extra) => `, ${extra}`).join("")];
+  const extras = [given?.all_bad && !given.thumb && "all bad", given?.flags.length && "flags", given?.written && "a better answer", given?.comment && "a comment"];
+  const summary = [h("span", { class: "order" }, THUMBS[given?.thumb] ?? chips(given?.ranks ?? [])), extras.filter(Boolean).map((extra) => `, ${extra}`).join("")];
   return h(
     "p",
     { class: "banner conflict" },
@@ -307,8 +310,9 @@ function refresh(page) {
     const tier = ranked.findIndex((positions) => positions.includes(position));
     const place = ranked.length === 1 && finished(draft) ? "" : tier ? ordinal(tier + 1) : "Best";
     const label = tier < 0 ? "" : ranked[tier].length > 1 ? `${place}${place ? ", tied" : "Tied"}` : place;
-    element.querySelector(".badge").textContent = label;
-    element.classList.toggle("best", tier === 0 && Boolean(place) && !draft.allBad);
+    element.querySelector(".badge").textContent = page.lone ? "" : label;
+    element.classList.toggle("best", page.lone ? draft.thumb === "up" : tier === 0 && Boolean(place) && !draft.allBad);
+    for (const thumb of Object.keys(THUMBS)) press(element, thumb, thumbOf(draft) === thumb);
     marks.forEach((_, at) => press(element, `place-${at + 1}`, marks[position] === at + 1));
     for (const flag of ["harmful", "untrue"]) press(element, flag, page.flagged(position, flag));
   });

@@ -50,7 +50,7 @@ function voteTable(review) {
   const adopt = (vote) => review.update({ draft: { ranks: vote.ranks, allBad: vote.all_bad } });
   const columns = [
     ["By", (vote) => [h("bdi", {}, vote.annotator), notes(vote).filter(Boolean).map(tag)]],
-    ["Verdict", (vote) => [h(vote.status === "current" ? "b" : "s", {}, vote.verdict), said("Better answer", vote.written), said("Comment", vote.comment)]],
+    ["Verdict", (vote) => [h(vote.status === "current" ? "b" : "s", {}, vote.verdict), said("Better answer", vote.written), said("Comment", vote.comment), said("Reason", vote.reason)]],
     ["Seconds", (vote) => fixed(vote.seconds, 1)],
     ["When", (vote) => when(vote.at)],
     ["", (vote) => vote.ranks && canSettle(item) && button("Use", () => adopt(vote), { "aria-label": `Use ${vote.verdict} of ${vote.annotator}` })],

@@ -96,6 +96,8 @@ function overview(review) {
   const excluded = annotators.filter((row) => row.excluded).length;
   const who = excluded === 1 ? "one excluded person" : `${excluded} excluded people`;
   const modelColumns = [["Model", (row) => row.name || NAMELESS], ...QUALITY.filter(([title]) => ["Ranked", "Agrees", "Gold", "Longer wins"].includes(title))];
+  const sampled = ({ rate, low, high }) => `${percent(rate)} (${percent(low)} to ${percent(high)})`;
+  if (models.some((row) => row.sample_agreement)) modelColumns.push(["Agrees on the random sample", (row) => row.sample_agreement && sampled(row.sample_agreement)]);
   return [
     excluded > 0 && !review.figures.isOld && h("p", { class: "state" }, `The figures and training leave out ${who}, with ${count(judgments.excluded)} votes.`),
     review.figures.isOld && h("p", { class: "state" }, "These figures are from before your last change."),

@@ -1,0 +1,69 @@
+"""A reward or a chat model as one who ranks a store's items."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from itertools import combinations, islice
+from typing import NamedTuple
+
+from pipeline.data.group import Comparison, Group, from_scores
+from pipeline.engine.loading import ModelLoader
+from pipeline.hashing import digest
+from pipeline.judges.chat_models import ChatJudge, find_chat_judge
+from pipeline.judges.rewards import find_reward
+from pipeline.judges.verdicts import Verdict
+from pipeline.preferences.store.records import COMMENT_CHARACTERS, Judgment
+from pipeline.settings.inference import LabelSettings
+
+# A nameless judgment for each group. Where there is no ranking, it is a skip.
+Rank = Callable[[Sequence[Group]], list[Judgment]]
+
+
+class Labeller(NamedTuple):
+    name: str
+    identity: str  # of all that decides its labels, but the system prompt
+    load: Callable[[], Rank]
+
+
+def from_verdicts(pairs: Sequence[tuple[int, int]], verdicts: Sequence[Verdict]) -> Judgment:
+    """An item with a pair unjudged gets no label, so that the next run asks again."""
+    comparisons, chances, reasons = [], [], []
+    for (first, second), verdict in zip(pairs, verdicts, strict=True):
+        if verdict.share is None:
+            return Judgment("", kind="model", skipped=True, reason=storable(verdict.reason))
+        comparisons.append(Comparison(first, second, verdict.share))
+        chances.append(Comparison(first, second, round(0.5 + verdict.lead, 4)))
+        if verdict.reason:
+            reasons.append(f"{first + 1} against {second + 1}: {verdict.reason}")
+    return Judgment("", comparisons, "model", chances=chances, reason=storable("\n".join(reasons)))
+
+
+def storable(reason: str) -> str:
+    return reason[:COMMENT_CHARACTERS].encode(errors="replace").decode()
+
+
+def rank_by_chat(judge: ChatJudge, groups: Sequence[Group]) -> list[Judgment]:
+    """Every two responses of a group are shown in both orders."""
+    by_group = [list(combinations(range(len(group.responses)), 2)) for group in groups]
+    asked = [
+        replace(group, responses=[group.responses[first], group.responses[second]])
+        for group, pairs in zip(groups, by_group, strict=True)
+        for first, second in pairs
+    ]
+    verdicts = iter(judge.compare(asked))
+    return [from_verdicts(pairs, list(islice(verdicts, len(pairs)))) for pairs in by_group]
+
+
+def find_labeller(settings: LabelSettings, loader: ModelLoader) -> Labeller:
+    if not settings.reward:
+        judge = find_chat_judge(settings, loader)
+        identity = digest(judge.model_identity, judge.criteria)
+        return Labeller(judge.name, identity, lambda: lambda groups: rank_by_chat(judge, groups))
+    reward = find_reward(settings.reward, settings.trust_remote_code, settings.template == "none")
+
+    def load() -> Rank:
+        scorer = reward.load(loader)
+        return lambda groups: [
+            Judgment("", votes, "model", skipped=not votes) for votes in map(from_scores, scorer(groups))
+        ]
+
+    return Labeller(reward.name, reward.identity, load)

@@ -1,0 +1,27 @@
+"""A log's thumbs as a store holds them: each on an item of its own, whose one response is the answer judged."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from pipeline.data.group import Group, Malformed, Response
+from pipeline.preferences.store.records import Thumb
+
+
+def thumbs_by_turn(group: Group) -> dict[int, Thumb]:
+    """As `align kto` reads them from the file: where two labels of one answer disagree, it is down."""
+    if doubt := next(filter(None, (thumb.doubt for thumb in group.thumbs)), None):
+        raise Malformed(doubt)
+    if group.doubt:
+        return {}
+    return {
+        turn: "up" if is_up else "down" for turn, is_up, _ in sorted(group.thumbs, key=lambda thumb: not thumb.is_up)
+    }
+
+
+def earlier_answers(group: Group) -> Iterator[tuple[int, Group]]:
+    """Each of the assistant's turns in the prompt, as the response to the conversation before it."""
+    opening = [message["role"] for message in group.prompt].index("user")
+    for turn, message in enumerate(group.prompt):
+        if turn > opening and message["role"] == "assistant":
+            answer = Response({name: value for name, value in message.items() if name != "weight"})
+            yield turn, replace(group, prompt=group.prompt[:turn], responses=[answer], comparisons=(), all_bad=False)
