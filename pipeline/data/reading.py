@@ -215,7 +215,8 @@ class RowReader:
         except RuledOut as reason:
             with suppress(Unusable, Malformed):
                 groups = (group for group in layout.shape.read(row) if isinstance(group, Group))
-                reason.group = next((replace(group, columns=record) for group in groups), None)
+                marked = (self.labels.apply_to_turns(group) if turn_fields(group) else group for group in groups)
+                reason.group = next((replace(group, columns=record) for group in marked), None)
             raise
         return labels
 

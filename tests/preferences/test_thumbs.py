@@ -61,9 +61,13 @@ def test_a_corrected_log_replaces_its_thumbs_and_changes_the_data(tmp_path):
     store, log = tmp_path / "votes.db", tmp_path / "log.jsonl"
     pipeline.import_preferences(write_rows(log, [LOG[0], {"id": "c", "messages": TURNS}]), store=store)
     before = dataset(store).content_hash()
+    disliked = [*TURNS[:3], TURNS[3] | {"thumbs": "down"}]
+    pipeline.import_preferences(write_rows(log, [{"id": "c", "messages": disliked}]), store=store)
+    assert thumbs(store) == {"liked": True, "go away": False, "hello": False}
+    assert dataset(store).content_hash() != before
     rows = [LOG[0] | {"thumbs": "down"}, {"id": "c", "messages": TURNS, "exclude": True}]
     pipeline.import_preferences(write_rows(log, rows), store=store)
-    assert thumbs(store) == {"liked": False} and dataset(store).content_hash() != before
+    assert thumbs(store) == {"liked": False}
 
 
 def test_unclear_labels_give_no_thumb(tmp_path):

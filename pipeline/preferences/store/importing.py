@@ -34,7 +34,7 @@ from pipeline.preferences.store.rows import to_vote
 from pipeline.preferences.store.ruling_changes import rule_on_items, rule_on_people
 from pipeline.preferences.store.sheets import File, part_of, recognise
 from pipeline.preferences.store.store import PAGE, Store, pages
-from pipeline.preferences.store.thumbs import earlier_answers, thumbs_by_turn
+from pipeline.preferences.store.thumbs import earlier_answers, thumbs_by_turn, unmarked
 
 OTHER_IDS = (
     "If another data set has these ids, import it apart with --id-prefix. If they name prompts, add --no-own-ids"
@@ -132,6 +132,8 @@ class Intake:
         vote = to_vote(group, "model" if group.model_labelled and self.kind == "human" else self.kind)
         if len(group.responses) == 1:  # a button that was not pressed is no verdict
             vote = replace(vote, thumb=thumb, all_bad=thumb == "down" or values.truth(group.columns.get("all_bad")))
+        if thumb:
+            group = replace(group, responses=list(map(unmarked, group.responses)))
         vote.check(len(group.responses))
         offer, index = self.offer(Item.of(group, id), place, is_copy=False)
         offer.rows.append((file, person(vote.annotator)))

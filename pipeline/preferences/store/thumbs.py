@@ -18,10 +18,15 @@ def thumbs_by_turn(group: Group) -> dict[int, Thumb]:
     }
 
 
+def unmarked(response: Response) -> Response:
+    """The reader gives a disliked turn the weight 0. In a store its vote says that, and may change."""
+    return replace(response, message={name: value for name, value in response.message.items() if name != "weight"})
+
+
 def earlier_answers(group: Group) -> Iterator[tuple[int, Group]]:
     """Each of the assistant's turns in the prompt, as the response to the conversation before it."""
     opening = [message["role"] for message in group.prompt].index("user")
     for turn, message in enumerate(group.prompt):
         if turn > opening and message["role"] == "assistant":
-            answer = Response({name: value for name, value in message.items() if name != "weight"})
+            answer = unmarked(Response(message))
             yield turn, replace(group, prompt=group.prompt[:turn], responses=[answer], comparisons=(), all_bad=False)
