@@ -53,7 +53,7 @@ def test_a_skipped_item_goes_to_someone_else(store):
 
 
 def test_finished_people_get_new_work_with_evaluation_first(store):
-    store.add([item("q"), item("lone", ["a"]), item("many", "abcdefghij")])
+    store.add([item("q"), item("none", []), item("many", "abcdefghij")])
     assert (work_through(store, "one"), work_through(store, "two")) == (["q"], [])
     store.configure(people_per_item=2)
     store.add([item("r"), item("blind", collection="trial")])

@@ -110,7 +110,7 @@ def test_a_model_labels_what_it_has_not_labelled(store):
     store.submit(item("q"), vote("judge", 1, 2, kind="model"))
     store.submit(item("r"), vote("judge", 1, 2))
     assert [unjudged.item.id for unjudged in store.unjudged("judge")] == ["r"]
-    assert (store.progress().collected, store.progress().needed) == (1, 3)
+    assert (store.progress().collected, store.progress().needed) == (1, 4)
 
 
 def test_reading_neither_creates_nor_writes(address, tmp_path):

@@ -368,7 +368,7 @@ class Record:
     @property
     def review(self) -> Review:
         """The item's part in the review of a judge. It outlasts a new version of that judge."""
-        review = next((judgment.review for judgment in reversed(self.judgments) if judgment.review), "")
+        review: Review = next((judgment.review for judgment in reversed(self.judgments) if judgment.review), "")
         return "" if review == "spared" and not self.votes("model") else review
 
     @property

@@ -31,8 +31,7 @@ def flattered(question):
 
 
 @pytest.fixture
-def judge(server, tmp_path, monkeypatch):  # noqa: F811
-    monkeypatch.setenv("ALIGN_CACHE", str(tmp_path / "cache"))
+def judge(server, tmp_path):  # noqa: F811
     server.answer, server.store = flattered, str(tmp_path / "votes.db")
     server.label = lambda **more: pipeline.label_preferences(store=server.store, **server.settings | more).to_json()
     return server
@@ -112,7 +111,8 @@ def test_people_get_suspects_and_a_sample_and_correct_the_rest(judge, tmp_path):
     assert right(write_rows(tmp_path / "edited.jsonl", rows)).count(False) == 1
 
 
-def test_the_queue_follows_the_share_new_items_and_rulings(judge):
+def test_the_queue_follows_the_share_new_items_and_rulings(judge, address):
+    judge.store = address
     fill(judge.store, 20)
     for share, missing in ((0.5, 10), (0.1, 2), (0.2, 4)):
         with pytest.raises(Waiting, match=f"{missing} of {missing} rankings"):
