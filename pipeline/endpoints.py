@@ -21,6 +21,9 @@ TIMEOUT = 300
 REJECTIONS = (400, 413, 422)  # of this request, which says nothing of the next
 TOO_LONG = re.compile(r"context[ _](length|size|window)|too long|too many tokens", re.IGNORECASE)
 SPELLINGS = {"response_format": r"response_format|schema|grammar|structured"}  # in a server's complaint
+UNFINISHED = ("length", "content_filter", "abort", "error")  # reasons for a reply's end
+SAID = ("content", "reasoning_content", "reasoning", "tool_calls")
+COUNTS = ("prompt_tokens", "completion_tokens")
 
 
 class Rejected(Exception):
@@ -32,6 +35,9 @@ class Completion:
     text: str
     finished: bool
     tokens: int  # read and written, or 0 if the server does not say
+    message: dict[str, Any]  # as the server sent it, with any reasoning and tool calls
+    model: str  # the server's own name for what answered, or ""
+    usage: dict[str, int]  # the COUNTS, or nothing
 
 
 class Endpoint:
@@ -56,6 +62,7 @@ class Endpoint:
         self.identity = [str(self.address), model]
         self.supported: set[str] = set()  # options, as far as requests have shown
         self.unsupported: set[str] = set()
+        self.limit_option = "max_tokens"  # OpenAI's reasoning models know it only as max_completion_tokens
 
     def hide(self, text: str) -> str:
         return self.address.hide(text.replace(self.key, HIDDEN) if self.key else text)
@@ -76,17 +83,26 @@ class Endpoint:
     def request(self, messages: Any, options: dict[str, Any]) -> Completion:
         import openai
 
+        body = {self.limit_option if name == "max_tokens" else name: value for name, value in options.items()}
         try:
             reply = self.client.chat.completions.create(
-                model=self.model, messages=messages, extra_headers=self.headers, extra_body=options
+                model=self.model, messages=messages, extra_headers=self.headers, extra_body=body
             )
             (choice, *_), tokens = reply.choices, getattr(reply.usage, "total_tokens", None)
             text = choice.message.content or getattr(choice.message, "refusal", None) or ""
             if isinstance(text, list):  # of parts
                 text = "".join(part.get("text", "") for part in text)
-            return Completion(text, choice.finish_reason != "length", tokens or 0)
+            sent = choice.message.to_dict(mode="json", warnings=False)
+            message = {"content": text} | {name: sent[name] for name in SAID if sent.get(name)}
+            usage = {name: getattr(reply.usage, name, None) for name in COUNTS}
+            counted: Any = usage if all(isinstance(count, int) for count in usage.values()) else {}
+            finished = choice.finish_reason not in UNFINISHED
+            return Completion(text, finished, tokens or 0, message, self.hide(reply.model or ""), counted)
         except openai.APIStatusError as error:
             cause = f"HTTP {error.status_code} {' '.join(self.hide(error.response.text).split())[:300]}".strip()
+            if "max_tokens" in body and re.search(r"(?i)(unsupported|not supported).*max_completion_tokens", cause):
+                self.limit_option = "max_completion_tokens"
+                return self.request(messages, options)
             if error.status_code in REJECTIONS or (error.status_code == 500 and self.answers_others()):
                 raise Rejected(cause) from None
         except openai.APIConnectionError as error:
@@ -113,7 +129,7 @@ class Endpoint:
         return completion
 
 
-def as_answered(work: Callable[[T], R], items: Sequence[T]) -> Iterator[tuple[T, R]]:
+def as_answered(work: Callable[[T], R], items: Sequence[T], connections: int = CONNECTIONS) -> Iterator[tuple[T, R]]:
     """Each item with its result, a few at a time. After an error none is begun, and those in hand are still yielded."""
     stopped, errors = Event(), []
 
@@ -125,7 +141,7 @@ def as_answered(work: Callable[[T], R], items: Sequence[T]) -> Iterator[tuple[T,
             stopped.set()
             return []
 
-    threads = ThreadPoolExecutor(CONNECTIONS)
+    threads = ThreadPoolExecutor(connections)
     try:
         pending = {threads.submit(attempt, item): item for item in items}
         for future in as_completed(pending):

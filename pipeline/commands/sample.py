@@ -6,14 +6,14 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import islice
-from typing import Any
+from typing import Any, NamedTuple
 
 from pipeline.console import Result, program, progress, say
 from pipeline.data.group import Group, Response, instructed
 from pipeline.distributed.world import World
 from pipeline.engine.loading import ModelLoader
 from pipeline.errors import UserError
-from pipeline.evaluation.prompts import PromptedModel, common_system_prompt, prompt_corpus
+from pipeline.evaluation.prompts import AnyModel, common_system_prompt, find_models, prompt_corpus, served_models
 from pipeline.hashing import digest, number
 from pipeline.preferences.store.records import Item, fingerprint, other_columns
 from pipeline.preferences.store.samples import bring_up_to_date, for_training
@@ -21,6 +21,7 @@ from pipeline.preferences.store.store import Store
 from pipeline.sampling.batching import chunk_size
 from pipeline.sampling.local import LocalSampler
 from pipeline.sampling.sampler import Request
+from pipeline.sampling.served import ServedModel
 from pipeline.settings.inference import SampleSettings
 from pipeline.tokenization.messages import answer_text, reasoning
 from pipeline.tokenization.renderer import MALFORMED
@@ -28,61 +29,97 @@ from pipeline.training.inputs import Data
 from pipeline.training.signals import uninterrupted
 
 ROUNDS = 6  # draws for each response, before a prompt is left with fewer
+HOPELESS = 16  # refusals by a server, after which a command that has stored nothing stops
 NOTES = {
     "corrected": "have new values in their other columns",
     "retired": "earlier ones are retired",
     "known": "were there already",
-    "fewer": "have fewer than {} distinct responses",
-    "left_out": "prompts got no two distinct responses, or do not fit a model",
+    "fewer": "have fewer than {responses} distinct responses",
+    "left_out": "prompts got no {wanted}, or do not fit a model",
 }
 UNUSABLE = {
     "cut_off": "samples were cut off in their reasoning, and left out. Raise --max-new-tokens.",
     "malformed": "samples had a control token out of place, and were left out. Lower --temperature, or run sft first.",
+    "bad_reply": "replies of a server held a broken tool call or broken text, and were left out.",
+    "unfinished": "answers were cut off, and sft will skip them. Raise --max-new-tokens, and add --retire-others.",
 }
 
-Drawn = dict[int, Response]  # by place; place k belongs to model k modulo the number of models
+
+class Draw(NamedTuple):
+    response: Response
+    origin: dict[str, Any]
+
+
+Drawn = dict[int, Draw]  # by place; place k belongs to model k modulo the number of models
 
 
 def spelling(response: Response) -> tuple[str, str]:
     return reasoning(response.message), answer_text(response.message)
 
 
+def draw_from(
+    model: AnyModel, wanted: Sequence[tuple[Group, list[int]]], loader: ModelLoader, settings: SampleSettings
+) -> list[Draw | None]:
+    """One for each seed of each group, or None where a server refuses."""
+    origin = origin_of(model, settings)
+    if isinstance(model, ServedModel):
+        replies = model.sample([(group, seed) for group, seeds in wanted for seed in seeds], loader.world)
+        return [
+            Draw(reply.response, origin | {"served_as": reply.served_as} | reply.tokens) if reply else None
+            for reply in replies
+        ]
+    requests = [Request(model.prompt(group), seeds) for group, seeds in wanted]
+    samples = LocalSampler(loader.frozen(model.source)).sample(requests, model.decoding)
+    return [
+        Draw(model.chat.response(request.prompt, result.tokens, group), origin)
+        for (group, _), request, results in zip(wanted, requests, samples, strict=True)
+        for result in results
+    ]
+
+
 def draw(
     groups: Sequence[Group],
-    models: Sequence[PromptedModel],
+    models: Sequence[AnyModel],
     loader: ModelLoader,
     settings: SampleSettings,
     unusable: Counter[str],
 ) -> list[Drawn]:
-    """A response that has no answer, is malformed or repeats another is drawn again. `unusable` counts the causes."""
+    """A response that has no answer, is malformed or repeats another is drawn again. `unusable` counts the causes.
+
+    A server is not asked again for one that it refused, or that used all its tokens before the answer began.
+    """
+    given_up: list[set[int]] = [set() for _ in groups]
     found: list[Drawn] = [{} for _ in groups]
     for attempt in range(ROUNDS if settings.temperature else 1):
         for turn, model in enumerate(models):
             places = range(turn, settings.responses, len(models))
-            gaps = {i: missing for i, drawn in enumerate(found) if (missing := [k for k in places if k not in drawn])}
-            requests = [
-                Request(
-                    model.prompt(groups[i]), [number(settings.seed, groups[i].identity, k, attempt) for k in missing]
-                )
-                for i, missing in gaps.items()
-            ]
-            samples = LocalSampler(loader.frozen(model.source)).sample(requests, model.decoding) if requests else []
-            for (i, missing), request, results in zip(gaps.items(), requests, samples, strict=True):
-                for k, result in zip(missing, results, strict=True):
-                    response = model.chat.response(request.prompt, result.tokens, groups[i])
-                    if response.empty and not response.finished and reasoning(response.message):
-                        unusable["cut_off"] += 1
-                    elif MALFORMED in response.flags:  # it would not render back to the tokens that were sampled
-                        unusable["malformed"] += 1
-                    elif not response.empty and spelling(response) not in map(spelling, found[i].values()):
-                        found[i][k] = response
+            missing = ([k for k in places if k not in found[i] and k not in given_up[i]] for i in range(len(groups)))
+            gaps = {i: empty for i, empty in enumerate(missing) if empty}
+            wanted = [(groups[i], [number(settings.seed, groups[i].identity, k, attempt) for k in gaps[i]]) for i in gaps]
+            draws = draw_from(model, wanted, loader, settings) if wanted else []
+            for (i, k), drawn in zip(((i, k) for i in gaps for k in gaps[i]), draws, strict=True):
+                if not drawn:
+                    given_up[i].add(k)
+                    continue
+                response, is_served = drawn.response, isinstance(model, ServedModel)
+                # A server may keep its model's reasoning to itself.
+                if response.empty and not response.finished and (is_served or reasoning(response.message)):
+                    unusable["cut_off"] += 1
+                    if is_served:
+                        given_up[i].add(k)
+                elif MALFORMED in response.flags:  # it would not render back to the tokens that were sampled
+                    unusable["bad_reply" if is_served else "malformed"] += 1
+                elif not response.empty and all(spelling(response) != spelling(other) for other, _ in found[i].values()):
+                    found[i][k] = drawn
     return [dict(sorted(drawn.items())) for drawn in found]
 
 
-def origin_of(model: PromptedModel, settings: SampleSettings) -> dict[str, Any]:
+def origin_of(model: AnyModel, settings: SampleSettings) -> dict[str, Any]:
     how = {name: getattr(settings, name) for name in ("temperature", "top_p", "seed")}
-    named = {"model": model.source.name, "hash": model.source.identity}
-    return named | {"max_new_tokens": model.decoding.max_new_tokens} | how
+    named: dict[str, Any] = {"model": model.name, "hash": model.identity}
+    if isinstance(model, ServedModel):
+        named = {"model": model.name.model, "endpoint": str(model.name.endpoint), "version": model.name.version}
+    return named | {"max_new_tokens": model.max_new_tokens} | how
 
 
 def run(settings: SampleSettings) -> Result:
@@ -90,13 +127,13 @@ def run(settings: SampleSettings) -> Result:
         raise UserError(f"{len(settings.model)} models need --responses {len(settings.model)} or more.")
     if not settings.temperature and len(settings.model) < settings.responses:
         raise UserError("At temperature 0 a model has only one response. Raise --temperature.")
-    world, models = World(settings), PromptedModel.named(settings.model, settings)
+    world, models = World(settings), find_models(settings.model, settings)
     corpus = prompt_corpus(Data(settings.data, "prompts", world), models, settings)
     say(corpus.stats.summary())
-    origins = [origin_of(model, settings) for model in models]
     # An item's id is a hash of its prompt and these settings, so a repeated command finds it without sampling again.
     # The model's name is left out of the hash: its template takes that place.
-    asked = [origin | {"model": digest(model.chat.template)} for origin, model in zip(origins, models, strict=True)]
+    asked = [origin_of(model, settings) | {"model": digest(model.template), "hash": model.identity} for model in models]
+    served = served_models(models)
     loader, counts = ModelLoader(settings, world), Counter(dict.fromkeys(("added", *NOTES), 0))
     unusable: Counter[str] = Counter()
     columns: dict[int, dict[str, Any]] = {}  # by prompt
@@ -112,17 +149,17 @@ def run(settings: SampleSettings) -> Result:
         while chunk := list(islice(groups, settings.checkpoint_every or chunk_size(world, settings.responses))):
             wanted = {digest(group.identity, asked, settings.responses)[:20]: group for group in chunk}
             known = world.once(partial(store.existing, wanted))
-            new = [id for id in wanted if id not in known and all(model.prompt(wanted[id]) for model in models)]
+            new = [id for id in wanted if id not in known and all(model.takes(wanted[id]) for model in models)]
             with uninterrupted(world):
                 drawn = draw([wanted[id] for id in new], models, loader, settings, unusable)
                 items = [
                     Item.of(
-                        replace(wanted[id], responses=[*by_place.values()]),
+                        replace(wanted[id], responses=[response for response, _ in by_place.values()]),
                         id,
-                        [origins[k % len(origins)] for k in by_place],
+                        [origin for _, origin in by_place.values()],
                     )
                     for id, by_place in zip(new, drawn, strict=True)
-                    if len(by_place) > 1
+                    if len(by_place) >= min(2, settings.responses)
                 ]
                 fresh = [item for item in items if fingerprint(item.group) not in contents]
                 added = world.once(partial(store.add, fresh))
@@ -134,20 +171,33 @@ def run(settings: SampleSettings) -> Result:
                 fewer=sum(len(item.group.responses) < settings.responses for item in fresh),
                 left_out=len(wanted) - len(known) - len(items),
             )
+            if settings.responses == 1:
+                unusable.update("unfinished" for item in fresh if not item.group.responses[0].finished)
             advance(len(chunk))
+            if not current and any(model.usage.refused >= HOPELESS for model in served):
+                break
         if current:
             counts.update(world.once(lambda: bring_up_to_date(store, columns, current, settings.retire_others)))
-    return outcome(store.name, counts, unusable, settings)
+    return outcome(store.name, counts, unusable, served, settings)
 
 
-def outcome(store: str, counts: Counter[str], unusable: Counter[str], settings: SampleSettings) -> Result:
+def outcome(store: str, counts: Counter[str], unusable: Counter[str], served: Sequence[ServedModel], settings: SampleSettings) -> Result:
+    wanted = "two distinct responses" if settings.responses > 1 else "response"
+    used = [model.usage.summary(model.name.model) for model in served]
     causes = [f"{count:,} {UNUSABLE[name]}" for name, count in sorted(unusable.items())]
     if not counts["added"] and not counts["known"]:
-        remedy = "Raise --temperature or --top-p, or add a model."
-        raise UserError(" ".join(["No prompt got two distinct responses.", *(causes or [remedy])]))
+        if not causes and settings.responses > 1 and not any(model.usage.refused for model in served):
+            causes = ["Raise --temperature or --top-p, or add a model."]
+        raise UserError(" ".join([f"No prompt got {wanted if settings.responses > 1 else 'a response'}.", *used, *causes]))
     for cause in causes:
         say(cause)
-    notes = [f"{counts[name]:,} {note.format(settings.responses)}" for name, note in NOTES.items() if counts[name]]
-    text = "; ".join([f"{counts['added']:,} items added to {store}", *notes])
-    text += f".\nRank them yourself: {program()} annotate --store {shlex.quote(store)}"
-    return Result(text, {"store": store, **counts})
+    words = {"responses": settings.responses, "wanted": wanted}
+    notes = [f"{counts[name]:,} {note.format(**words)}" for name, note in NOTES.items() if counts[name]]
+    added = "; ".join([f"{counts['added']:,} items added to {store}", *notes])
+    advice = f"Rank them yourself: {program()} annotate --store {shlex.quote(store)}"
+    if settings.responses == 1:
+        advice = f"They are model-written. To train on them: {program()} sft --data {shlex.quote(store)} ..."
+    values: dict[str, Any] = {"store": store, **counts}
+    if served:
+        values["usage"] = [{"model": str(model.name)} | vars(model.usage) for model in served]
+    return Result("\n".join([f"{added}.", *used, advice]), values)

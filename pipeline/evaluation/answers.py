@@ -8,12 +8,14 @@ from typing import Any
 from pipeline.data.group import Group, Response
 from pipeline.engine.loading import ModelLoader
 from pipeline.evaluation.journal import Journal
-from pipeline.evaluation.prompts import PromptedModel
+from pipeline.evaluation.prompts import AnyModel, PromptedModel
 from pipeline.evaluation.repetition import worst_repetition
 from pipeline.hashing import number
 from pipeline.sampling.kl import sampled_logprobs, token_logprobs
 from pipeline.sampling.local import LocalSampler
 from pipeline.sampling.sampler import Request
+from pipeline.sampling.served import ServedModel
+from pipeline.tokenization.messages import answer_text, reasoning
 from pipeline.tokenization.rows import TokenRow, response_rows
 
 
@@ -23,16 +25,24 @@ class Answers:
     # For each answer. None without a common vocabulary, or unless they are samples of the whole distribution.
     kls: list[float] | None
 
-    def figures(self) -> dict[str, Any]:
+    def lengths(self, unit: str) -> list[int]:
+        """In tokens or in characters, with any reasoning."""
+        if unit == "tokens":
+            return [len(response.tokens) for response in self.responses]
+        return [len(reasoning(response.message) + answer_text(response.message)) for response in self.responses]
+
+    def figures(self, length_unit: str = "tokens") -> dict[str, Any]:
         return {
             "kl": fmean(self.kls) if self.kls else None,
-            "length": fmean(len(response.tokens) for response in self.responses),
+            "length": fmean(self.lengths(length_unit)),
             "stop_rate": fmean(response.finished for response in self.responses),
             "repetition": fmean(map(worst_repetition, self.responses)),
         }
 
 
-def fingerprint(model: PromptedModel, loader: ModelLoader) -> object:
+def fingerprint(model: AnyModel, loader: ModelLoader) -> object:
+    if isinstance(model, ServedModel):
+        return model.identity, model.template, model.max_new_tokens, model.temperature, model.top_p
     return model.source.identity, loader.key(model.source), model.chat.fingerprint, model.decoding
 
 
@@ -50,7 +60,7 @@ def answer_seeds(groups: Sequence[Group], seed: int, matched: Sequence[Sequence[
 
 def answer(
     model: PromptedModel,
-    baseline: PromptedModel,
+    baseline: AnyModel,
     groups: Sequence[Group],
     seeds: Sequence[int],
     loader: ModelLoader,
@@ -59,6 +69,8 @@ def answer(
     """The KL is between the two distributions that are sampled, so both are taken at the sampling temperature."""
     temperature = model.decoding.temperature
     comparable = bool(temperature) and model.decoding.top_p == 1
+    if isinstance(baseline, ServedModel):  # it has no log-probabilities
+        baseline, comparable = model, False
     comparable &= model.chat.tokenizer.get_vocab() == baseline.chat.tokenizer.get_vocab()
 
     def read_by(reader: PromptedModel, part: Sequence[Group], responses: list[list[int]]) -> list[list[TokenRow]]:

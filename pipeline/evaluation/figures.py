@@ -30,18 +30,18 @@ class AnswerFigures:
         before, after = ("none" if (value := values[index][row]) is None else f"{value:.3g}" for index in (0, model))
         return self.example(model, row, f"From {before} to {after}.")
 
-    def of_every_report(self) -> list[Figure]:
+    def of_every_report(self, length_unit: str) -> list[Figure]:
         responses = [answers.responses for answers in self.answers]
         unknown: Values = [None] * len(self.groups)
         kls = [answers.kls or unknown for answers in self.answers]
-        lengths = [[len(response.tokens) for response in model] for model in responses]
+        lengths = [answers.lengths(length_unit) for answers in self.answers]
         stops = [[float(response.finished) for response in model] for model in responses]
         repeats = [list(map(worst_repetition, model)) for model in responses]
         loops = partial(self.scored_example, repeats)
         return [
             Figure("stop_rate", stops, 1, "Stop rate", examples=self.example),
             Figure("repetition", repeats, -1, "Repetition", ".1%", tolerance=TOLERANCE, examples=loops),
-            Figure("length", lengths, 0, "Length (tokens)", ".1f"),
+            Figure("length", lengths, 0, f"Length ({length_unit})", ".1f"),
             Figure("kl", kls, 0, "KL from the baseline (nats)", ".2f"),
         ]
 

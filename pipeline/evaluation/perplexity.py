@@ -14,7 +14,8 @@ from pipeline.errors import UserError
 from pipeline.evaluation.answers import fingerprint
 from pipeline.evaluation.changes import Figure
 from pipeline.evaluation.journal import Journal
-from pipeline.evaluation.prompts import PromptedModel
+from pipeline.evaluation.prompts import AnyModel, PromptedModel
+from pipeline.sampling.served import ServedModel
 from pipeline.tokenization.examples import Example, text_pieces
 from pipeline.training.inputs import Data
 
@@ -49,8 +50,10 @@ def held_out_texts(text: Data, groups: Sequence[Group], seen: Conversations) -> 
 
 
 def read_texts(
-    model: PromptedModel, texts: Sequence[str], limit: int, loader: ModelLoader, journal: Journal
+    model: AnyModel, texts: Sequence[str], limit: int, loader: ModelLoader, journal: Journal
 ) -> Passages:
+    if isinstance(model, ServedModel):
+        return Passages([], [])
     chat, total = model.chat, 0
     pieces: list[Example] = []
     for text in texts:

@@ -108,9 +108,10 @@ def path(rows: list[Json], axes: Axes) -> None:
     axes.set(xlabel="KL from the reference (nats)", ylabel="training reward")
 
 
-def lengths(with_baseline: list[Json], axes: Axes) -> None:
+def lengths(with_baseline: list[Json], unit: str, axes: Axes) -> None:
     longest = max(max(model["lengths"]) for model in with_baseline)
-    edges = np.arange(0.5, longest + (width := longest // 16 + 1) + 0.5, width).tolist()
+    start = min(0.5, *(min(model["lengths"]) - 0.5 for model in with_baseline))  # an empty answer has no characters
+    edges = np.arange(start, longest + (width := longest // 16 + 1) + 0.5, width).tolist()
     for index, (model, label) in enumerate(labelled(with_baseline)):
         axes.hist(
             model["lengths"],
@@ -122,7 +123,7 @@ def lengths(with_baseline: list[Json], axes: Axes) -> None:
             label=label,
         )
     axes.yaxis.set_major_locator(MaxNLocator(5, integer=True))
-    axes.set(xlabel="tokens in an answer", ylabel="answers")
+    axes.set(xlabel=f"{unit} in an answer", ylabel="answers")
 
 
 def calibration(models: list[Json], axes: Axes) -> None:
@@ -149,4 +150,4 @@ def behaviour(report: Json) -> Iterator[Plot]:
         rows = [row for row in step["curves"] if row.get("reward") is not None and row.get("kl") is not None]
         if step["stage"] == "ppo" and rows:
             yield plot(f"Reward against KL, while {step['name']} trained", partial(path, rows))
-    yield plot("Lengths", partial(lengths, with_baseline))
+    yield plot("Lengths", partial(lengths, with_baseline, report.get("length_unit", "tokens")))

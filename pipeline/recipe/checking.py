@@ -17,7 +17,8 @@ from pipeline.engine.new_adapters import DEFAULT_RANK
 from pipeline.engine.source import ModelSource, locate
 from pipeline.errors import UserError
 from pipeline.evaluation.measures import DIRECTIONS, split_options
-from pipeline.evaluation.prompts import PromptedModel, prompt_corpus
+from pipeline.evaluation.prompts import PromptedModel, prompt_corpus, served_models, with_served
+from pipeline.evaluation.served import require_text_rewards
 from pipeline.evaluation.slices import cells
 from pipeline.evaluation.tasks import find_tasks, task_files
 from pipeline.judges.chat_models import read_rubric
@@ -27,6 +28,7 @@ from pipeline.outputs.workspace import require_no_foreign_files
 from pipeline.recipe.reading import Recipe, Stage, about, names_in
 from pipeline.settings.inference import EvalSettings, SampleSettings
 from pipeline.settings.parts import Hardware
+from pipeline.settings.served import ServedName
 from pipeline.settings.training import PpoSettings, TrainingSettings
 from pipeline.training.algorithm import Needs
 from pipeline.training.inputs import Data
@@ -151,10 +153,11 @@ class Checker:
         )
 
     def answering(self, settings: SampleSettings | EvalSettings) -> None:
+        names = names_in(settings, "baseline", "model")
         planned_models = [
-            self.model(name, settings, generates=True) for name in names_in(settings, "baseline", "model")
+            self.model(name, settings, generates=True) for name in names if not isinstance(name, ServedName)
         ]
-        models = [
+        local = [
             PromptedModel.of(
                 planned.root,
                 planned.template or "auto",
@@ -165,6 +168,9 @@ class Checker:
             )
             for planned in planned_models
         ]
+        models = with_served(names, local, settings)
+        if isinstance(settings, EvalSettings) and served_models(models):
+            require_text_rewards(settings)
         if data := self.data(settings.data, "prompts"):
             prompts = prompt_corpus(data, models, settings).conversations
             trained = sum((planned.prompts for planned in planned_models), Conversations())

@@ -17,7 +17,7 @@ from pipeline.errors import UserError, suggest
 from pipeline.recipe.grid import combinations
 from pipeline.recipe.rounds import SECTIONS, Aliases, Entry, entries, mapping, numbered
 from pipeline.settings.inference import RunSettings
-from pipeline.settings.parsing import Settings, as_list, parse, read_yaml
+from pipeline.settings.parsing import SERVED, Settings, as_list, parse, read_yaml
 
 KINDS = ("sft", "reward", "dpo", "kto", "ppo", "sample", "prefs label", "eval", "export")
 REFERENCES = (
@@ -80,6 +80,8 @@ def resolve(value: Any, aliases: Aliases, earlier: dict[str, Stage], stage_names
         return [result for element in value for result in as_list(resolve_part(element))]
     if isinstance(value, dict) and "path" in value:
         return [value | {"path": path} for path in as_list(resolve_part(value["path"]))]
+    if isinstance(value, str) and SERVED.search(value):  # its name is the server's, even if a stage has it too
+        return value
     name, comma, options = value.partition(",") if isinstance(value, str) else ("", "", "")
     if name in aliases:
         results = [resolve_part(f"{stage_name}{comma}{options}", aliases={}) for stage_name in aliases[name]]

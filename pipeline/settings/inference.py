@@ -18,6 +18,7 @@ from pipeline.settings.parts import (
     Templating,
     Writing,
 )
+from pipeline.settings.served import ModelName, ServedName
 
 Names = Annotated[list[Name], BeforeValidator(as_list)]
 SERVING_TEMPERATURE = 0.7
@@ -56,8 +57,8 @@ class LabelSettings(Rewarding):
 
 
 class Prompting(Settings):
-    model: Names = Field(min_length=1)
-    """One or more Hub names, folders or stage outputs."""
+    model: Annotated[list[ModelName], BeforeValidator(as_list)] = Field(min_length=1)
+    """One or more Hub names, folders, stage outputs, or served models as NAME,endpoint=URL[,key_env=VARIABLE]."""
     data: Sources = Field(min_length=1)
     """Where the prompts come from: files, folders, globs, Hub data sets or stores."""
     checkpoint_every: int | None = Field(None, gt=0)
@@ -65,12 +66,12 @@ class Prompting(Settings):
 
 
 class SampleSettings(Hardware, Rendering, Answering, Prompting):
-    """Draw responses for people to rank."""
+    """Draw responses for people to rank, or for a model to learn from."""
 
     store: CheckedAddress
     """A SQLite path or a database URL. The store is made if there is none."""
-    responses: int = Field(2, ge=2, le=9)
-    """Distinct responses for each prompt. Several models take turns."""
+    responses: int = Field(2, ge=1, le=9)
+    """Distinct responses for each prompt. Several models take turns. With 1, the store is data for `sft`."""
     retire_others: bool = False
     """Retire the store's other samples, except those that people have ranked and whose prompt is still in the data."""
 
@@ -97,8 +98,8 @@ class ChatJudging(Settings):
 class EvalSettings(Hardware, Rendering, ChatJudging, Answering, Writing, Prompting):
     """Compare models with a baseline, or audit a reward model."""
 
-    baseline: Name | None = None
-    """The model to beat. Leave it out when --model is a reward model."""
+    baseline: ModelName | None = None
+    """The model to beat, which may be served too. Leave it out when --model is a reward model."""
     judge: RewardName | None = None
     """A reward as the judge: a reward stage's output, a Hub classifier, or a function."""
     store: CheckedAddress | None = None
@@ -152,6 +153,15 @@ class EvalSettings(Hardware, Rendering, ChatJudging, Answering, Writing, Prompti
         for name in ("task_folder", "task_limit", "fewshot"):
             if getattr(self, name) is not None and not self.tasks:
                 raise ValueError(f"--{name.replace('_', '-')} applies to benchmarks. Name them with --tasks")
+        return self
+
+    @model_validator(mode="after")
+    def weights_where_needed(self) -> Self:
+        if served := [name.model for name in (self.baseline, *self.model) if isinstance(name, ServedName)]:
+            if not self.baseline:
+                raise ValueError(f"{served[0]} is served, so it writes text. Give --baseline and a judge")
+            if flag := "--tasks" if self.tasks else "--text" if self.text else "":
+                raise ValueError(f"{flag} needs a model's weights, and {served[0]} is served. Leave one of them out")
         return self
 
 

@@ -26,10 +26,13 @@ class Settings(BaseModel):
 
 
 S = TypeVar("S", bound=Settings)
+SERVED = re.compile(r",\s*(endpoint|key_env|(api[_-])?key)\s*=")  # in the name of a served model
 
 
 def as_text(value: Any) -> Any:
     """A name or a path. A URL is neither, and its secrets would go wherever a name goes."""
+    if isinstance(value, str) and SERVED.search(value):
+        raise ValueError("only sample and eval take a served model, to answer. A served judge is given by --endpoint.")
     if isinstance(value, str) and is_url(value):
         raise ValueError("give a name or a path, not a URL.")
     return os.path.expanduser(value) if isinstance(value, os.PathLike | str) else value

@@ -128,12 +128,15 @@ def to_row(example: Example) -> dict[str, Any]:
 
 
 def load_corpus(
-    datasets: Sequence[Dataset], hashes: Sequence[str], chat: Chat, purpose: Purpose, limit: int, shorten: bool
+    datasets: Sequence[Dataset], hashes: Sequence[str], chat: Chat | None, purpose: Purpose, limit: int, shorten: bool
 ) -> Corpus:
-    """Tokenise the sources, or reuse the result of doing so. Rows over `limit` tokens are shortened or skipped."""
+    """Tokenise the sources, or reuse the result of doing so. Rows over `limit` tokens are shortened or skipped.
+
+    Without a `chat` there are no tokens, and an example is just its group, as a served model needs it.
+    """
     packages = Path(pipeline.data.__file__).parent, Path(__file__).parent
     code = digest_files(sorted(file for package in packages for file in package.glob("*.py")))
-    renderer = chat.fingerprint, chat.vocabulary.rows
+    renderer = chat and (chat.fingerprint, chat.vocabulary.rows)
     key = [dataset.names() for dataset in datasets], hashes, renderer, purpose, limit, shorten, code
     build = partial(write, datasets=datasets, chat=chat, purpose=purpose, limit=limit, shorten=shorten)
     return folder_entry("tokens", key, build, partial(open_corpus, purpose=purpose))
@@ -189,11 +192,13 @@ def size(message: Message) -> int:
     return len(message["content"] if len(message) == 2 else str(message))
 
 
-def write(folder: Path, datasets: Sequence[Dataset], chat: Chat, purpose: Purpose, limit: int, shorten: bool) -> None:
+def write(folder: Path, datasets: Sequence[Dataset], chat: Chat | None, purpose: Purpose, limit: int, shorten: bool) -> None:
     encode, stats = BUILDERS[purpose], DataStats(USE_FOR[purpose])
     lengths, lines, files = array("q"), array("q"), list[str]()
 
     def measure(group: Group) -> tuple[list[Example], int]:
+        if not chat:
+            return [Example([], group=group)], 0
         characters = len(str(group.tools)) + sum(map(size, group.prompt))
         characters += max((size(response.message) for response in group.responses), default=0)
         if characters > CHARACTERS_PER_TOKEN * max(limit, 10_000):
@@ -213,11 +218,11 @@ def write(folder: Path, datasets: Sequence[Dataset], chat: Chat, purpose: Purpos
             if not examples:  # its thumbs were all in the turns that had to go
                 raise Unusable(TOO_LONG)
             stats.shortened += 1
-        if chat.unknown and any(
+        if chat and chat.unknown and any(
             4 * tokens.count(chat.unknown) > len(tokens) for example in examples for tokens in example.sequences
         ):
             raise Unusable("text that the model cannot read")
-        if chat.system_prompt and group.prompt[0]["role"] == "system":
+        if chat and chat.system_prompt and group.prompt[0]["role"] == "system":
             stats.own_system += group.prompt[0]["content"] != chat.system_prompt
         identity = 0 if purpose in UNMERGED else number(path[-1], group.identity)
         about = {"path": path, "identity": identity, "model_labelled": group.model_labelled}
@@ -237,7 +242,7 @@ def write(folder: Path, datasets: Sequence[Dataset], chat: Chat, purpose: Purpos
                 writer.write_batch(pa.RecordBatch.from_pylist(batch, SCHEMA))
         for row in gather(read_table(folder), purpose)[2] if lines else ():
             stats.skip(files[row], lines[row], RuledOut(CROWDED), log)
-    if lengths:
+    if chat and lengths:
         median, high = np.percentile(lengths, [50, 95], method="higher")
         stats.tokens = {"median": int(median), "p95": int(high), "max": max(lengths), "total": sum(lengths)}
     (folder / "stats.json").write_text(json.dumps(vars(stats)))

@@ -49,7 +49,7 @@ class Data:
             for source, content in zip(self.sources, self.hashes, strict=True)
         ]
 
-    def corpus(self, purpose: Purpose, chat: Chat, limit: int, settings: Rendering) -> Corpus:
+    def corpus(self, purpose: Purpose, chat: Chat | None, limit: int, settings: Rendering) -> Corpus:
         def load() -> Corpus:
             # Another node's copy of a file may differ, and must not be cached as this one.
             hashes = self.hashes if self.world.is_main else [dataset.content_hash() for dataset in self.datasets]

@@ -88,6 +88,7 @@ class Votes:
     source: Source
     use: Use
     excluded: set[str] = field(default_factory=set)  # the ids met so far
+    writers: set[str] = field(default_factory=set)  # the models met so far whose answers are taken unjudged
 
     @cached_property
     def exported(self) -> list[Record]:
@@ -133,10 +134,17 @@ class Votes:
             by_models = any(vote.kind == "model" for vote in counted) and self.use != "prompts"
             if by_models and decided_by_people() and fingerprint(record.item.group) in decided_by_people():
                 continue  # people ranked the same texts under another id
-            if not votes.is_excluded(record.item):
-                yield votes.groups(record.item, counted, self.use)
-            else:
+            if votes.is_excluded(record.item):
                 self.excluded.add(record.item.id)
+            elif self.takes_unjudged and not record.answers and (writer := votes.writer(record.item)):
+                self.writers.add(writer)
+                yield [record.item.group]
+            else:
+                yield votes.groups(record.item, counted, self.use)
+
+    @property
+    def takes_unjudged(self) -> bool:
+        return self.use in ("demonstrations", "groups") and self.source.labels != "human" and not self.source.flag
 
     def entries(self) -> Entries:
         columns: set[str] = set()
@@ -156,6 +164,8 @@ class Votes:
             count += 1
         if (until := self.source.until) is not None:
             say(f"{self.source.path}: {count:,} rows, as of number {until}. Add ,until={until} to read the same again.")
+        if self.writers:
+            say(f"{self.source.path} holds model-written answers that nobody judged: {', '.join(sorted(self.writers))}.")
         return digest([digest("json", digest([checksum.hexdigest()]))], None, None, {})
 
     def names(self) -> list[str]:

@@ -53,6 +53,11 @@ def by_flag(item: Item, answers: Sequence[Judgment], flag: str) -> list[Judgment
     return [vote] if any(clean) and not all(clean) else []
 
 
+def writer(item: Item) -> str | None:
+    """The model whose one answer this is, if `align sample --responses 1` drew it to be learnt from."""
+    return (item.origins[0] or {}).get("model") if len(item.origins) == 1 else None
+
+
 def groups(item: Item, votes: Sequence[Judgment], use: Use) -> list[Group]:
     if use == "prompts":
         return [replace(item.group, responses=())]

@@ -1,0 +1,97 @@
+"""Served models in a comparison: their answers, what cannot be measured on them, and what a report says of them."""
+
+import inspect
+from collections.abc import Iterator, Sequence
+
+from pipeline.console import Json, progress, say
+from pipeline.data.group import Group
+from pipeline.errors import UserError
+from pipeline.evaluation.journal import Journal
+from pipeline.evaluation.measures import DIRECTIONS, split_options
+from pipeline.evaluation.phrases import listed
+from pipeline.judges import functions
+from pipeline.sampling.served import Reply, ServedModel, total_tokens
+from pipeline.settings.inference import EvalSettings
+from pipeline.settings.parts import reward_name
+from pipeline.training.signals import uninterrupted
+
+LEFT_OUT = (
+    "A served model shows neither weights nor tokens, so it has no KL or perplexity, and lengths are in characters."
+)
+
+
+def require_text_rewards(settings: EvalSettings) -> None:
+    """A function would take a served model's answers for ones of no tokens."""
+    measures = [split_options(given)[0] for setting in DIRECTIONS for given in getattr(settings, setting)]
+    for given in filter(None, [settings.judge, *measures]):
+        function = functions.find(given) if isinstance(given, str) and functions.names_function(given) else given
+        if callable(function) and "completion_ids" in inspect.signature(function).parameters:
+            raise UserError(
+                f"{reward_name(given)} takes completion_ids, and a served model gives none. Have it read completions."
+            )
+
+
+def ask(model: ServedModel, seeded: Sequence[tuple[Group, int]], journal: Journal) -> list[Reply | None]:
+    replies: list[Reply | None] = []
+    with progress(f"answers of {model.name.model}", len(seeded)) as advance:
+        for start in range(0, len(seeded), journal.chunk):
+            with uninterrupted(journal.world):
+                replies += model.sample(part := seeded[start : start + journal.chunk], journal.world)
+            advance(len(part))
+    say(model.usage.summary(model.name.model))
+    return replies
+
+
+def served_replies(
+    models: Sequence[ServedModel], seeded: Sequence[tuple[Group, int]], journal: Journal, max_skipped: float
+) -> tuple[list[int], dict[ServedModel, list[Reply]]]:
+    """The places of the prompts that no server refused, and each model's replies to those."""
+    kept, found = list(range(len(seeded))), {}
+    for model in models:
+        replies = ask(model, [seeded[row] for row in kept], journal)
+        found[model] = {row: reply for row, reply in zip(kept, replies, strict=True) if reply}
+        kept = list(found[model])
+        if not kept or len(seeded) - len(kept) > max_skipped * len(seeded):
+            accept = ", or accept the loss with a higher --max-skipped" if kept else ""
+            raise UserError(
+                f"A server refused {len(seeded) - len(kept):,} of {len(seeded):,} prompts. "
+                f"{model.name.model} said: {model.usage.first_refusal.rstrip('.')}. Mend that{accept}."
+            )
+    return kept, {model: [replies[row] for row in kept] for model, replies in found.items()}
+
+
+def described(model: ServedModel, replies: Sequence[Reply]) -> Json:
+    return {
+        "endpoint": str(model.name.endpoint),
+        "served_as": sorted({reply.served_as for reply in replies} - {""}),
+        "tokens": total_tokens(replies),
+        "refused": model.usage.refused,
+        "first_refusal": model.usage.first_refusal,
+    }
+
+
+def served_notes(rows: Sequence[Json]) -> list[str]:
+    """From a report's rows, the baseline's too."""
+
+    def note(name: str, served: Json) -> str:
+        text = f"{name} answered from {served['endpoint']}"
+        if served["served_as"]:
+            text += f", which calls it {listed(served['served_as'])}"
+        if tokens := served["tokens"]:
+            text += f". Its answers took {tokens['prompt_tokens']:,} tokens read"
+            text += f" and {tokens['completion_tokens']:,} written"
+        return f"{text}."
+
+    notes = [note(row["name"], row["served"]) for row in rows if "served" in row]
+    return [*notes, LEFT_OUT] if notes else []
+
+
+def served_cautions(rows: Sequence[Json]) -> Iterator[str]:
+    for name, served in ((row["name"], row["served"]) for row in rows if "served" in row):
+        if served["refused"]:
+            yield (
+                f"The server of {name} refused {served['refused']:,} of the prompts, which are left out for every "
+                f"model. The first: {served['first_refusal'].rstrip('.')}."
+            )
+        if len(served["served_as"]) > 1:
+            yield f"The answers of {name} come from several models: {listed(served['served_as'])}."

@@ -1,0 +1,57 @@
+"""Our messages in the form of OpenAI's chat API, and its replies in ours."""
+
+import json
+import re
+from collections.abc import Sequence
+
+from pipeline.data import values
+from pipeline.data.group import Group, Malformed, Message, Response, Unusable, assistant
+from pipeline.tokenization.messages import answer, split_reasoning
+from pipeline.tokenization.renderer import MALFORMED
+
+# A server reads these as control tokens, even inside a message, and the API has no way to mark them as text.
+CONTROL_TOKEN = re.compile(r"<[|\uff5c][\w\u2581]+[|\uff5c]>|</s>|<(start|end)_of_turn>|\[/?(INST|SYSTEM_PROMPT)\]")
+
+
+def obstacle(group: Group) -> str:
+    """Why a server would not see this prompt as it is, or "" if it would."""
+    if group.prompt[-1]["role"] == "assistant":  # some servers continue such a turn, and others begin a new one
+        return "end in the start of an answer"
+    if CONTROL_TOKEN.search(json.dumps([group.prompt, group.tools], ensure_ascii=False)):
+        return "spell a control token"
+    return ""
+
+
+def request_messages(prompt: Sequence[Message]) -> list[Message]:
+    """Without earlier reasoning, for which the API has no field. A result without an id answers the oldest call."""
+    sent: list[Message] = []
+    waiting: list[str] = []
+    for place, message in enumerate(map(answer, prompt)):
+        turn = {name: message[name] for name in ("role", "content", "name", "tool_call_id") if name in message}
+        if calls := message.get("tool_calls"):
+            # Mistral's templates take only ids of nine letters or digits.
+            waiting = [call.get("id") or f"c{place:04}{index:04}" for index, call in enumerate(calls)]
+            turn["tool_calls"] = [request_call(call, id) for call, id in zip(calls, waiting, strict=True)]
+        if message["role"] == "tool" and waiting:
+            answered = turn.setdefault("tool_call_id", waiting[0])
+            waiting = [id for id in waiting if id != answered]
+        sent.append(turn)
+    return sent
+
+
+def request_call(call: Message, id: str) -> Message:
+    arguments = json.dumps(call["function"]["arguments"], ensure_ascii=False)
+    return {"id": id, "type": "function", "function": {"name": call["function"]["name"], "arguments": arguments}}
+
+
+def response_of(reply: Message, finished: bool) -> Response:
+    """Like a local model's, so that nothing but its words tells an annotator where it came from."""
+    try:
+        message = split_reasoning(dict(values.message(reply | {"role": "assistant"})))
+    except (Malformed, Unusable):  # such as a call whose arguments are not JSON
+        calls = json.dumps(reply["tool_calls"]) if reply.get("tool_calls") else ""
+        text = values.BROKEN.sub("\ufffd", f"{reply.get('content') or ''}\n{calls}")
+        return Response(assistant(text.strip()), finished, (MALFORMED,))
+    for call in message.get("tool_calls", ()):
+        call.pop("id", None)
+    return Response(message | {"content": message["content"].strip()}, finished)

@@ -1,0 +1,107 @@
+"""`align eval` with served models on either side."""
+
+import json
+
+import pytest
+
+import pipeline
+from pipeline import UserError
+from tests import tiny
+from tests.scaling.processes import succeeded
+from tests.served.replies import complaint, question, reply
+
+QUESTIONS = tiny.questions(12)
+
+
+@pytest.fixture
+def evaluate(server, serve, prompts, tmp_path, monkeypatch):
+    """By default, of a server that says yes against one that says no. Returns report.json and the output."""
+    (old := serve("org/old:8b")).answer = lambda _: reply("no", model="old")
+
+    def run(page=False, **changes):
+        if not page:
+            monkeypatch.setattr("pipeline.evaluation.publishing.page", lambda report: "")
+        settings = {"model": server.model, "baseline": old.model, "data": prompts, "judge": tiny.says_yes}
+        output = pipeline.evaluate(**settings | {"out": tmp_path / "eval", "device": "cpu"} | changes)
+        return json.loads((output.path / "report.json").read_text()), output
+
+    return run
+
+
+def test_two_served_models_are_compared_with_no_figure_that_needs_weights(evaluate, server):
+    server.answer = lambda _: reply("yes, sure", reasoning_content="Hm.")
+    report, output = evaluate(page=True, model=f"{server.model}?token=hunter2", system_prompt="Be brief.")
+    (model,), baseline = report["models"], report["baseline"]
+    assert (model["name"], baseline["name"], model["wins"]) == ("teacher", "org/old:8b", 12)
+    assert [change["name"] for change in model["changes"]] == ["reward", "stop_rate", "repetition", "length"]
+    assert (model["kl"], model["perplexity"], baseline["kl"], baseline["perplexity"]) == (None,) * 4
+    assert (report["length_unit"], model["length"], baseline["length"]) == ("characters", 12, 2)
+    assert model["served"]["tokens"] == {"prompt_tokens": 84, "completion_tokens": 36}
+    assert {request["messages"][0]["content"] for request in server.requests} == {"Be brief."}
+    page = (output.path / "report.html").read_text()
+    assert "no KL or perplexity" in page and "Length (characters)" in page and "Perplexity is on" not in page
+    assert not any("hunter2" in path.read_text() for path in output.path.iterdir() if path.is_file())
+
+
+def test_local_models_keep_the_figures_that_both_sides_have(evaluate, server, sft, dpo, tmp_path):
+    def figures(model):
+        return {change["name"] for change in model["changes"]} & {"kl", "perplexity"}
+
+    alone, _ = evaluate(model=dpo, baseline=sft, max_new_tokens=6, data=(new := tmp_path / "new.txt", new.write_text("Why?\nHow?"))[0])
+    beside, _ = evaluate(model=[server.model, dpo], baseline=sft, max_new_tokens=6, data=new, overwrite=True)
+    assert list(map(figures, beside["models"])) == [set(), {"kl", "perplexity"}]
+    assert beside["models"][1]["kl"] == alone["models"][0]["kl"] != 0
+    against, _ = evaluate(model=dpo, baseline=server.model, max_new_tokens=6, data=new, overwrite=True, page=True)
+    assert not figures(against["models"][0]) and against["models"][0]["kl"] is None
+    assert [request["max_tokens"] for request in server.requests] == [6, 6]
+
+
+def test_what_needs_weights_or_tokens_is_refused_before_anything_is_paid_for(evaluate, server, prompts):
+    for changes, cause in (
+        ({"tasks": "mmlu"}, "--tasks needs a model's weights"),
+        ({"text": prompts}, "--text needs a model's weights"),
+        ({"baseline": None, "judge": None}, "Give --baseline"),
+        ({"template": "none"}, "cannot just continue text"),
+        ({"measure": lambda completion_ids: list(map(len, completion_ids))}, "takes completion_ids"),
+        ({"model": f"{server.model}?id=1", "baseline": f"{server.model}?id=2"}, "differ only in the hidden part"),
+    ):
+        with pytest.raises(UserError, match=cause):
+            evaluate(**changes)
+    assert not server.requests
+
+
+def test_a_refused_prompt_is_left_out_for_every_model_and_slice(evaluate, server, tmp_path):
+    rows = [{"prompt": prompt, "kind": "ab"[place % 2]} for place, prompt in enumerate(QUESTIONS)]
+    how = {"data": tiny.write_rows(tmp_path / "kinds.jsonl", rows), "by": "kind"}
+    too_long = complaint("context length exceeded")
+    server.answer = lambda request: too_long if question(request) in QUESTIONS[:4:2] else reply(question(request))
+    with pytest.raises(UserError, match=r"refused 2 of 12 prompts.*context length.*--max-skipped"):
+        evaluate(**how)
+    report, output = evaluate(**how, max_skipped=0.2)
+    (model,) = report["models"]
+    assert (report["prompts"], len(server.requests)) == (10, 14)
+    assert {part["value"]: part["prompts"] for part in model["slices"]} == {"a": 4, "b": 6}
+    assert any("refused 2 of the prompts" in caution for caution in model["cautions"])
+    for row in map(json.loads, (output.path / "samples.jsonl").read_text().splitlines()):
+        assert row["responses"]["teacher"] == row["prompt"][0]["content"]
+
+
+def test_another_judge_reuses_the_answers_and_a_change_of_model_is_pointed_out(evaluate, server):
+    evaluate(max_prompts=6)
+    server.answer = lambda _: reply("yes", model="teacher-2031")
+    report, _ = evaluate(judge=lambda completions: list(map(len, completions)), overwrite=True)
+    assert len(server.requests) == 12
+    assert "come from several models: teacher-2030 and teacher-2031" in report["models"][0]["cautions"][-1]
+
+
+def sample_and_evaluate(model, base, prompts, folder):
+    how = {"data": prompts, "max_new_tokens": 3, "device": "cpu", "checkpoint_every": 5}
+    drawn = pipeline.sample(model=[model, base], store=folder / "s.db", **how)
+    report = pipeline.evaluate(model=base, baseline=model, judge=tiny.says_yes, out=folder / "eval", **how)
+    return drawn.values["added"], drawn.values["usage"][0]["replies"], report.results["models"][0]["losses"]
+
+
+@pytest.mark.slow
+def test_two_processes_ask_once(server, base, prompts, tmp_path):
+    assert succeeded(sample_and_evaluate, server.model, base, prompts, tmp_path, count=2) == [(12, 12, 12)] * 2
+    assert len(server.requests) == 24
