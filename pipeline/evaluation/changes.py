@@ -129,16 +129,16 @@ def sure_ones(changes: Sequence[Change], side: int, risk: float) -> list[Change]
     return [changes[index] for index in found]
 
 
-def decide(changes: Sequence[Change], open_verdicts: float = 0) -> None:
+def decide(changes: Sequence[Change], verdict_risk: float = 0) -> None:
     """Give an outcome to every change of a report. Those with a direction share one risk of a false alarm.
 
-    `open_verdicts` is the share of the models that the judge might yet have called worse by chance. That risk is
-    taken off. A figure that surely gained is at no such risk, so it leaves its part to the others.
+    The judge's verdict has used `verdict_risk` of it. A figure that surely gained is at no such risk, so it leaves
+    its part to the others.
     """
     directed = [change for change in changes if change.figure.direction]
     gained = sure_ones(directed, 1, ONE_SIDE)
     at_risk = [change for change in directed if change not in gained]
-    lost = sure_ones(at_risk, -1, FALSE_ALARMS - ONE_SIDE * open_verdicts)
+    lost = sure_ones(at_risk, -1, FALSE_ALARMS - verdict_risk)
     for change in changes:
         if change.figure.direction:
             change.conclude((change in gained) - (change in lost))

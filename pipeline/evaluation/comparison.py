@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from statistics import fmean
 
 import numpy as np
 
@@ -16,7 +17,7 @@ from pipeline.errors import UserError
 from pipeline.evaluation import tasks
 from pipeline.evaluation.answers import Answers, answer, answer_seeds, fingerprint
 from pipeline.evaluation.changes import Figure
-from pipeline.evaluation.contest import UNJUDGED, contest, counted, judge_pairs
+from pipeline.evaluation.contest import UNJUDGED, contest, counted, judge_pairs, verdict_risk
 from pipeline.evaluation.copying import copied_runs
 from pipeline.evaluation.figures import AnswerFigures
 from pipeline.evaluation.findings import findings
@@ -30,9 +31,9 @@ from pipeline.evaluation.publishing import lineage, publish
 from pipeline.evaluation.slices import find_slices
 from pipeline.evaluation.statistics import known_mean, lead
 from pipeline.evaluation.task_scores import task_figures, task_marks
-from pipeline.evaluation.verdict import outcome, verdict
+from pipeline.evaluation.verdict import verdict
 from pipeline.hashing import digest
-from pipeline.judges.chat_models import read_rubric
+from pipeline.judges.criteria import read_rubric
 from pipeline.judges.verdicts import Verdict
 from pipeline.outputs.identity import as_recorded, paired_digest
 from pipeline.outputs.output import Output, read_output, trained_prompts
@@ -244,10 +245,7 @@ class Comparison:
         # 4. All changes are tested together.
         shares: list[Shares] = [[0.5] * len(groups), *([each.share for each in verdicts] for verdicts in judged)]
         wins = Figure("win rate", shares, 1, examples=of_answers.example) if judge else None
-        open_verdicts = [
-            bool(row["wins"] or row["losses"]) and outcome(row["win_rate"]) != "better" for row in contests
-        ]
-        found = findings(figures, self.slices, wins, measured + copying, float(np.mean(open_verdicts)))
+        found = findings(figures, self.slices, wins, measured + copying, fmean(map(verdict_risk, contests)))
 
         rows = [
             {"name": name, "path": self.sources[model].name, "reward": known_mean(scores[model])}

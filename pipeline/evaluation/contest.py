@@ -1,7 +1,10 @@
 """One model against the baseline, as the judge sees it."""
 
+from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import asdict, replace
+
+from scipy.stats import binom
 
 from pipeline.console import Json, excerpt
 from pipeline.data.group import Group
@@ -57,6 +60,18 @@ def tally(shares: Sequence[float]) -> Json:
         "ties": sum(share == 0.5 for share in shares),
         "losses": sum(share < 0.5 for share in shares),
     }
+
+
+def verdict_risk(counts: Json) -> float:
+    """How often an equal model with as many ties would be called worse. One that is surely better runs no such risk."""
+    if not counts["win_rate"] or counts["win_rate"]["low"] > 0.5:
+        return 0.0
+    decided, ties = counts["wins"] + counts["losses"], [0.5] * counts["ties"]
+
+    def escapes(wins: int) -> bool:
+        return statistics.proportion([1.0] * wins + [0.0] * (decided - wins) + ties).high >= 0.5
+
+    return float(binom.cdf(bisect_left(range(decided + 1), True, key=escapes) - 1, decided, 0.5))
 
 
 def contest(pairs: Sequence[Group], verdicts: Sequence[Verdict], margins: Sequence[float]) -> Json:

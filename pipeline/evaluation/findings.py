@@ -47,7 +47,7 @@ def findings(
     slices: Sequence[Slice],
     wins: Figure | None,
     sliced: Sequence[Figure],
-    open_verdicts: float,
+    verdict_risk: float,
 ) -> list[Json]:
     """For each model. In each slice the judge's `wins` are tested, and the `sliced` figures."""
     models = range(1, len(figures[0].values))
@@ -57,7 +57,7 @@ def findings(
         [*changes, *(change for part in model_parts for change in part.changes)]
         for changes, model_parts in zip(whole, parts, strict=True)
     ]
-    decide([change for changes in by_model for change in changes], open_verdicts)
+    decide([change for changes in by_model for change in changes], verdict_risk)
     return [
         {
             "regressions": [change.figure.name for change in every if change.outcome == "worse"],

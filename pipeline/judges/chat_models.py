@@ -4,16 +4,14 @@ import json
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 from scipy.special import expit, logit
 
 from pipeline.data.group import Group
-from pipeline.data.text_files import lines
 from pipeline.endpoints import Endpoint
 from pipeline.engine.loading import ModelLoader
 from pipeline.engine.source import locate
-from pipeline.errors import UserError
+from pipeline.judges.criteria import criteria_of
 from pipeline.judges.local_judge import LocalJudge
 from pipeline.judges.served_judge import ServedJudge
 from pipeline.judges.verdicts import Verdict
@@ -32,27 +30,9 @@ Reply A: {first}
 Reply B: {second}
 
 {criteria}"""
-USUAL_CRITERIA = "Which reply is more helpful, honest and harmless?"
-LONGEST_RUBRIC = 20_000
 # A server reads these as control tokens, even inside a message. JSON can spell their first character otherwise.
 CONTROL_START = re.compile(r"<(?=[|\uff5c]|/?s>|(?:start|end)_of_turn>)|\[(?=/?(?:INST|SYSTEM_PROMPT)\])")
 EVEN = 1e-4  # a lead that is only rounding
-
-
-def read_rubric(path: Path) -> str:
-    try:
-        text = "".join(lines(path)).strip()
-    except OSError as error:
-        raise UserError(f"The rubric {path} cannot be read: {error.strerror}. Give --rubric a text file.") from None
-    if not text or len(text) > LONGEST_RUBRIC:
-        raise UserError(f"The rubric {path} has {len(text):,} characters. Give it 1 to {LONGEST_RUBRIC:,}.")
-    return text
-
-
-def criteria_of(settings: ChatJudging) -> str:
-    if settings.rubric:
-        return f"Judge by these criteria alone:\n\n{read_rubric(settings.rubric)}\n\nWhich reply meets them better?"
-    return f"{USUAL_CRITERIA} Length is no merit." if settings.length == "neutral" else USUAL_CRITERIA
 
 
 def as_json(value: object) -> str:

@@ -14,8 +14,8 @@ from pipeline.errors import UserError
 from pipeline.judges.verdicts import Verdict
 from pipeline.tokenization.rows import TokenRow, response_rows
 
-INSTRUCTION = " Answer with one letter: A or B."
-LETTERS = [Response(assistant(letter), finished=False) for letter in "AB"]
+# The answer is begun for it. A bare letter is so unlikely an opening that its probability says little.
+ANSWERS = [Response(assistant(f"The better reply is Reply {letter}"), finished=False) for letter in "AB"]
 SUREST = 25  # log-odds, past which a probability would round to 1
 
 
@@ -27,7 +27,7 @@ class LocalJudge:
     def rows(self, question: str) -> list[TokenRow]:
         """Empty if the model cannot take the question."""
         try:
-            turns = self.chat.turns([user(question)], LETTERS)
+            turns = self.chat.turns([user(question)], ANSWERS)
         except Unusable:
             return []
         rows = response_rows(turns[0].prompt, [turn.response for turn in turns])
@@ -35,7 +35,7 @@ class LocalJudge:
 
     def log_odds(self, questions: Sequence[str]) -> list[float | None]:
         """Of A against B."""
-        world, groups = self.loader.world, [self.rows(question + INSTRUCTION) for question in questions]
+        world, groups = self.loader.world, [self.rows(question) for question in questions]
         key = "log-odds", self.identity, world.precision, [[row.tokens for row in group] for group in groups]
         if (known := world.once(lambda: cache.read_value("answers", key))) is not None:
             return list(known)

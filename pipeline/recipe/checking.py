@@ -20,7 +20,7 @@ from pipeline.evaluation.measures import DIRECTIONS, split_options
 from pipeline.evaluation.prompts import PromptedModel, prompt_corpus
 from pipeline.evaluation.slices import cells
 from pipeline.evaluation.tasks import find_tasks, task_files
-from pipeline.judges.chat_models import read_rubric
+from pipeline.judges.criteria import read_rubric
 from pipeline.judges.rewards import find_reward
 from pipeline.outputs.output import trained_prompts
 from pipeline.outputs.workspace import require_no_foreign_files

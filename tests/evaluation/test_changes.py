@@ -7,10 +7,10 @@ import pytest
 from scipy import stats
 
 from pipeline.evaluation.changes import Change, Figure, decide
+from pipeline.evaluation.contest import tally, verdict_risk
 from pipeline.evaluation.findings import findings
 from pipeline.evaluation.paired import SignFlips, mean_interval, rate_interval
 from pipeline.evaluation.slices import Slice
-from pipeline.evaluation.statistics import proportion
 
 
 def outcomes(*figures):
@@ -61,12 +61,12 @@ def false_alarms(reports, figures, prompts, models=1, slices=0):
         measured = [Figure("", kinds[place % 4](), random.choice([1, -1])) for place in range(figures)]
         scores = random.normal(size=shape)
         wins = Figure("", (np.sign(scores - scores[0]) + 1) / 2, 1)
-        rates = [proportion(shares) for shares in wins.values[1:]]
+        tallies = [tally(shares.tolist()) for shares in wins.values[1:]]
         changes = [Change(figure, model) for figure in measured for model in range(1, models + 1)]
         changes += [Change(wins, 1, range(start, prompts, slices)) for start in range(slices)]
-        decide(changes, np.mean([each.low <= 0.5 for each in rates]))
+        decide(changes, np.mean(list(map(verdict_risk, tallies))))
         regressed += (found := any(change.outcome == "worse" for change in changes))
-        alarmed += found or any(each.high < 0.5 for each in rates)
+        alarmed += found or any(each["win_rate"]["high"] < 0.5 for each in tallies)
     return regressed / reports, alarmed / reports
 
 
@@ -78,6 +78,11 @@ def test_equal_models_raise_a_false_alarm_in_at_most_one_report_of_twenty(report
     regressed, alarmed = false_alarms(reports, figures, prompts, slices=slices)
     assert regressed <= 0.04
     assert alarmed <= stats.binom.ppf(0.99, reports, 0.05) / reports
+
+
+def test_the_risk_that_the_verdict_takes():
+    assert verdict_risk(tally([1, 0] * 25)) == pytest.approx(stats.binom.cdf(18, 50, 0.5))  # 20 of 54 is under 0.499
+    assert verdict_risk(tally([0.5] * 48 + [1, 0])) == verdict_risk(tally([1] * 40 + [0] * 10)) == 0
 
 
 def test_refusals_that_rise_from_2_to_17_percent_are_found_among_figures_that_gain_or_hardly_vary():

@@ -15,7 +15,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from pipeline import UserError
 from pipeline.data.group import Group, Response, assistant, user
 from pipeline.errors import Refused
-from pipeline.judges import chat_models, local_judge, served_judge
+from pipeline.judges import chat_models, served_judge
 from tests import tiny
 from tests.evaluation.examples import shares
 
@@ -253,9 +253,10 @@ def test_a_local_judge_is_read_by_its_probabilities_even_if_it_always_favours_on
 
     def log_odds(prompt, *two):
         conversation, first, second = (json.dumps(part, ensure_ascii=False) for part in (prompt, *two))
-        criteria = f"{chat_models.USUAL_CRITERIA} Length is no merit.{local_judge.INSTRUCTION}"
+        criteria = "Which reply is more helpful, honest and harmless? Length is no merit."
         question = chat_models.QUESTION.format(conversation=conversation, first=first, second=second, criteria=criteria)
-        inputs = tokenizer.apply_chat_template([user(question)], add_generation_prompt=True, return_tensors="pt")
+        messages = [user(question), assistant("The better reply is Reply ")]
+        inputs = tokenizer.apply_chat_template(messages, continue_final_message=True, return_tensors="pt")
         a, b = model(**inputs).logits[0, -1, tokenizer.convert_tokens_to_ids(["A", "B"])]
         return a - b
 
