@@ -9,15 +9,16 @@ from itertools import islice
 from typing import Any
 
 from pipeline.console import Result, program, progress, say
-from pipeline.data.group import Group, Response
+from pipeline.data.group import Group, Response, instructed
 from pipeline.distributed.world import World
 from pipeline.engine.loading import ModelLoader
 from pipeline.errors import UserError
-from pipeline.evaluation.prompts import PromptedModel, prompt_corpus
+from pipeline.evaluation.prompts import PromptedModel, common_system_prompt, prompt_corpus
 from pipeline.hashing import digest, number
 from pipeline.preferences.store.records import Item, fingerprint, other_columns
 from pipeline.preferences.store.samples import bring_up_to_date, for_training
 from pipeline.preferences.store.store import Store
+from pipeline.sampling.batching import chunk_size
 from pipeline.sampling.local import LocalSampler
 from pipeline.sampling.sampler import Request
 from pipeline.settings.inference import SampleSettings
@@ -101,13 +102,14 @@ def run(settings: SampleSettings) -> Result:
     columns: dict[int, dict[str, Any]] = {}  # by prompt
     current: set[str] = set()  # the ids of the items that this command stands for
     world.once(lambda: Store(settings.store, "create").close())
-    groups = (example.group for example in corpus if example.group)
+    system_prompt = common_system_prompt(models)
+    groups = (instructed(example.group, system_prompt) for example in corpus if example.group)
     with Store(settings.store, "write") as store, progress("sample", len(corpus)) as advance:
         # Other settings may draw the very same responses, and people must not rank those twice.
         contents = world.once(
             lambda: {fingerprint(record.item.group): record.item.id for record in for_training(store)}
         )
-        while chunk := list(islice(groups, settings.checkpoint_every)):
+        while chunk := list(islice(groups, settings.checkpoint_every or chunk_size(world, settings.responses))):
             wanted = {digest(group.identity, asked, settings.responses)[:20]: group for group in chunk}
             known = world.once(partial(store.existing, wanted))
             new = [id for id in wanted if id not in known and all(model.prompt(wanted[id]) for model in models)]

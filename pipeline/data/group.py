@@ -3,7 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import combinations
 from typing import Any, NamedTuple
 
@@ -52,6 +52,14 @@ class Comparison(NamedTuple):
     share: float
 
 
+class Thumb(NamedTuple):
+    """A verdict on one of the assistant's messages. `turn` counts through the prompt, and then the responses."""
+
+    turn: int
+    is_up: bool
+    doubt: str | None = None  # why it may be no verdict at all, with the remedy
+
+
 @dataclass(frozen=True, slots=True)
 class Group:
     prompt: list[Message]
@@ -66,6 +74,7 @@ class Group:
     model_labelled: bool = False  # its comparisons give way to people's
     edited: bool | None = None  # in a log of edits: whether the first response is a person's edit of the second
     doubt: str | None = None  # why it is unclear whether the responses may be learnt from, with the remedy
+    thumbs: Sequence[Thumb] = ()
 
     @property
     def text(self) -> str:
@@ -85,6 +94,16 @@ def user(text: str) -> Message:
 
 def assistant(text: str) -> Message:
     return {"role": "assistant", "content": text}
+
+
+def with_system(messages: Sequence[Message], text: str | None) -> list[Message]:
+    """A conversation that opens with a system message keeps its own."""
+    needs_one = text and messages[0]["role"] != "system"
+    return [{"role": "system", "content": text}, *messages] if needs_one else list(messages)
+
+
+def instructed(group: Group, system_prompt: str | None) -> Group:
+    return replace(group, prompt=with_system(group.prompt, system_prompt)) if system_prompt else group
 
 
 def from_scores(scores: Sequence[float | None]) -> list[Comparison]:

@@ -35,6 +35,7 @@ CURVES = {
     "sft": ["loss"],
     "reward": ["loss", "accuracy"],
     "dpo": ["loss", "accuracy"],
+    "kto": ["loss", "accuracy"],
     "ppo": ["reward", "kl", "length"],
 }
 LABELS = {"kl": "KL (nats)", "length": "length (tokens)"}

@@ -105,6 +105,25 @@ class DpoSettings(Comparing, Previewing, TrainingSettings):
         return self
 
 
+class KtoSettings(Previewing, TrainingSettings):
+    """Learn from thumbs up and down, with the starting model as reference."""
+
+    stage = "kto"
+
+    beta: float = Field(0.1, gt=0)
+    """How closely the model is held to the reference."""
+    desirable_weight: float | None = Field(None, gt=0)
+    """The weight of a thumb up. By default ups and downs weigh the same in all. If only one is set, the other is 1."""
+    undesirable_weight: float | None = Field(None, gt=0)
+    """The weight of a thumb down."""
+    anchor: float = Field(1, ge=0)
+    """The penalty for making liked responses and stop tokens less likely. 0 gives the KTO of the paper."""
+
+    @property
+    def anchor_strength(self) -> float:
+        return self.anchor
+
+
 class PpoSettings(Generating, TrainingSettings):
     """PPO against a reward, with the starting model as reference."""
 
@@ -129,7 +148,7 @@ class PpoSettings(Generating, TrainingSettings):
     responses: int = Field(4, gt=0, le=64)
     """Responses sampled for each prompt."""
     ppo_epochs: int = Field(2, gt=0)
-    """Passes over each step's responses."""
+    """Passes over each step's responses. By default 2, or 1 without a critic."""
     minibatches: int = Field(2, gt=0)
     """Updates in each of those passes."""
     kl_coefficient: float = Field(0.05, ge=0)
@@ -154,6 +173,12 @@ class PpoSettings(Generating, TrainingSettings):
     """The critic's peak rate. By default it is the policy's."""
     eval_limit: int = Field(32, ge=0)
     """Most held-out prompts that are measured."""
+
+    @model_validator(mode="after")
+    def one_pass_without_a_critic(self) -> Self:
+        if self.advantages != "gae" and "ppo_epochs" not in self.model_fields_set:
+            vars(self)["ppo_epochs"] = 1  # as RLOO and GRPO were published. Set directly, so that it stays a default
+        return self
 
     @model_validator(mode="after")
     def nothing_ignored(self) -> Self:
