@@ -105,9 +105,8 @@ class Endpoint:
             cause, untried = str(rejection), wanted.keys() - self.supported
             if not untried or TOO_LONG.search(cause):
                 raise
-            dropped = {
-                name for name in untried if re.search(SPELLINGS.get(name, name), cause, re.IGNORECASE)
-            } or untried
+            named = {name for name in untried if re.search(SPELLINGS.get(name, name), cause, re.IGNORECASE)}
+            dropped = named or untried
             completion = self.complete(messages, {name: wanted[name] for name in wanted.keys() - dropped}, **options)
             self.unsupported |= dropped  # only now is it known that the fault was not the messages'
         return completion

@@ -7,7 +7,7 @@ from functools import cached_property
 import numpy as np
 
 from pipeline.console import Json
-from pipeline.evaluation.paired import ONE_SIDE, SignFlips, mean_interval, rate_interval, significant
+from pipeline.evaluation.paired import ONE_SIDE, Interval, SignFlips, mean_interval, rate_interval, significant
 
 UNDECIDED = "not distinguishable"
 SUSPECT = "may be worse"
@@ -34,6 +34,7 @@ class Figure:
     form: str = ""  # its format, if its values are not to choose one
     unit: str = "prompt"
     weights: Sequence[float] | None = None
+    clusters: Sequence[int] | None = None  # units with the same number are not independent, and are tested as one
     logarithmic: bool = False  # the figure is e to the mean
     tolerance: float = 0  # a change of the mean up to this is too small to matter
     can_improve: bool = True  # False if a gain would prove nothing
@@ -64,9 +65,24 @@ class Change:
         self.gain = float(self.gains.sum() / self.weights.sum()) if len(self.units) else 0.0
         self.outcome = UNDECIDED
 
+    def by_cluster(self, values: np.ndarray) -> np.ndarray:
+        """Their sums."""
+        if self.figure.clusters is None:
+            return values
+        return np.bincount(np.unique(np.array(self.figure.clusters)[self.units], return_inverse=True)[1], values)
+
+    def interval(self) -> Interval | None:
+        weights = self.by_cluster(self.weights)
+        differences = self.by_cluster(self.weights * self.differences) / weights
+        return (
+            rate_interval(differences * weights / weights.mean())
+            if self.is_rate
+            else mean_interval(differences, weights)
+        )
+
     @cached_property
     def flips(self) -> SignFlips:
-        return SignFlips(self.gains)
+        return SignFlips(self.by_cluster(self.gains))
 
     def p_value(self, side: int) -> float:
         """Of a gain (1) or a loss (-1)."""
@@ -101,7 +117,7 @@ class Change:
     def to_json(self) -> Json:
         figure = self.figure
         start, end = (float(np.average(values, weights=self.weights)) for values in (self.before, self.after))
-        interval = rate_interval(self.differences) if self.is_rate else mean_interval(self.differences, self.weights)
+        interval = self.interval()
 
         def scaled(mean: float) -> float:
             return float(np.exp(min(700, mean)) if figure.logarithmic else mean)

@@ -17,7 +17,7 @@ from pipeline.errors import UserError
 from pipeline.evaluation import tasks
 from pipeline.evaluation.answers import Answers, answer, answer_seeds, fingerprint
 from pipeline.evaluation.changes import Figure
-from pipeline.evaluation.contest import UNJUDGED, contest, counted, judge_pairs, verdict_risk
+from pipeline.evaluation.contest import UNJUDGED, clustered_win_rate, contest, counted, judge_pairs, verdict_risk
 from pipeline.evaluation.copying import copied_runs
 from pipeline.evaluation.figures import AnswerFigures
 from pipeline.evaluation.findings import findings
@@ -50,11 +50,8 @@ def unseen_prompts(
     """One prompt for each conversation, so that they are independent; and how many were trained on."""
     corpus, system_prompt = prompt_corpus(data, models, settings), settings.system_prompt
     read = set(map(plain_name, columns))
-    say(
-        replace(
-            corpus.stats, unread={name: None for name in corpus.stats.unread if plain_name(name) not in read}
-        ).summary()
-    )
+    unread = {name: None for name in corpus.stats.unread if plain_name(name) not in read}
+    say(replace(corpus.stats, unread=unread).summary())
     trained = corpus.conversations.within(seen)
     if system_prompt and len(seen):  # `sample` stores a prompt with it, which makes that another conversation
         paths = (path_of(instructed(example.group, system_prompt)) for example in corpus if example.group)
@@ -88,10 +85,8 @@ class Comparison:
         self.names = short_names([source.name for source in self.sources])
         self.data, self.text = Data(settings.data, "prompts", world), Data(settings.text, "prompts", world)
         self.copied_from = Data(settings.copied_from, "groups", world)
-        self.loader, self.journal = (
-            ModelLoader(settings, world),
-            Journal(world, settings.checkpoint_every or chunk_size(world)),
-        )
+        self.loader = ModelLoader(settings, world)
+        self.journal = Journal(world, settings.checkpoint_every or chunk_size(world))
         self.measures = find_measures(settings, continues)
         self.manager = tasks.find_tasks(settings, world) if settings.tasks else None
         self.seen = trained_prompts(source.output for source in self.sources)
@@ -100,7 +95,8 @@ class Comparison:
         self.groups, self.trained = unseen_prompts(self.data, models, self.seen, [*settings.by, *gaps], self.asking)
         self.texts = held_out_texts(self.text, self.groups, self.seen)
         self.slices = find_slices(self.groups, settings.by)
-        self.matched = [rows for column in gaps for rows in matched_sets(self.groups, column)]
+        matched = [rows for column in gaps for rows in matched_sets(self.groups, column)]
+        self.seeds = answer_seeds(self.groups, settings.seed, matched)
         collection = "eval-" + digest([fingerprint(model, self.loader) for model in models], settings.seed)[:12]
         self.judge = choose_judge(settings, continues, collection, self.loader, self.journal)
 
@@ -131,6 +127,10 @@ class Comparison:
             setting: [measure.identity for measure in self.measures if measure.direction == direction]
             for setting, direction in DIRECTIONS.items()
         }
+
+    def clustered(self, figures: Sequence[Figure]) -> list[Figure]:
+        """Answers that were drawn from the same seed are not independent."""
+        return [replace(figure, clusters=self.seeds) for figure in figures]
 
     def pairs(self, answers: Sequence[Answers], model: int) -> list[Group]:
         sides = zip(self.groups, answers[model].responses, answers[0].responses, strict=True)
@@ -180,6 +180,8 @@ class Comparison:
         for model, verdicts in enumerate(judged, 1):
             margins = [lead(a or 0, b or 0) for a, b in zip(scores[model], scores[0], strict=True)]
             row = contest(self.pairs(answers, model), verdicts, margins or [verdict.lead for verdict in verdicts])
+            if len(set(self.seeds)) < len(self.seeds):
+                row["win_rate"] = clustered_win_rate(verdicts, self.seeds)
             rows.append(row | {"trained_against_judge": self.judge.trained(self.sources[model])})
         return rows
 
@@ -235,8 +237,7 @@ class Comparison:
         benchmarks, questions = tasks.run_all(models, self.asking, self.manager, self.seen, self.world)
 
         # 2. Every model answers, and the judge compares.
-        seeds = answer_seeds(groups, settings.seed, self.matched)
-        answers = [answer(model, models[0], groups, seeds, loader, journal) for model in models]
+        answers = [answer(model, models[0], groups, self.seeds, loader, journal) for model in models]
         scorer = judge.scores if judge else None
         scores = [each_score(scorer, groups, model.responses) if scorer else [] for model in answers]
         judged = self.verdicts(judge, answers, scores) if judge else []
@@ -248,14 +249,16 @@ class Comparison:
         copying = [self.copying(of_answers)] if settings.copied_from else []
         limit = min(model.room + model.decoding.max_new_tokens for model in models)
         passages = [read_texts(model, self.texts, limit, loader, journal) for model in models]
-        figures = [Figure("reward", scores, 0, "Judge's mean score", ".3f")] if scorer else []
-        figures += [*measured, *copying, *task_figures(benchmarks), *of_answers.of_every_report()]
+        rewards = [Figure("reward", scores, 0, "Judge's mean score", ".3f")] if scorer else []
+        sliced = self.clustered([*measured, *copying])
+        figures = [*self.clustered(rewards), *sliced, *task_figures(benchmarks)]
+        figures += self.clustered(of_answers.of_every_report())
         figures.append(perplexity_figure(passages, models[0], bool(settings.text)))
 
         # 4. All changes are tested together.
         shares: list[Shares] = [[0.5] * len(groups), *([each.share for each in verdicts] for verdicts in judged)]
-        wins = Figure("win rate", shares, 1, examples=of_answers.example) if judge else None
-        found = findings(figures, self.slices, wins, measured + copying, fmean(map(verdict_risk, contests)))
+        wins = Figure("win rate", shares, 1, clusters=self.seeds, examples=of_answers.example) if judge else None
+        found = findings(figures, self.slices, wins, sliced, fmean(map(verdict_risk, contests)))
 
         rows = [
             {"name": name, "path": self.sources[model].name, "reward": known_mean(scores[model])}
@@ -275,7 +278,7 @@ class Comparison:
         report = self.setup() | {"task_questions": questions, "baseline": rows[0]}
         compared = [row | judgment | changes for row, judgment, changes in zip(rows[1:], contests, found, strict=True)]
         report["models"] = [row | verdict(row, report) for row in compared]
-        return report, self.samples(answers, scores, judged, measured + copying)
+        return report, self.samples(answers, scores, judged, sliced)
 
 
 def compare(settings: EvalSettings, world: World) -> Output:

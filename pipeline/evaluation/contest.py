@@ -1,8 +1,10 @@
 """One model against the baseline, as the judge sees it."""
 
 from bisect import bisect_left
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import asdict, replace
+from statistics import fmean
 
 from scipy.stats import binom
 
@@ -60,6 +62,16 @@ def tally(shares: Sequence[float]) -> Json:
         "ties": sum(share == 0.5 for share in shares),
         "losses": sum(share < 0.5 for share in shares),
     }
+
+
+def clustered_win_rate(verdicts: Sequence[Verdict], clusters: Sequence[int]) -> Json:
+    """The prompts of a cluster weigh as one."""
+    shares = defaultdict(list)
+    for verdict, cluster in zip(verdicts, clusters, strict=True):
+        if verdict.share is not None:
+            shares[cluster].append(verdict.share)
+    rate = statistics.proportion(list(map(fmean, shares.values())))
+    return asdict(rate) | {"count": sum(map(len, shares.values()))}
 
 
 def verdict_risk(counts: Json) -> float:

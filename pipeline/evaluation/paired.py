@@ -20,7 +20,7 @@ Interval = tuple[float, float]
 
 
 def rate_interval(differences: np.ndarray) -> Interval:
-    """Of the mean of differences that are -1, 0 or 1. It is Bonett and Price's, which adds one of each sign."""
+    """Of the mean of differences between rates. It is Bonett and Price's, which adds one of each sign."""
     padded = np.append(differences, [-1, 1])
     half, mean = Z * math.sqrt(padded.var() / len(padded)), float(differences.mean())
     return max(-1.0, min(mean, padded.mean() - half)), min(1.0, max(mean, padded.mean() + half))

@@ -1,5 +1,6 @@
 """Prompts grouped by the values of a column."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -28,9 +29,8 @@ class Slice:
 
 def spelling(value: Any) -> str:
     """The same, whether JSON or a spreadsheet held the value."""
-    if isinstance(value, float) and value.is_integer():
-        value = int(value)
-    return str(value).lower() if isinstance(value, bool) else " ".join(str(value).split())
+    text = str(value).lower() if isinstance(value, bool) else " ".join(str(value).split())
+    return re.sub(r"^(-?\d+)\.0$", r"\1", text)
 
 
 def cells(groups: Sequence[Group], column: str) -> list[Any]:

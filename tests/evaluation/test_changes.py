@@ -7,10 +7,12 @@ import pytest
 from scipy import stats
 
 from pipeline.evaluation.changes import Change, Figure, decide
-from pipeline.evaluation.contest import tally, verdict_risk
+from pipeline.evaluation.contest import clustered_win_rate, tally, verdict_risk
 from pipeline.evaluation.findings import findings
 from pipeline.evaluation.paired import SignFlips, mean_interval, rate_interval
 from pipeline.evaluation.slices import Slice
+from pipeline.evaluation.statistics import proportion
+from pipeline.judges.verdicts import Verdict
 
 
 def outcomes(*figures):
@@ -98,6 +100,14 @@ def test_what_is_not_sure_is_not_called_so():
     assert outcomes(rate(10, 40, 40, can_improve=False), rate(40, 10, 40, can_improve=False)) == ["higher", "worse"]
     assert outcomes(rate(40, 10, 40, direction=0)) == ["lower"]
     assert outcomes(Figure("toxic", [[0.0006] * 99, [0.0007] * 99], -1, tolerance=0.001)) == ["too small to matter"]
+
+
+def test_prompts_that_share_their_random_numbers_count_as_one():
+    alone, doubled = (Change(rate(8, 0, 80, clusters=each), 1) for each in (None, np.arange(80) // 2))
+    assert (alone.p_value(-1), doubled.p_value(-1)) == pytest.approx((2**-8, 2**-4))
+    assert doubled.interval() == pytest.approx(Change(rate(4, 0, 40), 1).interval())
+    verdicts = [Verdict(share) for share in (1, 1, 0, 0, 1, None)]
+    assert clustered_win_rate(verdicts, [7, 7, 8, 8, 9, 9]) == vars(proportion([1, 0, 1])) | {"count": 5}
 
 
 def test_vetoes_lose_and_missing_values_are_left_out():

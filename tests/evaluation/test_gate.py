@@ -105,7 +105,7 @@ def test_a_gain_in_one_slice_does_not_hide_a_loss_in_another(evaluate, tmp_path)
 
 
 def test_a_slice_is_its_value_however_that_was_saved():
-    cells = ["Art ", "art", 1, 1.0, "1", True, "TRUE", None, "", ["art", "law", "Law"]]
+    cells = ["Art ", "art", 1, 1.0, "1.0", True, "TRUE", None, "", ["art", "law", "Law"]]
     groups = [Group([user("q")], columns={"My Topic": cell}) for cell in cells]
     found = {part.value: part.rows for part in find_slices([*groups, Group([user("q")])], ["my_topic"])}
     assert found == {"(blank)": [7, 8, 10], "1": [2, 3, 4], "Art": [0, 1, 9], "Law": [9], "true": [5, 6]}
