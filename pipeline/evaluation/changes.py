@@ -7,7 +7,7 @@ from functools import cached_property
 import numpy as np
 
 from pipeline.console import Json
-from pipeline.evaluation.paired import ONE_SIDE, SignFlips, mean_interval, rate_interval, significant
+from pipeline.evaluation.paired import ONE_SIDE, Interval, SignFlips, mean_interval, rate_interval, significant
 
 UNDECIDED = "not distinguishable"
 SUSPECT = "may be worse"
@@ -34,6 +34,7 @@ class Figure:
     form: str = ""  # its format, if its values are not to choose one
     unit: str = "prompt"
     weights: Sequence[float] | None = None
+    clusters: Sequence[int] | None = None  # units with the same number are not independent, and are tested as one
     logarithmic: bool = False  # the figure is e to the mean
     tolerance: float = 0  # a change of the mean up to this is too small to matter
     can_improve: bool = True  # False if a gain would prove nothing
@@ -64,9 +65,24 @@ class Change:
         self.gain = float(self.gains.sum() / self.weights.sum()) if len(self.units) else 0.0
         self.outcome = UNDECIDED
 
+    def by_cluster(self, values: np.ndarray) -> np.ndarray:
+        """Their sums."""
+        if self.figure.clusters is None:
+            return values
+        return np.bincount(np.unique(np.array(self.figure.clusters)[self.units], return_inverse=True)[1], values)
+
+    def interval(self) -> Interval | None:
+        weights = self.by_cluster(self.weights)
+        differences = self.by_cluster(self.weights * self.differences) / weights
+        return (
+            rate_interval(differences * weights / weights.mean())
+            if self.is_rate
+            else mean_interval(differences, weights)
+        )
+
     @cached_property
     def flips(self) -> SignFlips:
-        return SignFlips(self.gains)
+        return SignFlips(self.by_cluster(self.gains))
 
     def p_value(self, side: int) -> float:
         """Of a gain (1) or a loss (-1)."""
@@ -101,7 +117,7 @@ class Change:
     def to_json(self) -> Json:
         figure = self.figure
         start, end = (float(np.average(values, weights=self.weights)) for values in (self.before, self.after))
-        interval = rate_interval(self.differences) if self.is_rate else mean_interval(self.differences, self.weights)
+        interval = self.interval()
 
         def scaled(mean: float) -> float:
             return float(np.exp(min(700, mean)) if figure.logarithmic else mean)
@@ -129,16 +145,16 @@ def sure_ones(changes: Sequence[Change], side: int, risk: float) -> list[Change]
     return [changes[index] for index in found]
 
 
-def decide(changes: Sequence[Change], open_verdicts: float = 0) -> None:
+def decide(changes: Sequence[Change], verdict_risk: float = 0) -> None:
     """Give an outcome to every change of a report. Those with a direction share one risk of a false alarm.
 
-    `open_verdicts` is the share of the models that the judge might yet have called worse by chance. That risk is
-    taken off. A figure that surely gained is at no such risk, so it leaves its part to the others.
+    The judge's verdict has used `verdict_risk` of it. A figure that surely gained is at no such risk, so it leaves
+    its part to the others.
     """
     directed = [change for change in changes if change.figure.direction]
     gained = sure_ones(directed, 1, ONE_SIDE)
     at_risk = [change for change in directed if change not in gained]
-    lost = sure_ones(at_risk, -1, FALSE_ALARMS - ONE_SIDE * open_verdicts)
+    lost = sure_ones(at_risk, -1, FALSE_ALARMS - verdict_risk)
     for change in changes:
         if change.figure.direction:
             change.conclude((change in gained) - (change in lost))
