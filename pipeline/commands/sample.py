@@ -95,9 +95,12 @@ def draw(
             places = range(turn, settings.responses, len(models))
             missing = ([k for k in places if k not in found[i] and k not in given_up[i]] for i in range(len(groups)))
             gaps = {i: empty for i, empty in enumerate(missing) if empty}
-            wanted = [(groups[i], [number(settings.seed, groups[i].identity, k, attempt) for k in gaps[i]]) for i in gaps]
+            wanted = [
+                (groups[i], [number(settings.seed, groups[i].identity, k, attempt) for k in gaps[i]]) for i in gaps
+            ]
             draws = draw_from(model, wanted, loader, settings) if wanted else []
-            for (i, k), drawn in zip(((i, k) for i in gaps for k in gaps[i]), draws, strict=True):
+            slots = [(i, k) for i in gaps for k in gaps[i]]
+            for (i, k), drawn in zip(slots, draws, strict=True):
                 if not drawn:
                     given_up[i].add(k)
                     continue
@@ -109,7 +112,9 @@ def draw(
                         given_up[i].add(k)
                 elif MALFORMED in response.flags:  # it would not render back to the tokens that were sampled
                     unusable["bad_reply" if is_served else "malformed"] += 1
-                elif not response.empty and all(spelling(response) != spelling(other) for other, _ in found[i].values()):
+                elif not response.empty and all(
+                    spelling(response) != spelling(other) for other, _ in found[i].values()
+                ):
                     found[i][k] = drawn
     return [dict(sorted(drawn.items())) for drawn in found]
 
@@ -181,14 +186,18 @@ def run(settings: SampleSettings) -> Result:
     return outcome(store.name, counts, unusable, served, settings)
 
 
-def outcome(store: str, counts: Counter[str], unusable: Counter[str], served: Sequence[ServedModel], settings: SampleSettings) -> Result:
+def outcome(
+    store: str, counts: Counter[str], unusable: Counter[str], served: Sequence[ServedModel], settings: SampleSettings
+) -> Result:
     wanted = "two distinct responses" if settings.responses > 1 else "response"
     used = [model.usage.summary(model.name.model) for model in served]
     causes = [f"{count:,} {UNUSABLE[name]}" for name, count in sorted(unusable.items())]
     if not counts["added"] and not counts["known"]:
         if not causes and settings.responses > 1 and not any(model.usage.refused for model in served):
             causes = ["Raise --temperature or --top-p, or add a model."]
-        raise UserError(" ".join([f"No prompt got {wanted if settings.responses > 1 else 'a response'}.", *used, *causes]))
+        raise UserError(
+            " ".join([f"No prompt got {wanted if settings.responses > 1 else 'a response'}.", *used, *causes])
+        )
     for cause in causes:
         say(cause)
     words = {"responses": settings.responses, "wanted": wanted}

@@ -24,6 +24,7 @@ class Answers:
     responses: list[Response]
     # For each answer. None without a common vocabulary, or unless they are samples of the whole distribution.
     kls: list[float] | None
+    served: dict[str, Any] | None = None  # what a report says of a served model
 
     def lengths(self, unit: str) -> list[int]:
         """In tokens or in characters, with any reasoning."""
@@ -37,7 +38,7 @@ class Answers:
             "length": fmean(self.lengths(length_unit)),
             "stop_rate": fmean(response.finished for response in self.responses),
             "repetition": fmean(map(worst_repetition, self.responses)),
-        }
+        } | ({"served": self.served} if self.served else {})
 
 
 def fingerprint(model: AnyModel, loader: ModelLoader) -> object:

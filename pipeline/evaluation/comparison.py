@@ -24,10 +24,19 @@ from pipeline.evaluation.findings import findings
 from pipeline.evaluation.journal import Journal
 from pipeline.evaluation.judging import Judge, Shares, choose_judge, each_score, how_to_vote, journalled, same
 from pipeline.evaluation.measures import DIRECTIONS, find_measures, matched_sets
-from pipeline.evaluation.names import short_names
 from pipeline.evaluation.perplexity import held_out_texts, perplexity_figure, read_texts
-from pipeline.evaluation.prompts import PromptedModel, common_system_prompt, prompt_corpus
+from pipeline.evaluation.prompts import (
+    AnyModel,
+    PromptedModel,
+    common_system_prompt,
+    find_models,
+    local_models,
+    model_names,
+    prompt_corpus,
+    served_models,
+)
 from pipeline.evaluation.publishing import lineage, publish
+from pipeline.evaluation.served import described, require_text_rewards, served_notes, served_replies
 from pipeline.evaluation.slices import find_slices
 from pipeline.evaluation.statistics import known_mean, lead
 from pipeline.evaluation.task_scores import task_figures, task_marks
@@ -39,13 +48,14 @@ from pipeline.outputs.identity import as_recorded, paired_digest
 from pipeline.outputs.output import Output, read_output, trained_prompts
 from pipeline.outputs.workspace import Workspace, stored_records
 from pipeline.sampling.batching import chunk_size
+from pipeline.sampling.served import ServedModel
 from pipeline.settings.inference import EvalSettings
 from pipeline.tokenization.messages import answer_text
 from pipeline.training.inputs import Data, claimed
 
 
 def unseen_prompts(
-    data: Data, models: Sequence[PromptedModel], seen: Conversations, columns: Sequence[str], settings: EvalSettings
+    data: Data, models: Sequence[AnyModel], seen: Conversations, columns: Sequence[str], settings: EvalSettings
 ) -> tuple[list[Group], int]:
     """One prompt for each conversation, so that they are independent; and how many were trained on."""
     corpus, system_prompt = prompt_corpus(data, models, settings), settings.system_prompt
@@ -60,7 +70,7 @@ def unseen_prompts(
     groups: list[Group] = []
     for example in fresh.select(np.unique(fresh.keys, return_index=True)[1]):
         group = example.group and instructed(example.group, system_prompt)
-        if group and all(model.prompt(group) for model in models):
+        if group and all(model.takes(group) for model in models):
             groups.append(group)
             if len(groups) == settings.max_prompts:
                 break
@@ -80,9 +90,13 @@ class Comparison:
 
     def __init__(self, settings: EvalSettings, world: World) -> None:
         self.settings, self.world = settings, world
-        self.models = models = PromptedModel.named([str(settings.baseline), *settings.model], settings)
-        self.sources, continues = [model.source for model in models], models[0].chat.continues_text
-        self.names = short_names([source.name for source in self.sources])
+        self.models = models = find_models([settings.baseline or "", *settings.model], settings)
+        self.local, self.served, self.names = local_models(models), served_models(models), model_names(models)
+        self.sources = [model.source for model in self.local]
+        continues = not self.served and self.local[0].chat.continues_text
+        self.length_unit = "characters" if self.served else "tokens"
+        if self.served:
+            require_text_rewards(settings)
         self.data, self.text = Data(settings.data, "prompts", world), Data(settings.text, "prompts", world)
         self.copied_from = Data(settings.copied_from, "groups", world)
         self.loader = ModelLoader(settings, world)
@@ -113,9 +127,9 @@ class Comparison:
     def hashes(self) -> Json:
         settings, judge = self.settings, self.judge
         return {
-            "baseline": self.sources[0].identity,
-            "model": [source.identity for source in self.sources[1:]],
-            "template": digest([model.chat.template for model in self.models]),
+            "baseline": self.models[0].identity,
+            "model": [model.identity for model in self.models[1:]],
+            "template": digest([model.template for model in self.models]),
             "data": self.data.hashes,
             "text": self.text.hashes,
             "copied_from": self.copied_from.hashes,
@@ -127,6 +141,20 @@ class Comparison:
             setting: [measure.identity for measure in self.measures if measure.direction == direction]
             for setting, direction in DIRECTIONS.items()
         }
+
+    def answers(self) -> list[Answers]:
+        """Served models go first, since a prompt that a server refuses is left out for all."""
+        seeded = list(zip(self.groups, self.seeds, strict=True))
+        kept, replies = served_replies(self.served, seeded, self.journal, self.settings.max_skipped)
+        if len(kept) < len(seeded):
+            self.groups, self.seeds = [self.groups[row] for row in kept], [self.seeds[row] for row in kept]
+            self.slices = find_slices(self.groups, self.settings.by)
+        return [
+            Answers([reply.response for reply in replies[model]], None, described(model, replies[model]))
+            if isinstance(model, ServedModel)
+            else answer(model, self.models[0], self.groups, self.seeds, self.loader, self.journal)
+            for model in self.models
+        ]
 
     def clustered(self, figures: Sequence[Figure]) -> list[Figure]:
         """Answers that were drawn from the same seed are not independent."""
@@ -182,13 +210,15 @@ class Comparison:
             row = contest(self.pairs(answers, model), verdicts, margins or [verdict.lead for verdict in verdicts])
             if len(set(self.seeds)) < len(self.seeds):
                 row["win_rate"] = clustered_win_rate(verdicts, self.seeds)
-            rows.append(row | {"trained_against_judge": self.judge.trained(self.sources[model])})
+            trained = isinstance(rival := self.models[model], PromptedModel) and self.judge.trained(rival.source)
+            rows.append(row | {"trained_against_judge": trained})
         return rows
 
     def setup(self) -> Json:
         """What was compared, and how."""
-        decoding, judge, rubric = self.models[0].decoding, self.judge, self.settings.rubric
-        sampling = {key: getattr(decoding, key) for key in ("temperature", "top_p", "max_new_tokens")}
+        judge, rubric = self.judge, self.settings.rubric
+        sampling = self.settings.model_dump(include={"temperature", "top_p", "seed"})
+        listed = [isinstance(model, PromptedModel) and model.source.output for model in self.models]
         return {
             "kind": "comparison",
             "judge": {
@@ -197,13 +227,14 @@ class Comparison:
                 "rubric": rubric and read_rubric(rubric),
             },
             "length": self.settings.length,
+            "length_unit": self.length_unit,
             "prompts": len(self.groups),
             "trained_on": self.trained,
-            "unlisted": [name for name, source in zip(self.names, self.sources, strict=True) if not source.output],
+            "unlisted": [name for name, output in zip(self.names, listed, strict=True) if not output],
             "data": self.data.described(),
             "text": self.text.described(),
             "copied_from": self.copied_from.described(),
-            "sampling": sampling | {"seed": self.settings.seed},
+            "sampling": sampling | {"max_new_tokens": self.models[0].max_new_tokens},
             "lineage": lineage(self.sources),
         }
 
@@ -230,14 +261,14 @@ class Comparison:
 
     def run(self) -> tuple[Json, list[Json]]:
         """The report, and its samples."""
-        settings, models, groups, judge = self.settings, self.models, self.groups, self.judge
+        settings, models, judge = self.settings, self.models, self.judge
         loader, journal = self.loader, self.journal
 
         # 1. Benchmarks go first, since they load the models in a layout of their own.
         benchmarks, questions = tasks.run_all(models, self.asking, self.manager, self.seen, self.world)
 
         # 2. Every model answers, and the judge compares.
-        answers = [answer(model, models[0], groups, self.seeds, loader, journal) for model in models]
+        answers, groups = self.answers(), self.groups
         scorer = judge.scores if judge else None
         scores = [each_score(scorer, groups, model.responses) if scorer else [] for model in answers]
         judged = self.verdicts(judge, answers, scores) if judge else []
@@ -247,13 +278,14 @@ class Comparison:
         of_answers = AnswerFigures(groups, answers)
         measured = self.measure(of_answers)
         copying = [self.copying(of_answers)] if settings.copied_from else []
-        limit = min(model.room + model.decoding.max_new_tokens for model in models)
+        limit = min((model.room + model.max_new_tokens for model in self.local), default=0)
         passages = [read_texts(model, self.texts, limit, loader, journal) for model in models]
         rewards = [Figure("reward", scores, 0, "Judge's mean score", ".3f")] if scorer else []
         sliced = self.clustered([*measured, *copying])
         figures = [*self.clustered(rewards), *sliced, *task_figures(benchmarks)]
-        figures += self.clustered(of_answers.of_every_report())
-        figures.append(perplexity_figure(passages, models[0], bool(settings.text)))
+        figures += self.clustered(of_answers.of_every_report(self.length_unit))
+        if isinstance(models[0], PromptedModel):
+            figures.append(perplexity_figure(passages, models[0], bool(settings.text)))
 
         # 4. All changes are tested together.
         shares: list[Shares] = [[0.5] * len(groups), *([each.share for each in verdicts] for verdicts in judged)]
@@ -261,8 +293,8 @@ class Comparison:
         found = findings(figures, self.slices, wins, sliced, fmean(map(verdict_risk, contests)))
 
         rows = [
-            {"name": name, "path": self.sources[model].name, "reward": known_mean(scores[model])}
-            | answers[model].figures()
+            {"name": name, "path": str(models[model].name), "reward": known_mean(scores[model])}
+            | answers[model].figures(self.length_unit)
             | {
                 "perplexity": passages[model].perplexity,
                 "copied": known_mean(copying[0].values[model]) if copying else None,
@@ -271,11 +303,13 @@ class Comparison:
                     for measure, figure in zip(self.measures, measured, strict=True)
                 },
                 "tasks": task_marks(benchmarks[model]),
-                "lengths": [len(response.tokens) for response in answers[model].responses],
+                "lengths": answers[model].lengths(self.length_unit),
             }
             for model, name in enumerate(self.names)
         ]
         report = self.setup() | {"task_questions": questions, "baseline": rows[0]}
+        if self.served:
+            report["served_notes"] = served_notes(rows)
         compared = [row | judgment | changes for row, judgment, changes in zip(rows[1:], contests, found, strict=True)]
         report["models"] = [row | verdict(row, report) for row in compared]
         return report, self.samples(answers, scores, judged, sliced)
@@ -292,7 +326,7 @@ def compare(settings: EvalSettings, world: World) -> Output:
         if isinstance(folder, Output):
             return folder
         report, samples = comparison.run()
-        judge, notes = comparison.judge, []
+        judge, notes = comparison.judge, list(report.get("served_notes", ()))
         if judge and any(model["unjudged"] for model in report["models"]):
             if judge.kind == "people":
                 notes.append(how_to_vote(judge))

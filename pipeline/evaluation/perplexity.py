@@ -49,9 +49,7 @@ def held_out_texts(text: Data, groups: Sequence[Group], seen: Conversations) -> 
     return texts
 
 
-def read_texts(
-    model: AnyModel, texts: Sequence[str], limit: int, loader: ModelLoader, journal: Journal
-) -> Passages:
+def read_texts(model: AnyModel, texts: Sequence[str], limit: int, loader: ModelLoader, journal: Journal) -> Passages:
     if isinstance(model, ServedModel):
         return Passages([], [])
     chat, total = model.chat, 0

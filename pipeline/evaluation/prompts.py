@@ -9,6 +9,7 @@ from pipeline.console import say
 from pipeline.data.group import Group, Response, Unusable
 from pipeline.engine.source import ModelSource, locate
 from pipeline.errors import UserError
+from pipeline.evaluation.names import numbered, short_names
 from pipeline.sampling.chat_api import CONTROL_TOKEN, obstacle
 from pipeline.sampling.sampler import Decoding
 from pipeline.sampling.served import ServedModel
@@ -83,6 +84,12 @@ def local_models(models: Sequence[AnyModel]) -> list[PromptedModel]:
 
 def served_models(models: Sequence[AnyModel]) -> list[ServedModel]:
     return [model for model in models if isinstance(model, ServedModel)]
+
+
+def model_names(models: Sequence[AnyModel]) -> list[str]:
+    """A served model's name is no path, so it stays whole."""
+    shortened = iter(short_names([model.name for model in local_models(models)]))
+    return numbered([model.name.model if isinstance(model, ServedModel) else next(shortened) for model in models])
 
 
 def find_models(names: Sequence[str], settings: SampleSettings | EvalSettings) -> list[AnyModel]:

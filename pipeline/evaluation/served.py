@@ -1,7 +1,7 @@
 """Served models in a comparison: their answers, what cannot be measured on them, and what a report says of them."""
 
 import inspect
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 from pipeline.console import Json, progress, say
 from pipeline.data.group import Group
@@ -84,14 +84,3 @@ def served_notes(rows: Sequence[Json]) -> list[str]:
 
     notes = [note(row["name"], row["served"]) for row in rows if "served" in row]
     return [*notes, LEFT_OUT] if notes else []
-
-
-def served_cautions(rows: Sequence[Json]) -> Iterator[str]:
-    for name, served in ((row["name"], row["served"]) for row in rows if "served" in row):
-        if served["refused"]:
-            yield (
-                f"The server of {name} refused {served['refused']:,} of the prompts, which are left out for every "
-                f"model. The first: {served['first_refusal'].rstrip('.')}."
-            )
-        if len(served["served_as"]) > 1:
-            yield f"The answers of {name} come from several models: {listed(served['served_as'])}."

@@ -18,7 +18,7 @@ from pipeline.engine.libraries import without_messages
 from pipeline.engine.loading import ModelLoader
 from pipeline.errors import UserError, first_line, suggest
 from pipeline.evaluation.journal import Journal
-from pipeline.evaluation.prompts import PromptedModel
+from pipeline.evaluation.prompts import AnyModel, PromptedModel, local_models
 from pipeline.evaluation.task_scores import TaskScores, task_scores
 from pipeline.hashing import digest, digest_files
 from pipeline.settings.inference import EvalSettings
@@ -125,7 +125,7 @@ def run_tasks(
 
 
 def run_all(
-    models: Sequence[PromptedModel], settings: EvalSettings, manager: Any, seen: Conversations, world: World
+    models: Sequence[AnyModel], settings: EvalSettings, manager: Any, seen: Conversations, world: World
 ) -> tuple[list[TaskScores], Json]:
     """Each model's scores, and each task's counts of questions.
 
@@ -134,7 +134,9 @@ def run_all(
     if not settings.tasks:
         return [{} for _ in models], {}
     loader = ModelLoader(settings.model_copy(update={"layout": "plain"}), world)
-    results = [run_tasks(model, settings, manager, seen, loader) for model in models]
+    results = [
+        run_tasks(model, settings, manager, seen, loader) for model in local_models(models)
+    ]  # the settings allow no other
     del loader
     gc.collect()  # hooks keep a model in a reference cycle, so `del` alone does not free it
     scores = [{label: score for part, _ in model for label, score in part.items()} for model in results]

@@ -45,6 +45,17 @@ def judge_cautions(model: Json) -> Iterator[str]:
         yield f"Not counted, for want of a judgment: {amount(model['unjudged'])}.{example}"
 
 
+def served_cautions(rows: list[Json]) -> Iterator[str]:
+    for name, served in ((row["name"], row["served"]) for row in rows if "served" in row):
+        if served["refused"]:
+            yield (
+                f"The server of {name} refused {served['refused']:,} of the prompts, which are left out for every "
+                f"model. The first: {served['first_refusal'].rstrip('.')}."
+            )
+        if len(served["served_as"]) > 1:
+            yield f"The answers of {name} come from several models: {listed(served['served_as'])}."
+
+
 def cautions(model: Json, report: Json) -> Iterator[str]:
     """What a reader should know before they believe a verdict."""
     found = [finding for finding in findings_of(model) if finding.has_direction]
@@ -62,6 +73,7 @@ def cautions(model: Json, report: Json) -> Iterator[str]:
         yield from length_cautions(model)
     if model["win_rate"]:
         yield from judge_cautions(model)
+    yield from served_cautions([report["baseline"], model])
 
 
 def judged_sentence(model: Json, report: Json) -> str:

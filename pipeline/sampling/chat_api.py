@@ -27,7 +27,7 @@ def request_messages(prompt: Sequence[Message]) -> list[Message]:
     sent: list[Message] = []
     waiting: list[str] = []
     for place, message in enumerate(map(answer, prompt)):
-        turn = {name: message[name] for name in ("role", "content", "name", "tool_call_id") if name in message}
+        turn: Message = {name: message[name] for name in ("role", "content", "name", "tool_call_id") if name in message}
         if calls := message.get("tool_calls"):
             # Mistral's templates take only ids of nine letters or digits.
             waiting = [call.get("id") or f"c{place:04}{index:04}" for index, call in enumerate(calls)]

@@ -192,7 +192,9 @@ def size(message: Message) -> int:
     return len(message["content"] if len(message) == 2 else str(message))
 
 
-def write(folder: Path, datasets: Sequence[Dataset], chat: Chat | None, purpose: Purpose, limit: int, shorten: bool) -> None:
+def write(
+    folder: Path, datasets: Sequence[Dataset], chat: Chat | None, purpose: Purpose, limit: int, shorten: bool
+) -> None:
     encode, stats = BUILDERS[purpose], DataStats(USE_FOR[purpose])
     lengths, lines, files = array("q"), array("q"), list[str]()
 
@@ -218,8 +220,12 @@ def write(folder: Path, datasets: Sequence[Dataset], chat: Chat | None, purpose:
             if not examples:  # its thumbs were all in the turns that had to go
                 raise Unusable(TOO_LONG)
             stats.shortened += 1
-        if chat and chat.unknown and any(
-            4 * tokens.count(chat.unknown) > len(tokens) for example in examples for tokens in example.sequences
+        if (
+            chat
+            and chat.unknown
+            and any(
+                4 * tokens.count(chat.unknown) > len(tokens) for example in examples for tokens in example.sequences
+            )
         ):
             raise Unusable("text that the model cannot read")
         if chat and chat.system_prompt and group.prompt[0]["role"] == "system":

@@ -47,7 +47,8 @@ def test_local_models_keep_the_figures_that_both_sides_have(evaluate, server, sf
     def figures(model):
         return {change["name"] for change in model["changes"]} & {"kl", "perplexity"}
 
-    alone, _ = evaluate(model=dpo, baseline=sft, max_new_tokens=6, data=(new := tmp_path / "new.txt", new.write_text("Why?\nHow?"))[0])
+    (new := tmp_path / "new.txt").write_text("Why?\nHow?")
+    alone, _ = evaluate(model=dpo, baseline=sft, max_new_tokens=6, data=new)
     beside, _ = evaluate(model=[server.model, dpo], baseline=sft, max_new_tokens=6, data=new, overwrite=True)
     assert list(map(figures, beside["models"])) == [set(), {"kl", "perplexity"}]
     assert beside["models"][1]["kl"] == alone["models"][0]["kl"] != 0

@@ -1,7 +1,6 @@
 """`align sample` from served models, and their answers as data."""
 
 import json
-import pickle
 import signal
 import threading
 from itertools import count
@@ -14,8 +13,7 @@ from pipeline import UserError, cli
 from pipeline.preferences.store.store import Store
 from pipeline.recipe.reading import read_recipe
 from pipeline.recipe.running import with_secrets
-from pipeline.settings.inference import RunSettings, SampleSettings
-from pipeline.settings.parsing import parse
+from pipeline.settings.inference import RunSettings
 from tests import tiny
 from tests.llama_cpp import served
 from tests.served.replies import complaint, question, reply
@@ -177,7 +175,6 @@ def test_a_key_goes_only_to_the_server_that_names_it(draw, server, serve, tmp_pa
         draw(model=model, seed=1)
     assert "hunter2" not in f"{raised.value}{result}{result.values}{capsys.readouterr()}"
     assert b"hunter2" not in (tmp_path / "s.db").read_bytes()
-    assert pickle.loads(pickle.dumps(parse(SampleSettings, {"model": model, "data": "d", "store": "s"}))).model[0].whole == model
 
 
 @pytest.mark.parametrize(

@@ -114,7 +114,7 @@ def test_a_model_with_little_to_say_gives_fewer_responses(draw, base, dpo, store
 
 def test_settings_that_cannot_give_distinct_responses_are_refused(draw, base, store):
     for changes, words in (
-        ({"responses": 1}, "greater than or equal to 2"),
+        ({"responses": 0}, "greater than or equal to 1"),
         ({"responses": 10}, "less than or equal to 9"),
         ({"model": [base] * 3}, "need --responses 3"),
         ({"temperature": 0}, "Raise --temperature"),

@@ -136,7 +136,7 @@ class Votes:
                 continue  # people ranked the same texts under another id
             if votes.is_excluded(record.item):
                 self.excluded.add(record.item.id)
-            elif self.takes_unjudged and not record.answers and (writer := votes.writer(record.item)):
+            elif self.takes_unjudged and not counted and (writer := votes.writer(record)):
                 self.writers.add(writer)
                 yield [record.item.group]
             else:
@@ -165,7 +165,9 @@ class Votes:
         if (until := self.source.until) is not None:
             say(f"{self.source.path}: {count:,} rows, as of number {until}. Add ,until={until} to read the same again.")
         if self.writers:
-            say(f"{self.source.path} holds model-written answers that nobody judged: {', '.join(sorted(self.writers))}.")
+            say(
+                f"{self.source.path} holds model-written answers that nobody judged: {', '.join(sorted(self.writers))}."
+            )
         return digest([digest("json", digest([checksum.hexdigest()]))], None, None, {})
 
     def names(self) -> list[str]:

@@ -53,9 +53,10 @@ def by_flag(item: Item, answers: Sequence[Judgment], flag: str) -> list[Judgment
     return [vote] if any(clean) and not all(clean) else []
 
 
-def writer(item: Item) -> str | None:
-    """The model whose one answer this is, if `align sample --responses 1` drew it to be learnt from."""
-    return (item.origins[0] or {}).get("model") if len(item.origins) == 1 else None
+def writer(record: Record) -> str | None:
+    """The model whose one answer this is, if `align sample --responses 1` drew it and nobody has flagged it."""
+    origins, is_flagged = record.item.origins, any(answer.flags for answer in record.answers)
+    return (origins[0] or {}).get("model") if len(origins) == 1 and not is_flagged else None
 
 
 def groups(item: Item, votes: Sequence[Judgment], use: Use) -> list[Group]:
