@@ -40,6 +40,15 @@ class Completion:
     usage: dict[str, int]  # the COUNTS, or nothing
 
 
+def complaint(error: Any) -> str:
+    """A server's own words where its error has the usual form, and else all that it sent."""
+    body = error.body if isinstance(error.body, dict) else {}
+    if not isinstance(message := body.get("message"), str):
+        return str(error.response.text)
+    details = [body[name] for name in ("param", "code") if body.get(name) and isinstance(body[name], str)]
+    return f"{message} ({', '.join(details)})" if details else message
+
+
 class Endpoint:
     def __init__(self, url: str, model: str, key_variable: str) -> None:
         """The key comes from that variable alone. One that is meant for OpenAI is never sent to another server."""
@@ -99,7 +108,7 @@ class Endpoint:
             finished = choice.finish_reason not in UNFINISHED
             return Completion(text, finished, tokens or 0, message, self.hide(reply.model or ""), counted)
         except openai.APIStatusError as error:
-            cause = f"HTTP {error.status_code} {' '.join(self.hide(error.response.text).split())[:300]}".strip()
+            cause = f"HTTP {error.status_code} {' '.join(self.hide(complaint(error)).split())[:300]}".strip()
             if "max_tokens" in body and re.search(r"(?i)(unsupported|not supported).*max_completion_tokens", cause):
                 self.limit_option = "max_completion_tokens"
                 return self.request(messages, options)

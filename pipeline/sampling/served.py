@@ -53,7 +53,7 @@ class Usage:
         if self.cached:
             text += f" {self.cached:,} came from the cache: if the server's model has changed, add ,version=2."
         if self.refused:
-            text += f" It refused {self.refused:,} requests. The first: {self.first_refusal.rstrip('.')}."
+            text += f" It refused {self.refused:,} of the requests. The first: {self.first_refusal.rstrip('.')}."
         return text
 
 

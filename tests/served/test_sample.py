@@ -97,7 +97,7 @@ def test_what_cannot_be_used_is_counted_and_not_paid_for_again(draw, server, cap
     server.answer = lambda request: dict(zip(QUESTIONS, odd, strict=False)).get(question(request), reply("yes"))
     result = draw()
     assert (result.values["added"], result.values["left_out"], len(server.requests)) == (10, 2, 12)
-    assert "It refused 1 requests. The first: HTTP 400" in str(result)
+    assert "It refused 1 of the requests. The first: HTTP 400 context length exceeded." in str(result)
     assert "2 answers were cut off" in capsys.readouterr().err
     assert sum(item.group.responses[0].finished for item in items(result)) == 8
 
