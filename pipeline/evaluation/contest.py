@@ -1,7 +1,12 @@
 """One model against the baseline, as the judge sees it."""
 
+from bisect import bisect_left
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import asdict, replace
+from statistics import fmean
+
+from scipy.stats import binom
 
 from pipeline.console import Json, excerpt
 from pipeline.data.group import Group
@@ -57,6 +62,28 @@ def tally(shares: Sequence[float]) -> Json:
         "ties": sum(share == 0.5 for share in shares),
         "losses": sum(share < 0.5 for share in shares),
     }
+
+
+def clustered_win_rate(verdicts: Sequence[Verdict], clusters: Sequence[int]) -> Json:
+    """The prompts of a cluster weigh as one."""
+    shares = defaultdict(list)
+    for verdict, cluster in zip(verdicts, clusters, strict=True):
+        if verdict.share is not None:
+            shares[cluster].append(verdict.share)
+    rate = statistics.proportion(list(map(fmean, shares.values())))
+    return asdict(rate) | {"count": sum(map(len, shares.values()))}
+
+
+def verdict_risk(counts: Json) -> float:
+    """How often an equal model with as many ties would be called worse. One that is surely better runs no such risk."""
+    if not counts["win_rate"] or counts["win_rate"]["low"] > 0.5:
+        return 0.0
+    decided, ties = counts["wins"] + counts["losses"], [0.5] * counts["ties"]
+
+    def escapes(wins: int) -> bool:
+        return statistics.proportion([1.0] * wins + [0.0] * (decided - wins) + ties).high >= 0.5
+
+    return float(binom.cdf(bisect_left(range(decided + 1), True, key=escapes) - 1, decided, 0.5))
 
 
 def contest(pairs: Sequence[Group], verdicts: Sequence[Verdict], margins: Sequence[float]) -> Json:

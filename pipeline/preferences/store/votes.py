@@ -54,6 +54,12 @@ def by_flag(item: Item, answers: Sequence[Judgment], flag: str) -> list[Judgment
     return [vote] if any(clean) and not all(clean) else []
 
 
+def writer(record: Record) -> str | None:
+    """The model whose one answer this is, if `align sample --responses 1` drew it and nobody has flagged it."""
+    origins, is_flagged = record.item.origins, any(answer.flags for answer in record.answers)
+    return (origins[0] or {}).get("model") if len(origins) == 1 and not is_flagged else None
+
+
 def groups(item: Item, votes: Sequence[Judgment], use: Use) -> list[Group]:
     if use == "prompts":
         return [replace(item.group, responses=())]
