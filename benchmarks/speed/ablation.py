@@ -18,7 +18,7 @@ def without(part: str, work: Workload, reward: Path) -> Json:
     from pipeline.engine.backbone import Backbone
     from pipeline.engine.paths import FastPath
 
-    dropped = {"layers": FastPath.LAYERS, "head": FastPath.CPU_HEAD}.get(part.partition("+")[0])
+    dropped = {"layers": FastPath.CPU_LAYERS, "head": FastPath.CPU_HEAD}.get(part.partition("+")[0])
     candidates = Backbone.candidate_paths
     with ExitStack() as patches:
         patches.enter_context(patch.object(Backbone, "candidate_paths", lambda *given: candidates(*given) - {dropped}))

@@ -15,10 +15,10 @@ from torch.utils.checkpoint import checkpoint
 from pipeline.distributed.sharding import Sharding
 from pipeline.distributed.world import World
 from pipeline.engine import (
+    cpu_layers,
     cpu_tuning,
     experts,
     kernels,
-    layers,
     layouts,
     packed_experts,
     replay,
@@ -125,8 +125,6 @@ class Backbone:
         counts_padding = getattr(self.config, "attn_temperature_tuning", False)  # Llama 4
         if sharing and self.can_share:
             paths |= {FastPath.SHARED, FastPath.DECODING}
-            if not self.full and not self.sharding:
-                paths.add(FastPath.LAYERS)
             if self.can_replay:
                 paths.add(FastPath.REPLAY)
         elif self.source.form == "decoder" and self.adapters.head_name and not counts_padding:
@@ -137,6 +135,8 @@ class Backbone:
                 paths.add(FastPath.FUSED_ATTENTION)
         if self.device.type == "cpu" and self.precise and not self.full:
             paths.add(FastPath.CPU_HEAD)
+            if FastPath.SHARED in paths and not self.sharding:
+                paths.add(FastPath.CPU_LAYERS)
         return usable(paths)
 
     def use(self, paths: Paths) -> None:
@@ -171,12 +171,10 @@ class Backbone:
                 yield module, "forward", partial(token_rows.patched_forward, module)
             elif isinstance(module, LoraLayer) and not module.lora_variant:
                 yield module, "cast_input_dtype_enabled", False  # PEFT casts to fp32, and autocast straight back
-        for block in self.blocks if FastPath.LAYERS in self.paths else ():
-            for module, forward in layers.replacements(block, self.placement.dtype):
+        if FastPath.CPU_LAYERS in self.paths:
+            inside = [pair for block in self.blocks for pair in cpu_layers.replacements(block)]
+            for module, forward in (*inside, *cpu_tuning.head_replacement(self.model)):
                 yield module, "forward", forward
-        is_tuned = {FastPath.LAYERS, FastPath.CPU_HEAD} <= self.paths
-        for module, forward in cpu_tuning.head_replacement(self.model) if is_tuned else ():
-            yield module, "forward", forward
         for block in self.blocks if FastPath.RECOMPUTE in self.paths else ():
             yield block, "forward", partial(self.recomputing, block.forward)
 

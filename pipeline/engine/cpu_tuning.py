@@ -1,4 +1,4 @@
-"""All tuning that serves only fp32 on a CPU. docs/performance.md gives what each part gains.
+"""With cpu_layers.py, all tuning that serves only fp32 on a CPU. docs/performance.md gives what each part gains.
 
 There, fresh memory costs more than the arithmetic between two matrix products.
 """
@@ -22,31 +22,10 @@ DEEP = 256  # tokens before the average query
 KEEPING = ContextVar("keeping pages", default=False)
 
 
-def applies_to(tensor: Tensor) -> bool:
-    return tensor.is_cpu and tensor.dtype == torch.float32
-
-
 def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """[T, I] and [O, I] to [T, O], perhaps column by column: for few rows BLAS is a third faster that way round."""
     output = (weight @ inputs.T).T if len(inputs) in FEW_ROWS and weight.is_contiguous() else inputs @ weight.T
     return output if bias is None else output.add_(bias)
-
-
-class RmsNorm(torch.autograd.Function):
-    @staticmethod
-    def forward(context: Any, inputs: Tensor, weight: Tensor, epsilon: float) -> Tensor:
-        lengths: Tensor = torch.linalg.vector_norm(inputs, dim=-1, keepdim=True)
-        inverse = lengths.square_().div_(inputs.shape[-1]).add_(epsilon).rsqrt_()
-        if context:
-            context.save_for_backward(inputs, weight, inverse)
-        return (inputs * inverse).mul_(weight)
-
-    @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        inputs, weight, inverse = context.saved_tensors
-        weighted = gradient * weight
-        along = (weighted * inputs).mean(-1, keepdim=True).mul_(inverse.square())
-        return weighted.addcmul_(inputs, along, value=-1).mul_(inverse), None, None
 
 
 def head_replacement(model: Any) -> Iterator[tuple[nn.Module, Callable[..., Tensor]]]:

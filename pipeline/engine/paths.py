@@ -13,7 +13,7 @@ class FastPath(StrEnum):
     PADDED_DECODING = "padded decoding"
     FUSED_ATTENTION = "fused attention"
     FUSED_LOGPROBS = "fused log-probabilities"
-    LAYERS = "in-place layers"
+    CPU_LAYERS = "in-place CPU layers"
     CPU_HEAD = "streamed CPU head"
     REPLAY = "replayed decoding"
 

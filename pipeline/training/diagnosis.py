@@ -176,7 +176,7 @@ def figures(model: Model, paths: Paths, newest: FastPath | None) -> dict[str, An
         try:
             if newest not in DECODING_PATHS:
                 found |= training_figures(model, newest is FastPath.RECOMPUTE)
-            if model.score is None and newest in (None, FastPath.LAYERS, *DECODING_PATHS):
+            if model.score is None and newest in (None, FastPath.CPU_LAYERS, *DECODING_PATHS):
                 found |= sampling_figures(model)
         except (RuntimeError, MemoryError) as error:  # the stock model may not fit where training does
             if not memory.is_exhausted(error) or model.backbone.sharding:

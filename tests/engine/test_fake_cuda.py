@@ -1,6 +1,5 @@
 """Device placement and waiting, on fake tensors. They refuse to mix with the CPU's, and have no values to read."""
 
-from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from types import SimpleNamespace
@@ -41,12 +40,10 @@ PROMPT, RESPONSES = list(range(5, 20)), [[30, 31, 32], [40, 41]]
 GROUP = Example(PROMPT, RESPONSES, [Comparison(0, 1, 1)], [True] * 3, sound=[True, True], lengths=[3, 2])
 
 
-def as_with_a_card(device_type, *arguments, **options):
+def as_with_a_card(*arguments, **options):
     """Without one, autocast turns itself off."""
-    if device_type == "meta":
-        return nullcontext()
     with mock.patch.multiple(torch.cuda, is_available=lambda: True, is_bf16_supported=lambda **_: True):
-        return torch.amp.autocast(device_type, *arguments, **options)
+        return torch.amp.autocast(*arguments, **options)
 
 
 @pytest.fixture(params=["llama", "gemma2"])
@@ -55,7 +52,7 @@ def model(request, tmp_path, monkeypatch):
     monkeypatch.setattr("pipeline.engine.new_adapters.untrained_tokens", lambda _, markers: markers)
     model = trainable(tiny.save_model(tmp_path, request.param, **SHARED[request.param]), precision=PRECISION)
     backbone = model.backbone
-    backbone.use(backbone.paths - {FastPath.CPU_HEAD})
+    backbone.use(backbone.paths - {FastPath.CPU_LAYERS, FastPath.CPU_HEAD})
     monkeypatch.setattr(torch.Tensor, "pin_memory", lambda tensor: tensor)
     monkeypatch.setattr(torch, "autocast", as_with_a_card)
     with FakeTensorMode(allow_non_fake_inputs=True):

@@ -51,9 +51,9 @@ def small_blocks(monkeypatch):
 @pytest.mark.parametrize("family", SHARED)
 def test_shared_rows_are_exact(tmp_path, family):
     model, stock = pair(tmp_path, family)
-    assert model.backbone.shared and FastPath.LAYERS in model.backbone.paths
+    assert model.backbone.shared and FastPath.CPU_LAYERS in model.backbone.paths
     assert_equals_stock(model, stock)
-    model.backbone.use(model.backbone.paths - {FastPath.LAYERS, FastPath.CPU_HEAD})  # as on a GPU
+    model.backbone.use(model.backbone.paths - {FastPath.CPU_LAYERS, FastPath.CPU_HEAD})  # as on a GPU
     assert_equals_stock(model, stock)
 
 

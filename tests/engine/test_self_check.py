@@ -9,7 +9,7 @@ from transformers.models.llama import modeling_llama
 import pipeline
 from pipeline import UserError
 from pipeline.cli import main
-from pipeline.engine import cpu_tuning, head, key_value_cache, layers, layouts, structure, token_rows, tree
+from pipeline.engine import cpu_layers, head, key_value_cache, layouts, structure, token_rows, tree
 from pipeline.engine.paths import STOCK, FastPath
 from pipeline.engine.self_check import SelfCheck
 from tests import tiny
@@ -139,9 +139,9 @@ def test_a_gradient_that_overflows_in_fp16_is_checked_at_a_lower_scale(base, mon
 
 
 def test_a_cpu_layer_with_a_wrong_gradient_is_left_out(base, monkeypatch):
-    monkeypatch.setattr(cpu_tuning.RmsNorm, "backward", staticmethod(lambda _, gradient: (gradient, None, None)))
+    monkeypatch.setattr(cpu_layers.RmsNorm, "backward", staticmethod(lambda _, gradient: (gradient, None, None)))
     paths = trainable(base).backbone.paths
-    assert FastPath.LAYERS not in paths and FastPath.SHARED in paths
+    assert FastPath.CPU_LAYERS not in paths and FastPath.SHARED in paths
 
 
 @PRECISIONS
@@ -160,13 +160,13 @@ def test_prompts_are_not_padded_for_a_model_that_would_read_the_padding(tmp_path
 
 def test_a_gated_block_that_also_clamps_keeps_its_own_code(base, monkeypatch):
     block = trainable(base).backbone.blocks[0].mlp
-    assert layers.is_gated(block, torch.float32)
+    assert cpu_layers.is_gated(block)
 
     def clamping(self, x):
         return self.down_proj(self.act_fn(self.gate_proj(x)).clamp(max=1000) * self.up_proj(x))
 
     monkeypatch.setattr(modeling_llama.LlamaMLP, "forward", clamping)
-    assert not layers.is_gated(block, torch.float32)
+    assert not cpu_layers.is_gated(block)
 
 
 def test_token_rows_that_are_not_patched_in_are_noticed(base, monkeypatch):

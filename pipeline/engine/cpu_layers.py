@@ -1,6 +1,6 @@
-"""Frozen layers with hand-written gradients. They work in place, and keep half of what autograd would.
+"""Frozen layers for fp32 on a CPU, whose hand-written gradients work in place and keep half of what autograd would.
 
-On a CPU that spares fresh memory. On a GPU it spares kernels, whose launches take longer than a small model's products.
+In 16 bits they would round otherwise than the stock layers, by more than the self-check can tell from a fault.
 """
 
 from collections.abc import Callable, Iterator
@@ -10,15 +10,10 @@ from typing import Any
 import torch
 from peft.tuners import lora
 from torch import Tensor, nn
-from torch.nn.functional import rms_norm, silu
+from torch.nn.functional import silu
 from transformers.pytorch_utils import Conv1D
 
 from pipeline.engine import cpu_tuning
-from pipeline.tensors import reused
-
-
-def cast(weight: Tensor, dtype: torch.dtype) -> Tensor:
-    return weight if weight.dtype == dtype else reused(weight, lambda: weight.to(dtype))
 
 
 class Projection(torch.autograd.Function):
@@ -30,10 +25,8 @@ class Projection(torch.autograd.Function):
     ) -> Tensor:
         weight = layer.weight.T if isinstance(layer, Conv1D) else layer.weight
         x = inputs if gate is None else silu(gate).mul_(inputs)
-        multiply = cpu_tuning.linear if cpu_tuning.applies_to(x) else nn.functional.linear
-        output, low = multiply(x, weight, layer.bias), None
+        output, low = cpu_tuning.linear(x, weight, layer.bias), None
         if down is not None:
-            down, up = cast(down, x.dtype), cast(up, x.dtype)
             output.addmm_(low := x @ down.T, up.T, alpha=scale)
         if context:
             context.save_for_backward(inputs, gate, down, up, low)
@@ -58,6 +51,23 @@ class Projection(torch.autograd.Function):
         return d_inputs, d_gate, None, d_down, d_up, None
 
 
+class RmsNorm(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, inputs: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+        lengths: Tensor = torch.linalg.vector_norm(inputs, dim=-1, keepdim=True)
+        inverse = lengths.square_().div_(inputs.shape[-1]).add_(epsilon).rsqrt_()
+        if context:
+            context.save_for_backward(inputs, weight, inverse)
+        return (inputs * inverse).mul_(weight)
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        inputs, weight, inverse = context.saved_tensors
+        weighted = gradient * weight
+        along = (weighted * inputs).mean(-1, keepdim=True).mul_(inverse.square())
+        return weighted.addcmul_(inputs, along, value=-1).mul_(inverse), None, None
+
+
 def call(function: Any, *arguments: Any) -> Tensor:
     """`apply` takes as long as a small product, so decoding goes without."""
     result: Tensor = function.apply(*arguments) if torch.is_grad_enabled() else function.forward(None, *arguments)
@@ -71,7 +81,7 @@ def project(layer: Any, inputs: Tensor, gate: Tensor | None = None) -> Tensor:
         if (name := layer.active_adapters[0]) in layer.scaling:
             factors = layer.lora_A[name].weight, layer.lora_B[name].weight, layer.scaling[name]
         layer = layer.base_layer
-    flat, flat_gate = inputs.flatten(0, -2).to(layer.weight.dtype), None if gate is None else gate.flatten(0, -2)
+    flat, flat_gate = inputs.flatten(0, -2), None if gate is None else gate.flatten(0, -2)
     return call(Projection, flat, flat_gate, layer, *factors).view(*inputs.shape[:-1], -1)
 
 
@@ -84,49 +94,45 @@ def gated(block: Any, inputs: Tensor) -> Tensor:
 
 
 def normalise(layer: Any, inputs: Tensor) -> Tensor:
-    if cpu_tuning.applies_to(inputs):
-        return call(cpu_tuning.RmsNorm, inputs, layer.weight, layer.variance_epsilon)
-    with torch.autocast(inputs.device.type, enabled=False):  # the kernel sums in fp32 by itself
-        return rms_norm(inputs, inputs.shape[-1:], layer.weight.to(inputs.dtype), layer.variance_epsilon)
+    return call(RmsNorm, inputs, layer.weight, layer.variance_epsilon)
 
 
-def is_simple(layer: Any, dtype: torch.dtype) -> bool:
+def is_simple(layer: Any) -> bool:
     """A frozen linear layer, with plain LoRA or nothing on it."""
     if type(layer) is lora.Linear and not layer.lora_variant and not any(layer.lora_bias.values()):
         layer = layer.base_layer
-    return type(layer) in (nn.Linear, Conv1D) and is_frozen(layer, dtype)
+    return type(layer) in (nn.Linear, Conv1D) and is_frozen(layer)
 
 
-def is_frozen(module: nn.Module, dtype: torch.dtype) -> bool:
-    """Layers that a model keeps in another precision are left alone."""
-    return all(weight.dtype == dtype and not weight.requires_grad for weight in module.parameters())
+def is_frozen(module: nn.Module) -> bool:
+    return not any(weight.requires_grad for weight in module.parameters())
 
 
-def is_gated(module: nn.Module, dtype: torch.dtype) -> bool:
+def is_gated(module: nn.Module) -> bool:
     """Llama's feed-forward block: down(silu(gate(x)) * up(x)).
 
     Its code may name nothing else. Some blocks also clamp, which the self-check's short rows need not show.
     """
-    simple = all(is_simple(getattr(module, f"{name}_proj", None), dtype) for name in ("gate", "up", "down"))
+    simple = all(is_simple(getattr(module, f"{name}_proj", None)) for name in ("gate", "up", "down"))
     if not simple or "SiLU" not in type(getattr(module, "act_fn", None)).__name__:
         return False
     return set(type(module).forward.__code__.co_names) == {"gate_proj", "up_proj", "down_proj", "act_fn"}
 
 
-def is_norm(module: nn.Module, dtype: torch.dtype) -> bool:
+def is_norm(module: nn.Module) -> bool:
     """A frozen RMS norm with a weight, as Llama's."""
     has_parts = hasattr(module, "variance_epsilon") and getattr(module, "weight", None) is not None
-    return type(module).__name__.endswith("RMSNorm") and has_parts and is_frozen(module, dtype)
+    return type(module).__name__.endswith("RMSNorm") and has_parts and is_frozen(module)
 
 
-def replacements(module: nn.Module, dtype: torch.dtype) -> Iterator[tuple[nn.Module, Callable[..., Tensor]]]:
+def replacements(module: nn.Module) -> Iterator[tuple[nn.Module, Callable[..., Tensor]]]:
     """The modules within this one that have a faster `forward` here, each with that function."""
-    if is_gated(module, dtype):
+    if is_gated(module):
         yield module, partial(gated, module)
-    elif is_simple(module, dtype):
+    elif is_simple(module):
         yield module, partial(linear, module)
-    elif is_norm(module, dtype):
+    elif is_norm(module):
         yield module, partial(normalise, module)
     elif not type(module).__module__.startswith("peft."):
         for child in module.children():
-            yield from replacements(child, dtype)
+            yield from replacements(child)
