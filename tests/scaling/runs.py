@@ -117,6 +117,8 @@ def assert_close(ours, theirs):
             assert ours[name].dtype == expected.dtype and ours[name].shape == expected.shape, name
             assert (ours[name] - expected).square().mean().sqrt() < 1e-5, name
         elif isinstance(expected, float):
-            assert ours[name] == pytest.approx(expected, rel=1e-4, abs=1e-4), name
+            # A difference of two figures is no more exact than they are, and a perplexity is in the thousands.
+            size = abs(theirs.get(name.partition("/difference/")[0] + "/baseline") or 0)
+            assert ours[name] == pytest.approx(expected, rel=1e-4, abs=1e-4 * max(1, size)), name
         else:
             assert ours[name] == expected, name

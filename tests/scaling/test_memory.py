@@ -157,7 +157,7 @@ def test_running_out_of_memory_while_sampling_draws_fewer_rows(runs, alone, tmp_
     expected, advance = alone("sample"), SharedDecoder.advance
 
     def limited(decoder, rows, *more, **options):
-        if len(rows) > 2:
+        if len(rows) > 3:  # the self-check has three
             torch.empty(1 << 60, dtype=torch.uint8)
         return advance(decoder, rows, *more, **options)
 
