@@ -12,10 +12,12 @@ from tests import tiny
 from tests.engine.matrix import ROWS, stock_loss
 from tests.engine.published import FAMILIES, as_published, publish
 
-pytestmark = [pytest.mark.gpu, pytest.mark.rehearsed]
+pytestmark = pytest.mark.gpu
+REHEARSED = ("qwen3_moe", "qwen3_5")  # all would take a CPU too long
+CASES = [pytest.param(name, marks=[pytest.mark.rehearsed] * (name in REHEARSED)) for name in FAMILIES]
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", CASES)
 def test_a_family_trains_and_samples_in_bf16(tmp_path, family):
     base = publish(tmp_path / "base", family, initializer_range=0.05)
     demonstrations = tiny.write_rows(tmp_path / "demonstrations.jsonl", tiny.demonstrations(ROWS))
