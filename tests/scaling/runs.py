@@ -119,6 +119,6 @@ def assert_close(ours, theirs):
         elif isinstance(expected, float):
             # A difference of two figures is no more exact than they are, and a perplexity is in the thousands.
             size = abs(theirs.get(name.partition("/difference/")[0] + "/baseline") or 0)
-            assert ours[name] == pytest.approx(expected, rel=1e-4, abs=1e-4 * max(1, size)), name
+            assert ours[name] == pytest.approx(expected, rel=1e-4, abs=max(1e-4, 1e-5 * size)), name
         else:
             assert ours[name] == expected, name
