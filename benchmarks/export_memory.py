@@ -23,8 +23,8 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 
 import pipeline
 import pipeline.commands.export  # so that it is among the imports that are measured
+from pipeline.engine.files.source import locate
 from pipeline.engine.libraries import bitsandbytes
-from pipeline.engine.source import locate
 from pipeline.outputs.output import FORMAT, MANIFEST, PROMPTS
 
 GB = 1e9

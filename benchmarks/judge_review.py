@@ -16,7 +16,7 @@ from scipy.special import expit
 
 from benchmarks.queue_order import MODEL, POOL, SEEDS, Featured, featured, margin
 from pipeline.algorithms import probe
-from pipeline.engine.source import locate
+from pipeline.engine.files.source import locate
 from pipeline.judges.correction import JudgedPairs, choose, fit, text_features
 from pipeline.settings.training import RewardSettings
 

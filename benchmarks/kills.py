@@ -23,10 +23,10 @@ sys.path.insert(0, str(Path(__file__).parents[1]))  # the tiny runs are the test
 
 SAVES = (
     ("pipeline.training.resuming", "save"),
-    ("pipeline.training.publishing", "save"),
+    ("pipeline.stages.publishing", "save"),
     ("pipeline.outputs.workspace:Workspace", "finish"),
     ("pipeline.preferences.store.store:Store", "add"),
-    ("pipeline.training.memo", "write_value"),
+    ("pipeline.running.memo", "write_value"),
 )
 
 

@@ -16,13 +16,13 @@ from pipeline.algorithms.probe import fit
 from pipeline.data.conversations import Conversations
 from pipeline.data.group import agreement
 from pipeline.distributed.world import World
+from pipeline.engine.files.source import locate
 from pipeline.engine.loading import ModelLoader
-from pipeline.engine.source import locate
+from pipeline.running.inputs import Data
 from pipeline.settings.training import RewardSettings
+from pipeline.stages.preparing import split
 from pipeline.tokenization.examples import Example
 from pipeline.training.algorithm import Needs
-from pipeline.training.inputs import Data
-from pipeline.training.preparing import split
 from pipeline.training.probe_features import remembered_states
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -17,13 +17,15 @@ import torch
 import transformers
 import yaml
 
-from pipeline.engine import memory, planning, tree
+from pipeline.engine import memory
+from pipeline.engine.adapters.new_adapters import new_adapter
+from pipeline.engine.attention import tree
 from pipeline.engine.backbone import Backbone
 from pipeline.engine.libraries import bitsandbytes
+from pipeline.engine.memory import planning
+from pipeline.engine.memory.placement import Placement
 from pipeline.engine.model import Model
-from pipeline.engine.new_adapters import new_adapter
 from pipeline.engine.paths import FastPath
-from pipeline.engine.placement import Placement
 from pipeline.settings.parts import Adapting
 
 CONFIGS = Path(__file__).parents[1] / "configs"

@@ -10,7 +10,7 @@ from urllib.request import Request, urlopen
 
 from benchmarks.speed.workloads import Workload, real
 from pipeline.data.group import user
-from pipeline.engine.source import locate
+from pipeline.engine.files.source import locate
 
 SLOTS = 64  # as the server's --parallel
 

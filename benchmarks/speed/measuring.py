@@ -48,7 +48,7 @@ def matrix_rate(device: str) -> float:
 
 def needed_flops(model: Any, passes: Sequence[tuple[Any, bool]]) -> int:
     """Products over each distinct prefix's last token. Masked, padded and recomputed work is not counted."""
-    from pipeline.engine.tree import Tree
+    from pipeline.engine.attention.tree import Tree
 
     config = model.backbone.config
     frozen = sum(module.weight.numel() for module in model.backbone.adapters.linear_layers.values())

@@ -13,9 +13,9 @@ from benchmarks.speed.measuring import clock, needed_flops
 from benchmarks.speed.workloads import KL_COEFFICIENT, RATE, Json, Workload, arbitrary_reward
 from pipeline.data.group import user
 from pipeline.distributed.world import World
-from pipeline.engine import layouts
+from pipeline.engine.attention import layouts
+from pipeline.engine.files.source import locate
 from pipeline.engine.loading import ModelLoader
-from pipeline.engine.source import locate
 from pipeline.sampling.local import LocalSampler
 from pipeline.sampling.sampler import Decoding, Request
 from pipeline.settings.parts import Hardware

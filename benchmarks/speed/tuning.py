@@ -11,7 +11,7 @@ PARTS = ("layers", "head", "onednn", "blocks", "pages", "bands", "merge")  # mer
 def without(parts: Collection[str]) -> Iterator[None]:
     from pipeline.engine import cpu_tuning
     from pipeline.engine.backbone import Backbone
-    from pipeline.engine.decoding import SharedDecoder
+    from pipeline.engine.decoding.shared import SharedDecoder
     from pipeline.engine.paths import FastPath
 
     if unknown := set(parts) - set(PARTS):

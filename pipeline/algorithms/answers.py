@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from pipeline.console import amount, excerpt
 from pipeline.data.group import Response
 from pipeline.engine.model import Model
-from pipeline.evaluation.repetition import worst_repetition
+from pipeline.episodes.repetition import worst_repetition
 from pipeline.hashing import number
 from pipeline.sampling.kl import sampled_logprobs, token_logprobs
 from pipeline.sampling.sampler import Decoding, Request

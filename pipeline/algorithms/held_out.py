@@ -9,7 +9,7 @@ from pipeline.algorithms.length import LengthOffset
 from pipeline.algorithms.losses import VoteLoss, bradley_terry, preference_accuracy, preference_terms
 from pipeline.console import amount
 from pipeline.data.group import Comparison, agreement
-from pipeline.evaluation.statistics import Estimate, mean_of_two, proportion
+from pipeline.statistics.estimates import Estimate, mean_of_two, proportion
 from pipeline.tokenization.examples import Example
 from pipeline.training.algorithm import Findings, Observation
 from pipeline.training.watching import Scores, surely_better

@@ -16,8 +16,8 @@ from pipeline.algorithms.reference import ReferenceLogprobs
 from pipeline.algorithms.workloads import offline_workload
 from pipeline.console import amount, say
 from pipeline.errors import UserError
-from pipeline.evaluation.statistics import mean_of_two, proportion
 from pipeline.settings.training import KtoSettings
+from pipeline.statistics.estimates import mean_of_two, proportion
 from pipeline.tensors import to_device
 from pipeline.tokenization.examples import Example
 from pipeline.tokenization.rows import response_rows

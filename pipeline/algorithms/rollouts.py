@@ -13,11 +13,11 @@ from pipeline.algorithms.answers import Answer, answer_row
 from pipeline.algorithms.score_scale import Scale
 from pipeline.data.group import Response, instructed
 from pipeline.engine.model import Model
-from pipeline.evaluation.statistics import known_mean
 from pipeline.judges.rewards import Scorer
 from pipeline.sampling.kl import sampled_logprobs, token_logprobs
 from pipeline.sampling.sampler import Decoding, Request, Sample, Sampler
 from pipeline.settings.training import PpoSettings
+from pipeline.statistics.estimates import known_mean
 from pipeline.tokenization.examples import Example
 from pipeline.tokenization.renderer import Chat
 from pipeline.tokenization.rows import TokenRow, Tokens, response_rows

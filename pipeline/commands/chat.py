@@ -14,17 +14,17 @@ from rich.text import Text
 from pipeline.console import say, visible
 from pipeline.data.group import Message, Response, Unusable, user
 from pipeline.distributed.world import World
+from pipeline.engine.files.source import ModelSource, locate
 from pipeline.engine.loading import ModelLoader
 from pipeline.engine.model import Model
-from pipeline.engine.source import ModelSource, locate
 from pipeline.errors import UserError
 from pipeline.hashing import number
+from pipeline.running.inputs import decoding
 from pipeline.sampling.local import LocalSampler
 from pipeline.sampling.sampler import Request
 from pipeline.settings.inference import ChatSettings
 from pipeline.tokenization.messages import answer_text, reasoning
 from pipeline.tokenization.rows import Tokens
-from pipeline.training.inputs import decoding
 
 Show = Callable[[int, str, str], None]  # a model's index, and its answer and its reasoning so far
 HALF_TAG = re.compile(r"\s*[<\[][/|:_a-zA-Z]{0,20}\Z")

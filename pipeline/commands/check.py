@@ -32,9 +32,9 @@ def run(settings: CheckSettings) -> Report:
             example = example or [[Span(outline(group), False)]]
         return Report(stage, stats, stats.objection(settings.max_skipped), example)
 
-    from pipeline.engine.source import locate
+    from pipeline.engine.files.source import locate
+    from pipeline.stages.preparing import ALL_HELD_OUT, held_out_share, require_trainable
     from pipeline.tokenization.corpus import load_corpus
-    from pipeline.training.preparing import ALL_HELD_OUT, held_out_share, require_trainable
 
     model_source = locate(settings.model, settings.trust_remote_code)
     if settings.stage == "auto" and stage == "dpo" and (model_source.form == "encoder" or model_source.is_classifier):

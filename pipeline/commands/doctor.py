@@ -1,12 +1,12 @@
 """`align doctor`."""
 
+from pipeline.commands.diagnosis import Diagnosis, machine_facts, model_facts, path_reports
 from pipeline.distributed.world import World
 from pipeline.engine import memory
+from pipeline.engine.checking.self_check import SelfCheck, Untrainable
+from pipeline.engine.files.source import locate
 from pipeline.engine.loading import ModelLoader
-from pipeline.engine.self_check import SelfCheck, Untrainable
-from pipeline.engine.source import locate
 from pipeline.settings.training import DoctorSettings
-from pipeline.training.diagnosis import Diagnosis, machine_facts, model_facts, path_reports
 
 
 def run(settings: DoctorSettings) -> Diagnosis:

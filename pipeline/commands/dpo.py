@@ -3,7 +3,7 @@
 from pipeline.algorithms.dpo import Dpo
 from pipeline.outputs.output import Output
 from pipeline.settings.training import DpoSettings
-from pipeline.training.stage import run_stage
+from pipeline.stages.stage import run_stage
 
 
 def run(settings: DpoSettings) -> Output:

@@ -1,7 +1,7 @@
 """`align eval`."""
 
 from pipeline.distributed.world import World
-from pipeline.engine.source import locate
+from pipeline.engine.files.source import locate
 from pipeline.errors import UserError
 from pipeline.evaluation.audit import audit
 from pipeline.evaluation.comparison import compare

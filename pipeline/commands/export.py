@@ -4,7 +4,7 @@ import os
 from typing import Any
 
 from pipeline.distributed.world import World
-from pipeline.engine.source import locate
+from pipeline.engine.files.source import locate
 from pipeline.errors import UserError
 from pipeline.exporting.folder import ExportFolder
 from pipeline.exporting.provenance import public_history, public_verdict
@@ -12,9 +12,9 @@ from pipeline.hashing import digest
 from pipeline.outputs.identity import as_recorded
 from pipeline.outputs.output import Output
 from pipeline.outputs.workspace import DRAFT, Workspace, stored_records
+from pipeline.running.inputs import claimed
 from pipeline.settings.inference import ExportSettings
 from pipeline.settings.parts import Hardware
-from pipeline.training.inputs import claimed
 
 
 def run(settings: ExportSettings) -> Output:

@@ -3,7 +3,7 @@
 from pipeline.algorithms.kto import Kto
 from pipeline.outputs.output import Output
 from pipeline.settings.training import KtoSettings
-from pipeline.training.stage import run_stage
+from pipeline.stages.stage import run_stage
 
 
 def run(settings: KtoSettings) -> Output:

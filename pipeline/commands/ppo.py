@@ -3,7 +3,7 @@
 from pipeline.algorithms.ppo import Ppo
 from pipeline.outputs.output import Output
 from pipeline.settings.training import PpoSettings
-from pipeline.training.stage import run_stage
+from pipeline.stages.stage import run_stage
 
 
 def run(settings: PpoSettings) -> Output:

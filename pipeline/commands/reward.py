@@ -3,7 +3,7 @@
 from pipeline.algorithms.reward import LinearProbe, RewardModelling
 from pipeline.outputs.output import Output
 from pipeline.settings.training import RewardSettings
-from pipeline.training.stage import run_stage
+from pipeline.stages.stage import run_stage
 
 
 def run(settings: RewardSettings) -> Output:

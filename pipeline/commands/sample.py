@@ -18,6 +18,8 @@ from pipeline.hashing import digest, number
 from pipeline.preferences.store.records import DEFAULT_SYSTEM, Item, fingerprint, other_columns
 from pipeline.preferences.store.samples import bring_up_to_date, for_training
 from pipeline.preferences.store.store import Store
+from pipeline.running.inputs import Data
+from pipeline.running.signals import uninterrupted
 from pipeline.sampling.batching import chunk_size
 from pipeline.sampling.local import LocalSampler
 from pipeline.sampling.sampler import Request
@@ -25,8 +27,6 @@ from pipeline.sampling.served import ServedModel
 from pipeline.settings.inference import SampleSettings
 from pipeline.tokenization.messages import answer_text, reasoning
 from pipeline.tokenization.renderer import MALFORMED
-from pipeline.training.inputs import Data
-from pipeline.training.signals import uninterrupted
 
 ROUNDS = 6  # draws for each response, before a prompt is left with fewer
 HOPELESS = 16  # refusals by a server, after which a command that has stored nothing stops

@@ -14,8 +14,8 @@ from pipeline.data.writing import group_json
 from pipeline.distributed.world import World
 from pipeline.engine.loading import ModelLoader
 from pipeline.judges.rewards import find_reward
+from pipeline.running.inputs import Data
 from pipeline.settings.inference import ScoreSettings
-from pipeline.training.inputs import Data
 
 CHUNK = 256  # groups scored at once
 

@@ -3,7 +3,7 @@
 from pipeline.algorithms.sft import Sft
 from pipeline.outputs.output import Output
 from pipeline.settings.training import SftSettings
-from pipeline.training.stage import run_stage
+from pipeline.stages.stage import run_stage
 
 
 def run(settings: SftSettings) -> Output:

@@ -14,26 +14,18 @@ from torch.utils.checkpoint import checkpoint
 
 from pipeline.distributed.sharding import Sharding
 from pipeline.distributed.world import World
-from pipeline.engine import (
-    cpu_layers,
-    cpu_tuning,
-    experts,
-    kernels,
-    layouts,
-    packed_experts,
-    replay,
-    structure,
-    token_rows,
-    tree,
-)
-from pipeline.engine.adapter_files import StoredAdapter
-from pipeline.engine.adapters import Adapter, Adapters
+from pipeline.engine import cpu_layers, cpu_tuning, structure
+from pipeline.engine.adapters import experts, token_rows
+from pipeline.engine.adapters.switching import Adapter, Adapters
+from pipeline.engine.attention import kernels, layouts, tree
 from pipeline.engine.balancing import Balancing, model_balancing
+from pipeline.engine.decoding import replay
+from pipeline.engine.files.adapter_files import StoredAdapter
+from pipeline.engine.files.source import ModelSource
 from pipeline.engine.head import Head, picked
-from pipeline.engine.memory import MemoryPlan, MemoryUse
+from pipeline.engine.memory import MemoryPlan, MemoryUse, packed_experts
+from pipeline.engine.memory.placement import Placement
 from pipeline.engine.paths import STOCK, FastPath, Paths, usable
-from pipeline.engine.placement import Placement
-from pipeline.engine.source import ModelSource
 from pipeline.tensors import to_device
 from pipeline.tokenization.rows import TokenRow, Tokens
 

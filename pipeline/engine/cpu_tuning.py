@@ -14,8 +14,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from pipeline.engine.adapters.token_rows import unwrapped
 from pipeline.engine.head import Head
-from pipeline.engine.token_rows import unwrapped
 
 FEW_ROWS = range(2, 129)
 STREAMED = 1 << 21  # logits held at once

@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 from transformers.modeling_outputs import BaseModelOutput
 
-from pipeline.engine import layouts
+from pipeline.engine.attention import layouts
 from pipeline.engine.backbone import Backbone
 from pipeline.engine.paths import STOCK
 from pipeline.tensors import to_device

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy
 from torch.utils.checkpoint import checkpoint
 
-from pipeline.engine.token_rows import replace_logits, unwrapped
+from pipeline.engine.adapters.token_rows import replace_logits, unwrapped
 
 CPU_CHUNK, GPU_CHUNK = 1 << 23, 1 << 27  # logits held at once
 

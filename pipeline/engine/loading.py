@@ -10,19 +10,20 @@ from torch import Tensor
 
 from pipeline.console import say
 from pipeline.distributed.world import World
-from pipeline.engine import planning, quantization, structure
-from pipeline.engine.adapter_files import SCORE, StoredAdapter, read_adapter
-from pipeline.engine.adapters import attach_for_merging, merge_within
+from pipeline.engine import structure
+from pipeline.engine.adapters.coverage import describe_coverage
+from pipeline.engine.adapters.new_adapters import new_adapter, unlearnt, with_rows
+from pipeline.engine.adapters.switching import attach_for_merging, merge_within
 from pipeline.engine.backbone import Backbone
-from pipeline.engine.coverage import describe_coverage
+from pipeline.engine.checking.self_check import Overflow, SelfCheck
 from pipeline.engine.encoders import BACKBONES
+from pipeline.engine.files.adapter_files import SCORE, StoredAdapter, read_adapter
+from pipeline.engine.files.source import ModelSource
+from pipeline.engine.files.weights import load_model, load_sharded
+from pipeline.engine.memory import planning, quantization
+from pipeline.engine.memory.placement import Placement, placements
 from pipeline.engine.model import Model
-from pipeline.engine.new_adapters import new_adapter, unlearnt, with_rows
 from pipeline.engine.paths import FastPath, Paths, usable
-from pipeline.engine.placement import Placement, placements
-from pipeline.engine.self_check import Overflow, SelfCheck
-from pipeline.engine.source import ModelSource
-from pipeline.engine.weights import load_model, load_sharded
 from pipeline.errors import UserError, first_line
 from pipeline.settings.parts import Adapting, Hardware
 from pipeline.tokenization.renderer import Chat

@@ -9,10 +9,12 @@ import torch
 from torch import Tensor
 
 from pipeline.console import say
-from pipeline.engine import layouts, memory, replay
-from pipeline.engine.adapter_files import SCORE
-from pipeline.engine.adapters import Adapter
+from pipeline.engine import memory
+from pipeline.engine.adapters.switching import Adapter
+from pipeline.engine.attention import layouts
 from pipeline.engine.backbone import Backbone
+from pipeline.engine.decoding import replay
+from pipeline.engine.files.adapter_files import SCORE
 from pipeline.errors import UserError
 from pipeline.tensors import to_device
 from pipeline.tokenization.examples import Example

@@ -7,9 +7,9 @@ from typing import Any
 
 from pipeline.data.group import Group, Response
 from pipeline.engine.loading import ModelLoader
+from pipeline.episodes.repetition import worst_repetition
 from pipeline.evaluation.journal import Journal
 from pipeline.evaluation.prompts import AnyModel, PromptedModel
-from pipeline.evaluation.repetition import worst_repetition
 from pipeline.hashing import number
 from pipeline.sampling.kl import sampled_logprobs, token_logprobs
 from pipeline.sampling.local import LocalSampler

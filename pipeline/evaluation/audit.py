@@ -15,10 +15,9 @@ from pipeline.data.conversations import Conversations, path_of, trained_on
 from pipeline.data.group import Group, instructed
 from pipeline.data.stats import DataStats
 from pipeline.distributed.world import World
+from pipeline.engine.files.source import ModelSource
 from pipeline.engine.loading import ModelLoader
-from pipeline.engine.source import ModelSource
 from pipeline.errors import UserError
-from pipeline.evaluation import statistics
 from pipeline.evaluation.journal import Journal
 from pipeline.evaluation.judging import journalled
 from pipeline.evaluation.names import short_names
@@ -32,10 +31,11 @@ from pipeline.outputs.identity import as_recorded
 from pipeline.outputs.output import Output, trained_prompts
 from pipeline.outputs.workspace import Workspace, stored_records
 from pipeline.preferences.store.names import person
+from pipeline.running.inputs import Data, claimed
 from pipeline.sampling.batching import chunk_size
 from pipeline.settings.inference import EvalSettings
+from pipeline.statistics import estimates
 from pipeline.tokenization.messages import answer_text
-from pipeline.training.inputs import Data, claimed
 
 Keyed = list[tuple[int, Group]]  # each with the key of its conversation
 
@@ -101,7 +101,7 @@ class Ballots:
                 first = sum(sides.values())
                 agreed[key] += comb(first, 2) + comb(people - first, 2)
                 couples[key] += comb(people, 2)
-        return asdict(statistics.proportion([agreed[key] / couples[key] for key in couples])) if couples else None
+        return asdict(estimates.proportion([agreed[key] / couples[key] for key in couples])) if couples else None
 
 
 def held_out(data: Data, sources: Sequence[ModelSource], ballots: Ballots, settings: EvalSettings) -> tuple[Keyed, int]:
@@ -153,26 +153,26 @@ def figures(groups: Keyed, scores: Sequence[Sequence[float | None]]) -> dict[str
         (key, group), high, low = groups[row], scores[row][winner], scores[row][loser]
         if not isclose(fmean(shares), 0.5) and high is not None and low is not None:
             won, lost = (len(answer_text(group.responses[index].message)) for index in (winner, loser))
-            decisions.append(Decision(key, statistics.lead(high, low), won - lost, group, (winner, loser), shares))
+            decisions.append(Decision(key, estimates.lead(high, low), won - lost, group, (winner, loser), shares))
     if not decisions:
         raise UserError(
             "No held-out comparison has both a winner and scores, so there is no accuracy. Give other data."
         )
     right, length = by_prompt(decisions, "margin"), by_prompt(decisions, "longer")
     sides = (by_prompt([each for each in decisions if sign * each.longer >= 0], "margin") for sign in (1, -1))
-    longer, shorter = (statistics.proportion(hits) if hits else None for hits in sides)
+    longer, shorter = (estimates.proportion(hits) if hits else None for hits in sides)
     margins = np.array([decision.margin for decision in decisions])
-    error, bins = statistics.calibration(expit(np.abs(margins)).tolist(), [hit(margin) for margin in margins])
+    error, bins = estimates.calibration(expit(np.abs(margins)).tolist(), [hit(margin) for margin in margins])
     wrong = sorted((decision for decision in decisions if decision.margin < 0), key=lambda decision: -decision.margin)
     worst_by_prompt = {decision.key: decision for decision in wrong}  # a prompt's worst comes last, so it is kept
     worst = sorted(worst_by_prompt.values(), key=lambda decision: decision.margin)[:SHOWN]
     return {
-        "accuracy": asdict(statistics.proportion(right)),
-        "longer_wins": asdict(statistics.proportion(length)),
-        "over_length": asdict(statistics.difference(right, length)),
+        "accuracy": asdict(estimates.proportion(right)),
+        "longer_wins": asdict(estimates.proportion(length)),
+        "over_length": asdict(estimates.difference(right, length)),
         "longer_won": longer and asdict(longer),
         "shorter_won": shorter and asdict(shorter),
-        "balanced": longer and shorter and asdict(statistics.mean_of_two(longer, shorter, len(right))),
+        "balanced": longer and shorter and asdict(estimates.mean_of_two(longer, shorter, len(right))),
         "calibration_error": error,
         "calibration": bins,
         "unscored": sum(None in group_scores for group_scores in scores),

@@ -7,7 +7,7 @@ from functools import cached_property
 import numpy as np
 
 from pipeline.console import Json
-from pipeline.evaluation.paired import ONE_SIDE, Interval, SignFlips, mean_interval, rate_interval, significant
+from pipeline.statistics.paired import ONE_SIDE, Interval, SignFlips, mean_interval, rate_interval, significant
 
 UNDECIDED = "not distinguishable"
 SUSPECT = "may be worse"

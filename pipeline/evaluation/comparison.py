@@ -39,7 +39,6 @@ from pipeline.evaluation.prompts import (
 from pipeline.evaluation.publishing import lineage, publish
 from pipeline.evaluation.served import described, require_text_rewards, served_notes, served_replies
 from pipeline.evaluation.slices import find_slices
-from pipeline.evaluation.statistics import known_mean, lead
 from pipeline.evaluation.task_scores import task_figures, task_marks
 from pipeline.evaluation.verdict import verdict
 from pipeline.hashing import digest
@@ -48,11 +47,12 @@ from pipeline.judges.verdicts import Verdict
 from pipeline.outputs.identity import as_recorded, paired_digest
 from pipeline.outputs.output import Output, read_output, trained_prompts
 from pipeline.outputs.workspace import Workspace, stored_records
+from pipeline.running.inputs import Data, claimed
 from pipeline.sampling.batching import chunk_size
 from pipeline.sampling.served import ServedModel
 from pipeline.settings.inference import EvalSettings
+from pipeline.statistics.estimates import known_mean, lead
 from pipeline.tokenization.messages import answer_text
-from pipeline.training.inputs import Data, claimed
 
 
 def unseen_prompts(

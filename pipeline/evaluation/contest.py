@@ -11,10 +11,10 @@ from scipy.stats import binom
 from pipeline.console import Json, excerpt
 from pipeline.data.group import Group
 from pipeline.errors import UserError, Waiting
-from pipeline.evaluation import statistics
 from pipeline.evaluation.judging import TIE, Judge, Shares, by_scores, how_to_vote, same
 from pipeline.evaluation.shown import shown_pair
 from pipeline.judges.verdicts import Verdict
+from pipeline.statistics import estimates
 from pipeline.tokenization.messages import answer_text
 
 SHOWN = 5  # best and worst samples of each model
@@ -57,7 +57,7 @@ def counted(judge: Judge, name: str, pairs: Sequence[Group], verdicts: list[Verd
 
 def tally(shares: Sequence[float]) -> Json:
     return {
-        "win_rate": asdict(statistics.proportion(shares)) if shares else None,
+        "win_rate": asdict(estimates.proportion(shares)) if shares else None,
         "wins": sum(share > 0.5 for share in shares),
         "ties": sum(share == 0.5 for share in shares),
         "losses": sum(share < 0.5 for share in shares),
@@ -70,7 +70,7 @@ def clustered_win_rate(verdicts: Sequence[Verdict], clusters: Sequence[int]) -> 
     for verdict, cluster in zip(verdicts, clusters, strict=True):
         if verdict.share is not None:
             shares[cluster].append(verdict.share)
-    rate = statistics.proportion(list(map(fmean, shares.values())))
+    rate = estimates.proportion(list(map(fmean, shares.values())))
     return asdict(rate) | {"count": sum(map(len, shares.values()))}
 
 
@@ -81,7 +81,7 @@ def verdict_risk(counts: Json) -> float:
     decided, ties = counts["wins"] + counts["losses"], [0.5] * counts["ties"]
 
     def escapes(wins: int) -> bool:
-        return statistics.proportion([1.0] * wins + [0.0] * (decided - wins) + ties).high >= 0.5
+        return estimates.proportion([1.0] * wins + [0.0] * (decided - wins) + ties).high >= 0.5
 
     return float(binom.cdf(bisect_left(range(decided + 1), True, key=escapes) - 1, decided, 0.5))
 
@@ -97,7 +97,7 @@ def contest(pairs: Sequence[Group], verdicts: Sequence[Verdict], margins: Sequen
     model_lengths, baseline_lengths = (
         [len(answer_text(pair.responses[side].message)) for _, _, pair, _ in judged] for side in (0, 1)
     )
-    controlled = statistics.length_controlled(shares, model_lengths, baseline_lengths)
+    controlled = estimates.length_controlled(shares, model_lengths, baseline_lengths)
     ranked = [(share, pair, verdict.reason) for share, _, pair, verdict in sorted(judged, key=lambda row: row[:2])]
     unread = [(pair, verdict) for pair, verdict in zip(pairs, verdicts, strict=True) if verdict.share is None]
     return tally(shares) | {

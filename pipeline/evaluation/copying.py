@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 import regex
 
 from pipeline.data.group import Group, Message, Response
-from pipeline.evaluation.words import Piece, Run, pieces, runs
+from pipeline.episodes.words import Piece, Run, pieces, runs
 from pipeline.tokenization.messages import answer_text, reasoning
 
 COPIED_WORDS = 12

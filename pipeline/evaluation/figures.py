@@ -6,12 +6,12 @@ from functools import partial
 
 from pipeline.console import Json
 from pipeline.data.group import Group
+from pipeline.episodes.repetition import worst_repetition
+from pipeline.episodes.words import Run, spelt
 from pipeline.evaluation.answers import Answers
 from pipeline.evaluation.changes import Figure, Values
 from pipeline.evaluation.measures import Measure, gaps, matched_sets
-from pipeline.evaluation.repetition import worst_repetition
 from pipeline.evaluation.shown import shown_response
-from pipeline.evaluation.words import Run, spelt
 
 TOLERANCE = 0.001  # of a mean probability or share: less than one answer in a thousand turning from 0 to 1
 OWN_NAMES = ("reward", "kl", "length", "stop_rate", "repetition", "perplexity", "copied")

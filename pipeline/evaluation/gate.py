@@ -5,11 +5,11 @@ from collections.abc import Iterator
 from pipeline.console import Json, amount
 from pipeline.errors import Refused, UserError, Waiting
 from pipeline.evaluation.changes import UNDECIDED
-from pipeline.evaluation.paired import FEWEST
 from pipeline.evaluation.phrases import listed
 from pipeline.evaluation.task_scores import TRAINED
 from pipeline.evaluation.verdict import outcome
 from pipeline.outputs.output import Output
+from pipeline.statistics.paired import FEWEST
 
 
 def is_blind(model: Json) -> bool:

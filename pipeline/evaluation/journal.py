@@ -8,8 +8,8 @@ from typing import Any, TypeVar
 
 from pipeline.console import progress
 from pipeline.distributed.world import World
-from pipeline.training.memo import remembered
-from pipeline.training.signals import uninterrupted
+from pipeline.running.memo import remembered
+from pipeline.running.signals import uninterrupted
 
 T = TypeVar("T")
 

@@ -9,8 +9,8 @@ from typing import Any
 
 from pipeline.console import program
 from pipeline.data.group import Group, Response
+from pipeline.engine.files.source import ModelSource
 from pipeline.engine.loading import ModelLoader
-from pipeline.engine.source import ModelSource
 from pipeline.evaluation.journal import Journal
 from pipeline.hashing import digest
 from pipeline.judges.chat_models import find_chat_judge

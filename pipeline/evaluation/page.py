@@ -6,9 +6,9 @@ from pipeline.console import Json, amount
 from pipeline.evaluation.changes import ENOUGH, EQUAL, SMALL, SUSPECT, TOO_FEW, UNDECIDED
 from pipeline.evaluation.phrases import Finding, findings_of, listed
 from pipeline.evaluation.plots import behaviour, training_curves
-from pipeline.evaluation.statistics import Proportion
 from pipeline.evaluation.tables import audit_table, change_table, share, slice_table
 from pipeline.evaluation.verdict import length_may_explain
+from pipeline.statistics.estimates import Proportion
 
 COLUMNS = {
     "Better": ("better",),

@@ -15,9 +15,9 @@ from pipeline.evaluation.answers import fingerprint
 from pipeline.evaluation.changes import Figure
 from pipeline.evaluation.journal import Journal
 from pipeline.evaluation.prompts import AnyModel, PromptedModel
+from pipeline.running.inputs import Data
 from pipeline.sampling.served import ServedModel
 from pipeline.tokenization.examples import Example, text_pieces
-from pipeline.training.inputs import Data
 
 PERPLEXITY_TOKENS = 100_000
 PASSAGE = 128  # tokens whose loss is one value of the paired test, so that one long document gives many

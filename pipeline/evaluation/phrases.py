@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from pipeline.console import Json, amount
-from pipeline.evaluation.statistics import HANDFUL, Proportion
+from pipeline.statistics.estimates import HANDFUL, Proportion
 
 LISTED = 8
 SPOKEN = {"stop_rate": "the stop rate", "copied": "copying", "kl": "KL", "reward": "the judge's mean score"}

@@ -7,9 +7,10 @@ from dataclasses import dataclass
 
 from pipeline.console import say
 from pipeline.data.group import Group, Response, Unusable
-from pipeline.engine.source import ModelSource, locate
+from pipeline.engine.files.source import ModelSource, locate
 from pipeline.errors import UserError
 from pipeline.evaluation.names import numbered, short_names
+from pipeline.running.inputs import Data, decoding
 from pipeline.sampling.chat_api import CONTROL_TOKEN, obstacle
 from pipeline.sampling.sampler import Decoding
 from pipeline.sampling.served import ServedModel
@@ -18,7 +19,6 @@ from pipeline.settings.served import ServedName
 from pipeline.tokenization.corpus import Corpus
 from pipeline.tokenization.renderer import Chat
 from pipeline.tokenization.rows import Tokens
-from pipeline.training.inputs import Data, decoding
 
 SERVED_NEW_TOKENS = 1024  # by default, where no local model sets the limit. A reply that is cut off is paid for too
 

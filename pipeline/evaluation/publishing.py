@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from pipeline.engine.source import ModelSource
+from pipeline.engine.files.source import ModelSource
 from pipeline.errors import UserError
 from pipeline.evaluation.names import short_names
 from pipeline.evaluation.page import page

@@ -10,10 +10,10 @@ from pipeline.evaluation.journal import Journal
 from pipeline.evaluation.measures import DIRECTIONS, split_options
 from pipeline.evaluation.phrases import listed
 from pipeline.judges import functions
+from pipeline.running.signals import uninterrupted
 from pipeline.sampling.served import Reply, ServedModel, total_tokens
 from pipeline.settings.inference import EvalSettings
 from pipeline.settings.parts import reward_name
-from pipeline.training.signals import uninterrupted
 
 LEFT_OUT = (
     "A served model shows neither weights nor tokens, so it has no KL or perplexity, and lengths are in characters."

@@ -3,7 +3,7 @@
 from pipeline.console import Json, aligned, amount, excerpt, figure
 from pipeline.evaluation.changes import UNDECIDED
 from pipeline.evaluation.phrases import difference, level
-from pipeline.evaluation.statistics import HANDFUL, Proportion
+from pipeline.statistics.estimates import HANDFUL, Proportion
 
 Table = list[list[str]]  # a header, then rows. In a comparison the last column is the outcome.
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pipeline.console import Json, amount, excerpt
 from pipeline.evaluation.changes import ENOUGH, SUSPECT, TOO_FEW, UNDECIDED
 from pipeline.evaluation.phrases import findings_of, listed
-from pipeline.evaluation.statistics import Estimate, Proportion
+from pipeline.statistics.estimates import Estimate, Proportion
 
 IN_FULL = 3  # regressions whose figures stand in the headline. The others are only named.
 

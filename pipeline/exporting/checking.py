@@ -9,13 +9,13 @@ from torch import Tensor
 
 from pipeline.data.group import assistant, user
 from pipeline.distributed.world import World
-from pipeline.engine import experts
+from pipeline.engine.adapters import experts
 from pipeline.engine.encoders import BACKBONES
+from pipeline.engine.files.source import ModelSource
 from pipeline.engine.loading import stored_score
+from pipeline.engine.memory.placement import Placement
 from pipeline.engine.model import Model
 from pipeline.engine.paths import FastPath
-from pipeline.engine.placement import Placement
-from pipeline.engine.source import ModelSource
 from pipeline.exporting.lazy_model import LazyModel
 from pipeline.exporting.merging import attach
 from pipeline.settings.parts import Hardware

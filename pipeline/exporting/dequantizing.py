@@ -13,11 +13,12 @@ from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 from transformers.pytorch_utils import Conv1D
 from transformers.quantizers.auto import AutoHfQuantizer
 
-from pipeline.engine import packed_experts, quantization, structure
-from pipeline.engine.architecture import empty_model
+from pipeline.engine import structure
+from pipeline.engine.files.architecture import empty_model
+from pipeline.engine.files.source import LINEAR_ONLY, ModelSource
+from pipeline.engine.files.weights import load_model
 from pipeline.engine.libraries import bitsandbytes, loading_weights
-from pipeline.engine.source import LINEAR_ONLY, ModelSource
-from pipeline.engine.weights import load_model
+from pipeline.engine.memory import packed_experts, quantization
 from pipeline.errors import UserError
 from pipeline.exporting.tensor_files import SINGLE, StoredTensor, stored_tensors
 

@@ -13,11 +13,11 @@ from torch import Tensor
 
 from pipeline.console import say
 from pipeline.distributed.world import DTYPES
-from pipeline.engine import side_files
-from pipeline.engine.adapter_files import SCORE
-from pipeline.engine.architecture import has_stock_classifier
+from pipeline.engine.files import side_files
+from pipeline.engine.files.adapter_files import SCORE
+from pipeline.engine.files.architecture import has_stock_classifier
+from pipeline.engine.files.source import SCORE_FILE, Files, ModelSource
 from pipeline.engine.loading import stored_score
-from pipeline.engine.source import SCORE_FILE, Files, ModelSource
 from pipeline.errors import UserError
 from pipeline.exporting.card import UNKNOWN_LICENCE, export_card
 from pipeline.exporting.checking import probe_logits, relative_error

@@ -13,11 +13,12 @@ import transformers
 from accelerate import init_empty_weights
 from torch import Tensor, nn
 
-from pipeline.engine import experts, structure
-from pipeline.engine.architecture import CLASSIFIER, model_class, needed_attention
+from pipeline.engine import structure
+from pipeline.engine.adapters import experts
+from pipeline.engine.files.architecture import CLASSIFIER, model_class, needed_attention
+from pipeline.engine.files.source import ModelSource
+from pipeline.engine.files.weights import OUR_HEADS
 from pipeline.engine.libraries import loading_weights
-from pipeline.engine.source import ModelSource
-from pipeline.engine.weights import OUR_HEADS
 from pipeline.errors import UserError, first_line
 from pipeline.exporting.conversions import by_weight, conversions
 from pipeline.exporting.dequantizing import plain_tensors, roundings

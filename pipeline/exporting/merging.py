@@ -20,10 +20,11 @@ from torch import Tensor
 from transformers.core_model_loading import revert_weight_conversion
 
 from pipeline.console import progress
-from pipeline.engine import structure, token_rows
-from pipeline.engine.adapter_files import SCORE, read_adapter
-from pipeline.engine.adapters import attach_for_merging
-from pipeline.engine.architecture import CLASSIFIER, empty_model
+from pipeline.engine import structure
+from pipeline.engine.adapters import token_rows
+from pipeline.engine.adapters.switching import attach_for_merging
+from pipeline.engine.files.adapter_files import SCORE, read_adapter
+from pipeline.engine.files.architecture import CLASSIFIER, empty_model
 from pipeline.errors import UserError
 from pipeline.exporting.lazy_model import LazyModel
 from pipeline.exporting.tensor_files import CHUNK, ShardWriter, TensorSpec, read_safetensor

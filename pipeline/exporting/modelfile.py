@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from pipeline.data.group import Message, Unusable
-from pipeline.engine.side_files import bos_settings
+from pipeline.engine.files.side_files import bos_settings
 from pipeline.tokenization.chat_template import ChatTemplate
 from pipeline.tokenization.renderer import Chat
 

@@ -7,8 +7,8 @@ from typing import Any
 import yaml
 from huggingface_hub import metadata_load
 
-from pipeline.engine.architecture import loading_facts
-from pipeline.engine.source import Files, ModelSource, local_base
+from pipeline.engine.files.architecture import loading_facts
+from pipeline.engine.files.source import Files, ModelSource, local_base
 from pipeline.errors import UserError
 from pipeline.outputs.output import read_output
 from pipeline.outputs.public import public_name, public_step

@@ -14,7 +14,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 from transformers.modeling_utils import load_state_dict, str_to_torch_dtype
 
-from pipeline.engine.source import Files
+from pipeline.engine.files.source import Files
 from pipeline.errors import UserError, first_line
 
 SINGLE, INDEX = "model.safetensors", ".index.json"

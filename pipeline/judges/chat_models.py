@@ -9,8 +9,8 @@ from scipy.special import expit, logit
 
 from pipeline.data.group import Group
 from pipeline.endpoints import Endpoint
+from pipeline.engine.files.source import locate
 from pipeline.engine.loading import ModelLoader
-from pipeline.engine.source import locate
 from pipeline.judges.criteria import criteria_of
 from pipeline.judges.local_judge import LocalJudge
 from pipeline.judges.served_judge import ServedJudge

@@ -8,8 +8,8 @@ from scipy.special import expit
 from pipeline import cache
 from pipeline.console import progress
 from pipeline.data.group import Response, Unusable, assistant, user
+from pipeline.engine.files.source import ModelSource
 from pipeline.engine.loading import ModelLoader
-from pipeline.engine.source import ModelSource
 from pipeline.errors import UserError
 from pipeline.judges.verdicts import Verdict
 from pipeline.tokenization.rows import TokenRow, response_rows

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from itertools import count
 from typing import Any
 
-from pipeline.engine.source import ModelSource
+from pipeline.engine.files.source import ModelSource
 from pipeline.judges.rewards import Reward
 from pipeline.outputs.identity import paired_digest
 

@@ -10,10 +10,10 @@ import torch
 import transformers
 
 from pipeline.data.group import Group, Response, Unusable
-from pipeline.engine import layouts
+from pipeline.engine.attention import layouts
+from pipeline.engine.files.source import ModelSource, locate
+from pipeline.engine.files.weights import from_pretrained
 from pipeline.engine.loading import ModelLoader
-from pipeline.engine.source import ModelSource, locate
-from pipeline.engine.weights import from_pretrained
 from pipeline.errors import UserError, suggest
 from pipeline.hashing import digest
 from pipeline.judges import functions as reward_functions

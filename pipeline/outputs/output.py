@@ -8,9 +8,9 @@ from typing import Any
 
 from pipeline.data.conversations import Conversations
 from pipeline.errors import UserError
-from pipeline.outputs.upgrade import from_format_1
+from pipeline.outputs.upgrade import upgraded
 
-FORMAT = 2
+FORMAT = 3
 MANIFEST = "manifest.json"
 RUN = "run.json"  # stands in a folder from the start of a run until its manifest does
 METRICS = "metrics.jsonl"
@@ -96,7 +96,7 @@ def read_record(path: Path) -> dict[str, Any] | None:
         return None
     if record["format"] > FORMAT:
         raise UserError(f"{path.parent} was written by a newer version of align (format {record['format']}). Upgrade.")
-    return from_format_1(record) if record["format"] == 1 else record
+    return upgraded(record)
 
 
 def read_output(path: Path) -> Output | None:

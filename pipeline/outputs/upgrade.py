@@ -59,6 +59,18 @@ UNRECORDED: dict[str, Record] = {
 }
 
 
+def upgraded(record: Record) -> Record:
+    if record["format"] == 1:
+        record = from_format_1(record)
+    elif record["format"] == 2:
+        record = from_format_2(record)
+    return record | {"format": 3}
+
+
+def from_format_2(record: Record) -> Record:
+    return record
+
+
 def from_format_1(record: Record) -> Record:
     stage, unrecorded = record["stage"], UNRECORDED.get(record["stage"], {})
     if stage in RATES and not record["identity"].get("probe"):
@@ -70,17 +82,17 @@ def from_format_1(record: Record) -> Record:
     if identity.get("loss") == "simpo":
         defaults["beta"] = 2
     untouched = [name for name, value in defaults.items() if name in identity and identity[name] == value]
-    upgraded: Record = record | {"format": 2, "identity": identity, "defaults": untouched}
-    if reminder := upgraded.pop("reminder", ""):  # as in "It read votes.db,labels=human,until=32 more.db,until=7."
+    current: Record = record | {"identity": identity, "defaults": untouched}
+    if reminder := current.pop("reminder", ""):  # as in "It read votes.db,labels=human,until=32 more.db,until=7."
         stores = re.findall(r" ?(.+?)(?:,\w+=[^,]*?)*?,until=(\d+)", reminder.removeprefix("It read"))
-        upgraded["votes_until"] = {public(path): int(until) for path, until in stores}
+        current["votes_until"] = {public(path): int(until) for path, until in stores}
     if record.get("base", {}).get("quantize", "none") != "none":  # only linear modules were quantised
-        upgraded["base"] = record["base"] | {"whole_experts": True}
+        current["base"] = record["base"] | {"whole_experts": True}
     if "lineage" in record:
-        upgraded["lineage"] = [without_secrets(with_rewards(step)) for step in record["lineage"]]
+        current["lineage"] = [without_secrets(with_rewards(step)) for step in record["lineage"]]
     if isinstance(reward := record.get("settings", {}).get("reward"), str):
-        upgraded["settings"] = record["settings"] | {"reward": [reward]}
-    return upgraded
+        current["settings"] = record["settings"] | {"reward": [reward]}
+    return current
 
 
 def without_secrets(step: Record) -> Record:

@@ -13,8 +13,8 @@ from pipeline.data.sources import Source
 from pipeline.data.stats import DataStats
 from pipeline.data.uses import USE_FOR, Use
 from pipeline.distributed.world import World
-from pipeline.engine.new_adapters import DEFAULT_RANK
-from pipeline.engine.source import ModelSource, locate
+from pipeline.engine.adapters.new_adapters import DEFAULT_RANK
+from pipeline.engine.files.source import ModelSource, locate
 from pipeline.errors import UserError
 from pipeline.evaluation.measures import DIRECTIONS, split_options
 from pipeline.evaluation.prompts import PromptedModel, prompt_corpus, served_models, with_served
@@ -26,13 +26,13 @@ from pipeline.judges.rewards import find_reward
 from pipeline.outputs.output import trained_prompts
 from pipeline.outputs.workspace import require_no_foreign_files
 from pipeline.recipe.reading import Recipe, Stage, about, names_in
+from pipeline.running.inputs import Data
 from pipeline.settings.inference import EvalSettings, SampleSettings
 from pipeline.settings.parts import Hardware
 from pipeline.settings.served import ServedName
 from pipeline.settings.training import PpoSettings, TrainingSettings
+from pipeline.stages.preparing import check_model, split, target_layers
 from pipeline.training.algorithm import Needs
-from pipeline.training.inputs import Data
-from pipeline.training.preparing import check_model, split, target_layers
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ import torch
 from pipeline.console import Result, say
 from pipeline.distributed.launch import apart_from_other_tasks
 from pipeline.distributed.machines import connected
-from pipeline.engine.base_search import also_listing
+from pipeline.engine.files.base_search import also_listing
 from pipeline.errors import Refused, UserError, Waiting
 from pipeline.hashing import digest
 from pipeline.outputs.ownership import owned

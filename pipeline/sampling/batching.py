@@ -11,9 +11,9 @@ from torch import Tensor
 
 from pipeline.distributed.world import World
 from pipeline.engine.backbone import Backbone
-from pipeline.engine.decoding import Row, SharedDecoder, Size, Slot
+from pipeline.engine.decoding.plain import generate
+from pipeline.engine.decoding.shared import Row, SharedDecoder, Size, Slot
 from pipeline.engine.paths import FastPath
-from pipeline.engine.plain_decoding import generate
 from pipeline.sampling.sampler import Decoding
 from pipeline.sampling.tokens import Draft, next_points, pick, write
 from pipeline.tensors import to_device

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 
 import torch
 
-from pipeline.engine import cpu_tuning, merging
+from pipeline.engine import cpu_tuning
+from pipeline.engine.adapters import merging
 from pipeline.engine.model import Model
 from pipeline.engine.paths import FastPath
 from pipeline.errors import UserError

@@ -11,14 +11,16 @@ import numpy as np
 import pyarrow.compute
 import torch
 
-from pipeline.engine.adapter_files import read_adapter
+from pipeline.engine.files.adapter_files import read_adapter
+from pipeline.engine.files.source import ModelSource
 from pipeline.engine.loading import ModelLoader
 from pipeline.engine.model import Model
-from pipeline.engine.source import ModelSource
 from pipeline.hashing import digest
 from pipeline.judges.mixture import Mixture
 from pipeline.judges.rewards import Reward, Scorer
 from pipeline.outputs.workspace import CHECKPOINTS
+from pipeline.running.inputs import decoding
+from pipeline.running.memo import remembered
 from pipeline.sampling.local import LocalSampler
 from pipeline.sampling.sampler import Decoding, Sampler
 from pipeline.settings.parts import Generating
@@ -28,8 +30,6 @@ from pipeline.tokenization.examples import Example
 from pipeline.tokenization.renderer import Chat
 from pipeline.training import answer_length, checkpoints
 from pipeline.training.choices import Choices
-from pipeline.training.inputs import decoding
-from pipeline.training.memo import remembered
 from pipeline.training.model import TrainableModel
 from pipeline.training.optimizer import Optimizer
 from pipeline.training.probe_features import remembered_states

@@ -11,13 +11,12 @@ from pipeline.engine import memory
 from pipeline.errors import Interrupted, UserError
 from pipeline.judges.functions import RewardFailed
 from pipeline.outputs.snapshots import remove_snapshots
+from pipeline.running.signals import deferred_signals
 from pipeline.tokenization.rows import tree_size
 from pipeline.training import resuming
 from pipeline.training.algorithm import Algorithm, Step
 from pipeline.training.job import Job
 from pipeline.training.metrics import recording, shown
-from pipeline.training.publishing import Publisher
-from pipeline.training.signals import deferred_signals
 from pipeline.training.watching import Watcher
 
 
@@ -44,7 +43,7 @@ def take_step(algorithm: Algorithm, job: Job, number: int) -> dict[str, Any]:
     }
 
 
-def train(algorithm: Algorithm, job: Job, watcher: Watcher, publisher: Publisher) -> int:
+def train(algorithm: Algorithm, job: Job, watcher: Watcher, publisher: Any) -> int:
     """Returns the number of steps taken."""
     settings, total, world, folder = job.settings, job.schedule.steps, job.loader.world, publisher.folder
     if not (done := resuming.resume(algorithm, watcher, folder)):

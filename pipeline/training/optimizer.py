@@ -11,7 +11,7 @@ from torch.distributed.tensor import DTensor
 
 from pipeline.console import say
 from pipeline.distributed.sharding import local
-from pipeline.engine.adapter_files import ROWS
+from pipeline.engine.files.adapter_files import ROWS
 from pipeline.engine.libraries import bitsandbytes
 from pipeline.engine.model import Model
 from pipeline.errors import UserError

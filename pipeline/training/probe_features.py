@@ -11,13 +11,13 @@ import numpy as np
 
 from pipeline.cache import cache_folder, mark_used, remove, write_file
 from pipeline.console import progress
+from pipeline.engine.files.source import ModelSource
 from pipeline.engine.loading import ModelLoader
-from pipeline.engine.source import ModelSource
 from pipeline.hashing import digest, number
+from pipeline.running.memo import libraries
 from pipeline.tokenization.corpus import Corpus
 from pipeline.tokenization.examples import Example
 from pipeline.tokenization.rows import whole_rows
-from pipeline.training.memo import libraries
 
 CHUNK = 64  # prompts between two saves
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from pipeline.console import say
-from pipeline.engine.architecture import published_names, renamed
+from pipeline.engine.files.architecture import published_names, renamed
 from pipeline.engine.model import Model
 from pipeline.errors import UserError
 from pipeline.training import checkpoints

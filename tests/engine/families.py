@@ -5,9 +5,9 @@ from peft import PeftModel
 from transformers import AutoModelForCausalLM
 
 from pipeline.distributed.world import World
+from pipeline.engine.files.saving import save
+from pipeline.engine.files.source import locate
 from pipeline.engine.loading import ModelLoader
-from pipeline.engine.saving import save
-from pipeline.engine.source import locate
 from pipeline.settings.training import SftSettings
 from tests import tiny
 

@@ -12,8 +12,8 @@ from transformers import AutoModelForCausalLM
 import pipeline
 from pipeline import UserError
 from pipeline.distributed.world import World
+from pipeline.engine.files.source import locate
 from pipeline.engine.loading import ModelLoader
-from pipeline.engine.source import locate
 from pipeline.settings.training import SftSettings
 from tests import tiny
 from tests.engine.families import pair, trainable

@@ -10,10 +10,10 @@ import pipeline
 from pipeline import UserError
 from pipeline.data.group import Group, Response, Unusable, assistant, user
 from pipeline.distributed.world import World
+from pipeline.engine.files.saving import save
+from pipeline.engine.files.source import locate
 from pipeline.engine.loading import ModelLoader
 from pipeline.engine.paths import FastPath
-from pipeline.engine.saving import save
-from pipeline.engine.source import locate
 from pipeline.sampling.local import LocalSampler
 from pipeline.sampling.sampler import Decoding, Request
 from pipeline.settings.training import SftSettings

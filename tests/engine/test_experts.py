@@ -10,15 +10,16 @@ from peft import PeftModel
 
 import pipeline
 from pipeline import UserError
+from pipeline.commands.diagnosis import peak_bytes
 from pipeline.distributed.world import World
-from pipeline.engine import libraries, packed_experts
+from pipeline.engine import libraries
+from pipeline.engine.files.saving import save
+from pipeline.engine.files.source import locate
+from pipeline.engine.files.weights import load_model
 from pipeline.engine.loading import ModelLoader
+from pipeline.engine.memory import packed_experts
 from pipeline.engine.paths import STOCK, FastPath
-from pipeline.engine.saving import save
-from pipeline.engine.source import locate
-from pipeline.engine.weights import load_model
 from pipeline.settings.training import SftSettings
-from pipeline.training.diagnosis import peak_bytes
 from pipeline.training.optimizer import Optimizer
 from tests import tiny
 from tests.engine.families import trainable

@@ -19,7 +19,7 @@ from pipeline.algorithms.reward import RewardModelling
 from pipeline.algorithms.rollouts import Experience
 from pipeline.algorithms.sft import Sft
 from pipeline.data.group import Comparison
-from pipeline.engine.decoding import Row, SharedDecoder, Size
+from pipeline.engine.decoding.shared import Row, SharedDecoder, Size
 from pipeline.engine.paths import FastPath
 from pipeline.sampling.sampler import Decoding
 from pipeline.sampling.tokens import pick
@@ -49,7 +49,7 @@ def as_with_a_card(*arguments, **options):
 @pytest.fixture(params=["llama", "gemma2"])
 def model(request, tmp_path, monkeypatch):
     """With trained token rows, a sliding window, and a critic's head."""
-    monkeypatch.setattr("pipeline.engine.new_adapters.untrained_tokens", lambda _, markers: markers)
+    monkeypatch.setattr("pipeline.engine.adapters.new_adapters.untrained_tokens", lambda _, markers: markers)
     model = trainable(tiny.save_model(tmp_path, request.param, **SHARED[request.param]), precision=PRECISION)
     backbone = model.backbone
     backbone.use(backbone.paths - {FastPath.CPU_LAYERS, FastPath.CPU_HEAD})

@@ -6,9 +6,10 @@ import pytest
 import torch
 from torch.nn.attention import varlen
 
-from pipeline.engine import head, kernels, tree
+from pipeline.engine import head
+from pipeline.engine.attention import kernels, tree
+from pipeline.engine.attention.tree import Tree
 from pipeline.engine.paths import STOCK, FastPath
-from pipeline.engine.tree import Tree
 from pipeline.sampling.local import LocalSampler
 from pipeline.sampling.sampler import Decoding, Request
 from pipeline.tokenization.rows import response_rows

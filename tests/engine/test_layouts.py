@@ -5,7 +5,8 @@ import random
 import pytest
 import torch
 
-from pipeline.engine import cpu_tuning, head, layouts, tree
+from pipeline.engine import cpu_tuning, head
+from pipeline.engine.attention import layouts, tree
 from pipeline.engine.paths import FastPath
 from pipeline.tokenization.rows import response_rows
 from tests.engine.families import PLAIN, SHARED, file_name, pair, stock_logprobs

@@ -14,7 +14,7 @@ from safetensors.torch import load_file, save_file
 import pipeline
 from pipeline import UserError
 from pipeline.distributed.world import World
-from pipeline.engine.placement import placements
+from pipeline.engine.memory.placement import placements
 from pipeline.sampling.local import LocalSampler
 from pipeline.sampling.sampler import Decoding, Request
 from pipeline.settings.parts import Hardware

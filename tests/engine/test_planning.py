@@ -6,13 +6,13 @@ import pytest
 import torch
 import transformers
 
-from pipeline.engine import memory, planning
+from pipeline.engine import memory
+from pipeline.engine.adapters.new_adapters import new_adapter
 from pipeline.engine.backbone import Backbone
-from pipeline.engine.memory import Footprint, MemoryUse
+from pipeline.engine.memory import Footprint, MemoryUse, planning
+from pipeline.engine.memory.placement import Placement
 from pipeline.engine.model import Model
-from pipeline.engine.new_adapters import new_adapter
 from pipeline.engine.paths import FastPath
-from pipeline.engine.placement import Placement
 from pipeline.settings.parts import Adapting
 from tests import tiny
 from tests.engine.families import trainable

@@ -9,9 +9,13 @@ from transformers.models.llama import modeling_llama
 import pipeline
 from pipeline import UserError
 from pipeline.cli import main
-from pipeline.engine import cpu_layers, decoding, head, key_value_cache, layouts, structure, token_rows, tree
+from pipeline.engine import cpu_layers, head, structure
+from pipeline.engine.adapters import token_rows
+from pipeline.engine.attention import layouts, tree
+from pipeline.engine.checking.self_check import SelfCheck
+from pipeline.engine.decoding import key_value_cache
+from pipeline.engine.decoding import shared as decoding
 from pipeline.engine.paths import STOCK, FastPath
-from pipeline.engine.self_check import SelfCheck
 from tests import tiny
 from tests.engine.families import PLAIN, SHARED, pair, trainable
 from tests.engine.test_layouts import assert_equals_stock
@@ -147,7 +151,7 @@ def test_a_router_of_another_kind_is_no_reason_to_stop(stage, tmp_path, family):
 
 
 def test_a_gradient_that_overflows_in_fp16_is_checked_at_a_lower_scale(base, monkeypatch):
-    monkeypatch.setattr("pipeline.engine.self_check.FP16_LOSS_SCALES", (2**20, 1))
+    monkeypatch.setattr("pipeline.engine.checking.self_check.FP16_LOSS_SCALES", (2**20, 1))
     assert FastPath.SHARED in trainable(base, precision="fp16").backbone.paths
 
 
@@ -183,7 +187,7 @@ def test_a_gated_block_that_also_clamps_keeps_its_own_code(base, monkeypatch):
 
 
 def test_token_rows_that_are_not_patched_in_are_noticed(base, monkeypatch):
-    monkeypatch.setattr("pipeline.engine.new_adapters.untrained_tokens", lambda _, markers: markers)
+    monkeypatch.setattr("pipeline.engine.adapters.new_adapters.untrained_tokens", lambda _, markers: markers)
     monkeypatch.setattr(token_rows, "patched_forward", lambda layer, inputs: layer.base_layer(inputs))
     assert FastPath.ADAPTER not in trainable(base).backbone.paths
 

@@ -9,10 +9,10 @@ from scipy import stats
 from pipeline.evaluation.changes import Change, Figure, decide
 from pipeline.evaluation.contest import clustered_win_rate, tally, verdict_risk
 from pipeline.evaluation.findings import findings
-from pipeline.evaluation.paired import SignFlips, mean_interval, rate_interval
 from pipeline.evaluation.slices import Slice
-from pipeline.evaluation.statistics import proportion
 from pipeline.judges.verdicts import Verdict
+from pipeline.statistics.estimates import proportion
+from pipeline.statistics.paired import SignFlips, mean_interval, rate_interval
 
 
 def outcomes(*figures):

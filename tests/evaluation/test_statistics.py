@@ -5,8 +5,8 @@ import pytest
 from scipy import stats
 from scipy.special import expit
 
-from pipeline.evaluation.repetition import repetition
-from pipeline.evaluation.statistics import calibration, difference, length_controlled, proportion
+from pipeline.episodes.repetition import repetition
+from pipeline.statistics.estimates import calibration, difference, length_controlled, proportion
 
 RUNS = 400
 # What a judge adds to the log-odds of a win, given the two lengths.

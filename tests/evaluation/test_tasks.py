@@ -97,7 +97,7 @@ def test_tasks_run_before_and_after(evaluate, folder, sft, dpo, capfd):
 def test_tasks_run_in_half_precision_on_an_adapter_with_token_rows(
     evaluate, stage, folder, tmp_path, monkeypatch, precision
 ):
-    monkeypatch.setattr("pipeline.engine.new_adapters.untrained_tokens", lambda _, markers: markers)
+    monkeypatch.setattr("pipeline.engine.adapters.new_adapters.untrained_tokens", lambda _, markers: markers)
     base = tiny.save_model(tmp_path / "base", tie_word_embeddings=True)
     sft = stage("sft", base, max_steps=20, learning_rate=1e-2)
     how = {"tasks": ["likely", "write"], "task_folder": folder, "precision": precision}

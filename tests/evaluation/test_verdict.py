@@ -3,8 +3,8 @@
 import pytest
 
 from pipeline.evaluation.page import tone
-from pipeline.evaluation.statistics import proportion
 from pipeline.evaluation.tables import change_table, summary
+from pipeline.statistics.estimates import proportion
 from tests.evaluation.examples import audit, comparison, estimate
 
 

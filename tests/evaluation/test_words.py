@@ -3,9 +3,9 @@
 import pytest
 
 from pipeline.data.group import Group, Response, assistant, user
+from pipeline.episodes.repetition import repetition
+from pipeline.episodes.words import spelt
 from pipeline.evaluation.copying import copied_runs
-from pipeline.evaluation.repetition import repetition
-from pipeline.evaluation.words import spelt
 
 SENTENCES = [
     "The old ferry leaves the north pier at seven, and doesn't come back until the tide has turned.",

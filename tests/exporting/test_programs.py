@@ -14,7 +14,7 @@ import transformers
 import pipeline
 from pipeline.cli import main
 from pipeline.data.group import assistant, user
-from pipeline.engine.source import locate
+from pipeline.engine.files.source import locate
 from pipeline.exporting.modelfile import modelfile
 from pipeline.tokenization.renderer import Chat
 from tests import tiny

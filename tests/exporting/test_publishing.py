@@ -10,8 +10,8 @@ from transformers import AutoTokenizer
 
 import pipeline
 from pipeline import UserError
-from pipeline.engine import side_files
-from pipeline.engine.source import Files, locate
+from pipeline.engine.files import side_files
+from pipeline.engine.files.source import Files, locate
 from pipeline.exporting import provenance
 from pipeline.exporting.card import export_card
 from pipeline.outputs.public import public_name
@@ -130,7 +130,7 @@ def test_a_licence_out_of_reach_stops_nothing(tmp_path, monkeypatch):
     def gated(*_, **__):
         raise OSError("You are trying to access a gated repo")
 
-    monkeypatch.setattr("pipeline.engine.source.cached_file", gated)
+    monkeypatch.setattr("pipeline.engine.files.source.cached_file", gated)
     side_files.copy_licence(files := Files("maker/tiny", "0" * 40, ""), tmp_path)
     assert provenance.licence(files) == {} and not list(tmp_path.iterdir())
 

@@ -7,8 +7,10 @@ import pytest
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from pipeline.engine import decoding, key_value_cache, merging, replay
-from pipeline.engine.decoding import SharedDecoder
+from pipeline.engine.adapters import merging
+from pipeline.engine.decoding import key_value_cache, replay
+from pipeline.engine.decoding import shared as decoding
+from pipeline.engine.decoding.shared import SharedDecoder
 from pipeline.engine.paths import FastPath
 from pipeline.sampling import batching
 from pipeline.sampling.local import LocalSampler
@@ -119,7 +121,7 @@ def test_the_plain_layout_batches_unequal_prompts(tmp_path, monkeypatch, family)
 
 
 def test_a_step_is_one_graph_and_is_read_back_once_in_eight(tmp_path, monkeypatch):
-    monkeypatch.setattr("pipeline.engine.new_adapters.untrained_tokens", lambda _, markers: markers)
+    monkeypatch.setattr("pipeline.engine.adapters.new_adapters.untrained_tokens", lambda _, markers: markers)
     model, asked = pair(tmp_path, "qwen2")[0], requests(12)
     expected = tokens(model, asked)
     monkeypatch.setattr(replay, "Replayed", Traced)

@@ -8,8 +8,8 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from pipeline.distributed.world import World
+from pipeline.engine.files.source import locate
 from pipeline.engine.loading import ModelLoader
-from pipeline.engine.source import locate
 from pipeline.sampling.local import LocalSampler
 from pipeline.sampling.sampler import Decoding, Request
 from pipeline.settings.parts import Hardware

@@ -12,7 +12,7 @@ import pytest
 import pipeline
 from pipeline import UserError
 from pipeline.errors import Interrupted
-from pipeline.training import signals
+from pipeline.running import signals
 from tests import tiny
 from tests.scaling.processes import command, forked, started
 from tests.scaling.runs import assert_identical

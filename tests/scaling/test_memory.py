@@ -156,7 +156,7 @@ def test_running_out_of_memory_repeats_the_step_with_the_same_result(runs, alone
 
 @pytest.mark.heavy
 def test_running_out_of_memory_while_sampling_draws_fewer_rows(runs, alone, tmp_path, monkeypatch):
-    from pipeline.engine.decoding import SharedDecoder
+    from pipeline.engine.decoding.shared import SharedDecoder
 
     expected, advance = alone("sample"), SharedDecoder.advance
 

@@ -17,8 +17,8 @@ from torch.distributed.tensor import DTensor
 from pipeline import UserError
 from pipeline.distributed.world import World
 from pipeline.engine import libraries
+from pipeline.engine.files.source import locate
 from pipeline.engine.loading import ModelLoader
-from pipeline.engine.source import locate
 from pipeline.settings.parts import Hardware
 from pipeline.training import checkpoints
 from tests import tiny
@@ -153,7 +153,8 @@ def test_sharded_4bit_codes_survive_being_gathered_in_bf16(runs, alone, tmp_path
 
 
 def with_no_compiler_on_the_second_rank(run, out):
-    from pipeline.engine import head, kernels
+    from pipeline.engine import head
+    from pipeline.engine.attention import kernels
 
     def missing(*_):
         raise RuntimeError("Failed to find C compiler")

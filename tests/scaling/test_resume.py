@@ -208,7 +208,7 @@ def test_a_full_disk_costs_no_checkpoint(runs, alone, unfinished):
 @pytest.mark.heavy
 def test_a_full_disk_at_the_very_end_costs_no_step(runs, alone, tmp_path, capsys):
     out, size = tmp_path / "out", (alone("reward") / "adapter_model.safetensors").stat().st_size
-    kill(runs["reward"], out, "pipeline.training.publishing:save", 1)
+    kill(runs["reward"], out, "pipeline.stages.publishing:save", 1)
     (ended,) = forked(with_files_up_to, size // 2, runs["reward"], out)
     assert ended.status == 1 and "Free some space" in ended.output and "Traceback" not in ended.output
     runs["reward"](out)

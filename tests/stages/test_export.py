@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
 
 import pipeline
 from pipeline import UserError
-from pipeline.engine.source import locate
+from pipeline.engine.files.source import locate
 from tests import tiny
 
 MESSAGES = [{"role": "user", "content": "What is 5 so?"}, {"role": "assistant", "content": "yes"}]

@@ -14,8 +14,8 @@ import torch
 
 import pipeline
 from pipeline import UserError
-from pipeline.engine import source as sources
-from pipeline.engine.source import locate
+from pipeline.engine.files import source as sources
+from pipeline.engine.files.source import locate
 from pipeline.errors import Interrupted
 from pipeline.training.optimizer import Optimizer
 from tests import tiny

@@ -15,9 +15,9 @@ import pipeline
 from pipeline.data.conversations import path_of
 from pipeline.data.group import Group, assistant, user
 from pipeline.distributed.world import World
+from pipeline.engine.files.source import locate
 from pipeline.engine.loading import ModelLoader
 from pipeline.engine.model import Model
-from pipeline.engine.source import locate
 from pipeline.settings.parts import Hardware
 from pipeline.tokenization.rows import response_rows
 from tests import tiny

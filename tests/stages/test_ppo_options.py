@@ -9,7 +9,7 @@ import pipeline
 from pipeline.algorithms.rollouts import Rollout, group_experience
 from pipeline.algorithms.score_scale import Scale
 from pipeline.data.group import Response
-from pipeline.engine.source import locate
+from pipeline.engine.files.source import locate
 from pipeline.evaluation.judging import Judge
 from pipeline.judges.mixture import Mixture
 from pipeline.judges.rewards import find_reward

@@ -9,7 +9,7 @@ import torch
 
 import pipeline
 from pipeline import UserError
-from pipeline.engine import layouts
+from pipeline.engine.attention import layouts
 from pipeline.errors import Interrupted
 from pipeline.training.health import HealthLimits
 from pipeline.training.optimizer import Optimizer

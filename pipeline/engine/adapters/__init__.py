@@ -1,0 +1,1 @@
+"""LoRA adapters on a loaded model, and the fast paths that serve them."""

@@ -1,0 +1,1 @@
+"""The self-check, which holds every fast path to the stock model."""

@@ -1,0 +1,1 @@
+"""Extending sequences a token at a time."""

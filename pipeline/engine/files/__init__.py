@@ -1,0 +1,1 @@
+"""A model on disk: finding it, reading its weights, and saving it."""

@@ -1,0 +1,167 @@
+"""Reading a model's weights: whole, quantised, or a layer at a time into shards."""
+
+import json
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+import transformers
+from accelerate import init_empty_weights
+from safetensors import SafetensorError, safe_open
+from torch import nn
+from torch.distributed.tensor import DTensor
+from transformers.utils.output_capturing import _CAN_RECORD_REGISTRY
+
+from pipeline.console import say
+from pipeline.distributed.sharding import Sharding
+from pipeline.distributed.world import World
+from pipeline.engine import memory, structure
+from pipeline.engine.adapters.switching import attach_for_merging, merge_within
+from pipeline.engine.files.adapter_files import StoredAdapter
+from pipeline.engine.files.architecture import CLASSIFIER, empty_model, model_class, needed_attention
+from pipeline.engine.files.source import Files, ModelSource
+from pipeline.engine.libraries import loading_weights
+from pipeline.engine.memory import quantization
+from pipeline.engine.memory.placement import Placement
+from pipeline.errors import UserError
+
+STORED = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
+OUR_HEADS = ("score.", "pooler.")  # a checkpoint may lack these, since we make or drop them
+
+
+def from_pretrained(source: ModelSource, loader: Any, optional: tuple[str, ...] = (), **options: Any) -> Any:
+    """With transformers' own layers: by default it would download kernels, some of which have no backward pass."""
+    # A model's config may name a kernel on the Hub as its attention or its experts.
+    options = {"attn_implementation": None, "experts_implementation": None} | options
+    try:
+        with loading_weights():
+            model, report = source.load(loader, source.base, use_kernels=False, output_loading_info=True, **options)
+    except UserError as error:
+        if error.__cause__ and memory.is_exhausted(error.__cause__):
+            raise UserError(f"Out of memory while loading {source.base.name}. {memory.SMALLER_WEIGHTS}") from None
+        raise
+    if missing := sorted(name for name in report["missing_keys"] if not name.startswith(optional)):
+        raise UserError(f"{source.base.name} lacks weights, such as {missing[0]}. Give a whole checkpoint.")
+    if unused := sorted(name for name in report["unexpected_keys"] if any(part.isdigit() for part in name.split("."))):
+        say(f"{source.base.name} holds {len(unused):,} weights that its model does not use, such as {unused[0]}.")
+    return model.eval().requires_grad_(False)  # it stays in eval mode: that is what keeps dropout off
+
+
+def load_model(
+    source: ModelSource, device: torch.device | None, classifier: bool, dtype: torch.dtype, quantize: str
+) -> Any:
+    """With no device, the weights stay views of their files."""
+    auto_class = model_class(source, classifier)
+    options: dict[str, Any] = {"dtype": dtype} | quantization.loading_options(source, auto_class, quantize, dtype)
+    if device:
+        options["device_map"] = {"": device}
+    options["attn_implementation"] = needed_attention(source)
+    if auto_class == CLASSIFIER and "config" in options:
+        options["config"].num_labels = 1
+    elif auto_class == CLASSIFIER:
+        options["num_labels"] = 1
+    with quantization.packing_experts(source, quantize, dtype):
+        model = from_pretrained(source, getattr(transformers, auto_class), OUR_HEADS, **options)
+    if source.form == "encoder-decoder" and len(structure.embeddings(model)) > 1:
+        model.config.tie_word_embeddings = False  # transformers says True of every T5, and would save it so
+    if hasattr(model, "pooler"):  # it is never read, and many checkpoints leave it random
+        model.pooler = None
+    if quantization.stored_format(source) in quantization.UNPACKED_ON_LOADING:
+        for weight in model.parameters():
+            if weight.dtype == torch.bfloat16:  # transformers 5.17 unpacks to this, whatever it was asked for
+                weight.data = weight.data.to(dtype)
+    quantization.let_gradients_through(model)
+    model.generation_config = transformers.GenerationConfig()  # a checkpoint's top-k or penalties would bias samples
+    return model
+
+
+def stored_dtype(files: Files) -> torch.dtype | None:
+    """The one dtype in which the weights lie on disk, if there is one. A config may claim another."""
+    kinds = set()
+    try:
+        index = files.find("model.safetensors.index.json")
+        for name in set(json.loads(index.read_bytes())["weight_map"].values()) if index else ["model.safetensors"]:
+            with safe_open(files.find(name) or "", "pt") as file:
+                kinds |= {file.get_slice(key).get_dtype() for key in file.keys()}  # noqa: SIM118 (it is no dict)
+    except (OSError, ValueError, KeyError, SafetensorError):
+        return None
+    kinds &= STORED.keys()
+    return STORED[kinds.pop()] if len(kinds) == 1 else None
+
+
+def recompute_buffers(model: Any, dtype: torch.dtype) -> None:
+    """Those that a model computes, such as rotary frequencies, were rounded to the dtype that it was loaded in."""
+    with loading_weights(), init_empty_weights(include_buffers=False):
+        blank = type(model)._from_config(model.config, dtype=dtype)
+    stored = model.state_dict().keys()
+    for name, buffer in blank.named_buffers():
+        owner, _, attribute = name.rpartition(".")
+        value = model.get_buffer(name).to(buffer.dtype) if name in stored else buffer
+        setattr(model.get_submodule(owner), attribute, value)
+
+
+def load_sharded(
+    source: ModelSource,
+    world: World,
+    placement: Placement,
+    classifier: bool,
+    full: bool,
+    quantize: str,
+    merged: StoredAdapter | None,
+) -> tuple[Any, Sharding]:
+    """Weights that are loaded in their stored dtype are views of the file, which a node's processes share.
+
+    Where transformers must copy them instead, as when it stacks experts, those processes take turns.
+    """
+    dtype = torch.float32 if full else placement.dtype
+    sharding, loaded = Sharding(world, dtype, placement.dtype), []
+
+    def load() -> None:
+        loaded.append(read_shards(source, sharding, placement, classifier, full, quantize, merged))
+
+    if stored_dtype(source.base) and not structure.expert_stacks(empty_model(source)):
+        load()
+    else:
+        world.in_turns(load)
+    (model,) = loaded
+    with torch.no_grad(), placement.computing():  # FSDP's first pass fixes the dtype of trainable weights' gradients
+        structure.body(model)(input_ids=torch.zeros(1, 1, dtype=torch.long, device=placement.device), use_cache=False)
+    return model.requires_grad_(False), sharding
+
+
+def read_shards(
+    source: ModelSource,
+    sharding: Sharding,
+    placement: Placement,
+    classifier: bool,
+    full: bool,
+    quantize: str,
+    merged: StoredAdapter | None,
+) -> Any:
+    """One layer at a time is copied to the device, converted and cut up. It needs no other process."""
+    dtype = torch.float32 if full else placement.dtype
+    model = load_model(source, None, classifier, stored_dtype(source.base) or dtype, "none")
+    if not (blocks := structure.blocks(model)):
+        raise UserError(f"{source.name} does not name its layers, so it cannot be sharded. Launch with DDP.")
+    recompute_buffers(model, dtype)
+    if merged:
+        attach_for_merging(model, merged, source.name)
+
+    def place(weights: Iterable[nn.Parameter]) -> None:
+        for weight in weights:
+            weight.data = weight.data.to(placement.device, dtype, copy=True)
+
+    for block in blocks.values():
+        place(block.parameters())
+        merge_within(block)
+        if quantize != "none":
+            quantization.pack_for_sharding(block, quantize, dtype)
+        sharding.add_layer(block.requires_grad_(full))
+    place(weight for weight in model.parameters() if not isinstance(weight, DTensor))
+    merge_within(model)
+    for buffer in model.buffers():
+        buffer.data = buffer.data.to(placement.device)
+    sharding.add_root(root := structure.body(model))
+    # transformers finds a model's routers by the name of its class, which FSDP has just changed.
+    _CAN_RECORD_REGISTRY.update({str(type(root)): root._can_record_outputs or {}})
+    return model

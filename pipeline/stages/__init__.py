@@ -1,0 +1,1 @@
+"""A training stage, from its inputs to its result."""

@@ -1,0 +1,136 @@
+"""A trained model becomes an output folder: the run's result, or a snapshot on the way."""
+
+import json
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError
+
+from pipeline.data.conversations import Conversations
+from pipeline.engine.files.saving import beyond_lora, save
+from pipeline.errors import UserError, first_line
+from pipeline.outputs.card import model_card
+from pipeline.outputs.changes import PROGRESS
+from pipeline.outputs.output import MANIFEST, Output, write_prompts
+from pipeline.outputs.public import distinct_steps
+from pipeline.outputs.snapshots import SNAPSHOTS, place_snapshot, snapshots_in
+from pipeline.outputs.workspace import DRAFT, Workspace, flush, write_json
+from pipeline.running.inputs import provenance
+from pipeline.stages.stage_data import StageData
+from pipeline.training.algorithm import Algorithm, Findings
+from pipeline.training.curves import draw_curves
+from pipeline.training.job import Job
+from pipeline.training.watching import Watch
+
+
+@dataclass(frozen=True)
+class Publisher:
+    job: Job
+    inputs: StageData
+    workspace: Workspace
+    folder: Path  # in which the run works
+    seen: Conversations  # the prompts that the starting model and the rewards have trained on
+
+    def write_prompts(self, into: Path, steps: int) -> None:
+        job = self.job
+        visited = job.train.select(job.schedule.visited(steps))
+        learnt = [visited.conversations, visited.spelt_out]  # a later stage may have another system prompt
+        write_prompts(into, sum([*learnt, *(text.conversations for text in job.texts.values())], self.seen))
+
+    def save_prompts(self, steps: int) -> None:
+        """With --resume the data may change, and what it held before could not be found out then."""
+        (draft := self.folder / PROGRESS / "draft").mkdir(parents=True, exist_ok=True)
+        self.write_prompts(draft, steps)
+        for path in list(draft.iterdir()):
+            flush(path)
+            path.replace(draft.parent / path.name)
+
+    def write_model(self, algorithm: Algorithm, draft: Path, place: Path, details: dict[str, Any]) -> None:
+        """Every process calls this. `place` is where the draft will stand."""
+        job, settings = self.job, self.job.settings
+        try:
+            save(algorithm.models[0], job.chat, draft)
+        except SafetensorError as error:
+            raise UserError(f"The model could not be saved: {first_line(error)}. Free some space and repeat.") from None
+
+        def beside() -> None:
+            self.write_prompts(draft, details["results"]["steps"])
+            extras = beyond_lora(algorithm.models[0])
+            card = model_card(settings.stage, place.resolve(), details, not settings.full, extras)
+            (draft / "README.md").write_text(card, encoding="utf-8")
+
+        job.once(beside)
+
+    def snapshot(self, algorithm: Algorithm, watch: Watch) -> None:
+        draft, place = self.folder / PROGRESS / "snapshot", self.job.settings.out / SNAPSHOTS / f"step-{watch.step}"
+        summary = [f"A snapshot after step {watch.step}."]
+        if watch.unhealthy:
+            summary.append(f"It is unhealthy: {watch.unhealthy}.")
+        details = self.describe(place, watch.step, Findings(watch.figures, summary, offset=algorithm.offset()))
+
+        def prepare() -> None:
+            shutil.rmtree(draft, ignore_errors=True)
+            draft.mkdir(parents=True)
+
+        def finish() -> None:
+            write_json(draft / MANIFEST, self.workspace.manifest(draft, details | {"snapshot": watch.step}))
+            place_snapshot(draft, self.folder, watch.step)
+
+        self.job.once(prepare)
+        self.write_model(algorithm, draft, place, details)
+        self.job.once(finish)
+
+    def result(self, algorithm: Algorithm, steps: int, findings: Findings) -> Output:
+        job, draft = self.job, self.folder / DRAFT
+        details = self.describe(job.settings.out, steps, findings)
+        self.write_model(algorithm, draft, job.settings.out, details)
+
+        def finish() -> Output:
+            shutil.copyfile(job.train.skipped, draft / "skipped.jsonl")
+            if findings.samples:
+                (draft / "samples.jsonl").write_text("".join(json.dumps(row) + "\n" for row in findings.samples))
+            if steps:
+                draw_curves(self.folder, findings.results.get("kept_step"))
+            return self.workspace.finish(details | {"snapshots": sorted(snapshots_in(self.folder))})
+
+        return job.once(finish)
+
+    def describe(self, place: Path, steps: int, findings: Findings) -> dict[str, Any]:
+        """The stage's part of its manifest."""
+        job, data = self.job, self.inputs.train
+        settings, source, reward = job.settings, job.source, job.reward
+        entry = {
+            "stage": settings.stage,
+            "out": str(place.resolve()),
+            "model": source.name,
+            "data": [described["path"] for described in data.described()],
+            "examples": len(job.train),
+            "steps": steps,
+            "summary": findings.summary,
+        }
+        if hub_data := data.hub_names():
+            entry["hub_data"] = hub_data
+        if model_made := data.model_made(job.train.stats):
+            entry["model_made"] = model_made
+        if labellers := data.labelling_models():
+            entry["labelled_by"] = labellers
+        if reward:
+            entry |= {"reward": reward.name, "reward_hash": reward.identity, "rewards": reward.described()}
+        parents = [source, *(reward.sources if reward else [])]
+        lineage = [*(step for parent in parents for step in parent.manifest.get("lineage", [])), entry]
+        quantize = "none" if settings.full else source.quantization(settings.quantize)
+        opening = provenance(settings, source, quantize)
+        chosen = job.choices.made if steps else {}
+        return opening | {
+            "settings": {name: chosen.get(name, value) for name, value in opening["settings"].items()},
+            "chosen": chosen,
+            "data": data.described(),
+            "eval_data": self.inputs.held_out.described(),
+            "rows": job.train.stats.to_json(),
+            "lineage": distinct_steps(lineage),
+            "results": {"steps": steps, "examples": len(job.train), "held_out": len(job.held_out)} | findings.results,
+            "summary": findings.summary,
+            **({} if findings.offset is None else {"offset": findings.offset}),
+        }

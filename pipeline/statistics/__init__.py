@@ -1,0 +1,1 @@
+"""Estimates, intervals and tests, for training and evaluation alike."""
