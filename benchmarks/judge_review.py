@@ -18,7 +18,7 @@ from benchmarks.queue_order import MODEL, POOL, SEEDS, Featured, featured, margi
 from pipeline.algorithms import probe
 from pipeline.engine.files.source import locate
 from pipeline.judges.correction import JudgedPairs, choose, fit, text_features
-from pipeline.settings.training import RewardSettings
+from pipeline.methods.reward import RewardSettings
 
 JUDGES = {"Probe fitted on other pairs": None, "Simulated, 70%": 0.7, "Simulated, 80%": 0.8, "Simulated, 90%": 0.9}
 JUDGE_PAIRS = 400  # that the real judge is fitted on. They are neither labelled nor tested on

@@ -13,16 +13,13 @@ from scipy.stats import sem, t
 
 import pipeline
 from pipeline.algorithms.probe import fit
-from pipeline.data.conversations import Conversations
 from pipeline.data.group import agreement
 from pipeline.distributed.world import World
-from pipeline.engine.files.source import locate
 from pipeline.engine.loading import ModelLoader
-from pipeline.running.inputs import Data
-from pipeline.settings.training import RewardSettings
-from pipeline.stages.preparing import split
+from pipeline.methods.reward import RewardSettings
+from pipeline.stages.preparing import prepare
+from pipeline.stages.splitting import split
 from pipeline.tokenization.examples import Example
-from pipeline.training.algorithm import Needs
 from pipeline.training.probe_features import remembered_states
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -34,9 +31,9 @@ Featured = tuple[list[Example], list[np.ndarray]]
 
 def featured(settings: RewardSettings) -> list[Featured]:
     """The pool and the held-out pairs, as the probe read them."""
-    world, source = World(settings), locate(MODEL)
-    data_sets = (Data(data, "preferences", world) for data in (settings.data, settings.eval_data))
-    parts = split(settings, Needs(), source.chat(), source.length_limit(None), *data_sets, Conversations())
+    inputs = prepare(settings, world := World(settings))
+    data, source = split(inputs), inputs.source
+    parts = data.train, data.held_out
     loader = ModelLoader(settings, world)
     return [(list(part), remembered_states(loader, source, part)) for part in parts]
 

@@ -7,7 +7,8 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from pipeline.settings import data, inference, preferences, training
+from pipeline.methods import METHODS
+from pipeline.settings import data, inference, preferences
 from pipeline.settings.parsing import Settings, parse
 
 
@@ -41,25 +42,25 @@ COMMANDS: dict[str, Command] = {}
 init = Command("init", data.InitSettings, "commands.init:run")
 run = Command("run", inference.RunSettings, "recipe.running:run")
 runs = Command("runs", data.RunsSettings, "commands.runs:run")
-sft = Command("sft", training.SftSettings, "commands.sft:run")
-reward = Command("reward", training.RewardSettings, "commands.reward:run")
-dpo = Command("dpo", training.DpoSettings, "commands.dpo:run")
-kto = Command("kto", training.KtoSettings, "commands.kto:run")
-ppo = Command("ppo", training.PpoSettings, "commands.ppo:run")
+sft = Command("sft", METHODS["sft"], "stages.stage:run_stage")
+reward = Command("reward", METHODS["reward"], "stages.stage:run_stage")
+dpo = Command("dpo", METHODS["dpo"], "stages.stage:run_stage")
+kto = Command("kto", METHODS["kto"], "stages.stage:run_stage")
+ppo = Command("ppo", METHODS["ppo"], "stages.stage:run_stage")
 evaluate = Command("eval", inference.EvalSettings, "commands.evaluate:run")
 score = Command("score", inference.ScoreSettings, "commands.score:run")
 chat = Command("chat", inference.ChatSettings, "commands.chat:run")
 export = Command("export", inference.ExportSettings, "commands.export:run")
-doctor = Command("doctor", training.DoctorSettings, "commands.doctor:run")
+doctor = Command("doctor", inference.DoctorSettings, "commands.doctor:run")
 check_data = Command("data check", data.CheckSettings, "commands.check:run")
 convert_data = Command("data convert", data.ConvertSettings, "commands.convert:run")
 sample = Command("sample", inference.SampleSettings, "commands.sample:run")
 annotate = Command("annotate", preferences.AnnotateSettings, "commands.annotate:run")
-import_preferences = Command("prefs import", preferences.ImportSettings, "commands.prefs_import:run")
-export_preferences = Command("prefs export", preferences.ExportSettings, "commands.prefs_export:run")
-preference_stats = Command("prefs stats", preferences.StatsSettings, "commands.prefs_stats:run")
-show_preference = Command("prefs show", preferences.ShowSettings, "commands.prefs_show:run")
-rule_preferences = Command("prefs rule", preferences.RuleSettings, "commands.prefs_rule:run")
-forget_annotator = Command("prefs forget", preferences.ForgetSettings, "commands.prefs_forget:run")
+import_preferences = Command("prefs import", preferences.ImportSettings, "commands.prefs:import_votes")
+export_preferences = Command("prefs export", preferences.ExportSettings, "commands.prefs:export")
+preference_stats = Command("prefs stats", preferences.StatsSettings, "commands.prefs:stats")
+show_preference = Command("prefs show", preferences.ShowSettings, "commands.prefs:show")
+rule_preferences = Command("prefs rule", preferences.RuleSettings, "commands.prefs:rule")
+forget_annotator = Command("prefs forget", preferences.ForgetSettings, "commands.prefs:erase")
 label_preferences = Command("prefs label", inference.LabelSettings, "commands.label:run")
-configure_preferences = Command("prefs configure", preferences.ConfigureSettings, "commands.prefs_configure:run")
+configure_preferences = Command("prefs configure", preferences.ConfigureSettings, "commands.prefs:set_up")

@@ -19,7 +19,7 @@ from pipeline.engine.loading import ModelLoader
 from pipeline.sampling.local import LocalSampler
 from pipeline.sampling.sampler import Decoding, Request
 from pipeline.settings.parts import Hardware
-from pipeline.training import loop
+from pipeline.training.loop import Loop
 
 
 def where(work: Workload) -> Any:
@@ -57,19 +57,19 @@ def sampling(work: Workload) -> Json:
 def run(work: Workload, folder: Path, reward: Path) -> Json:
     if work.stage == "sample":
         return sampling(work)
-    result, passes, train, lay_out = {}, [], loop.train, layouts.lay_out
+    result, passes, train, lay_out = {}, [], Loop.run, layouts.lay_out
 
     def noted(rows: Any, *more: Any) -> Any:
         passes.append((rows, torch.is_grad_enabled()))
         return lay_out(rows, *more)
 
-    def timed(algorithm: Any, *more: Any) -> int:
+    def timed(loop: Loop) -> int:
         started = clock()
         with patch.object(layouts, "lay_out", noted):
-            steps = train(algorithm, *more)
+            steps = train(loop)
         result["seconds"] = clock() - started
         if work.stage not in ("ppo", "grpo"):
-            result["flops"] = needed_flops(algorithm.models[0], passes)
+            result["flops"] = needed_flops(loop.algorithm.models[0], passes)
         return steps
 
     data = written(work.demonstrations if work.stage == "sft" else ranked(work), folder / "data.jsonl")
@@ -84,6 +84,6 @@ def run(work: Workload, folder: Path, reward: Path) -> Json:
     settings |= {"length": "learn"} if work.stage in ("reward", "dpo") else {}  # the peer's loss
     settings |= {"token_budget": work.token_budget}
     stage = pipeline.ppo if online else getattr(pipeline, work.stage)
-    with patch.object(loop, "train", timed):
+    with patch.object(Loop, "run", timed):
         output = stage(model=work.model, data=data, out=folder / "out", **settings)
     return result | {"tokens": sum(row["tokens"] for row in output.metrics)}

@@ -6,9 +6,9 @@ from torch import Tensor
 MOST_RATIO = 2
 
 
-def token_rewards(score: float, logprobs: Tensor, reference: Tensor, kl_coefficient: float) -> Tensor:
+def token_rewards(score: float, log_ratios: Tensor, kl_coefficient: float) -> Tensor:
     """Every token pays for its KL, and the last one gets the response's score (Ziegler et al. 2019, eq. 2). [T]"""
-    rewards = -kl_coefficient * (logprobs - reference)
+    rewards = -kl_coefficient * log_ratios
     rewards[-1] += score
     return rewards
 

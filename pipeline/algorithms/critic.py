@@ -6,10 +6,11 @@ import torch
 from torch import Tensor
 
 from pipeline.algorithms.advantages import value_loss
-from pipeline.algorithms.rollouts import Experience, Rollout
+from pipeline.algorithms.experience import Experience
+from pipeline.algorithms.rollouts import Rollout
 from pipeline.algorithms.score_scale import Scale
 from pipeline.console import say
-from pipeline.settings.training import PpoSettings
+from pipeline.methods.ppo import PpoSettings
 from pipeline.tensors import to_device
 from pipeline.tokenization.rows import preceding
 from pipeline.training.job import Job
@@ -24,27 +25,33 @@ Values = Sequence[Tensor]  # [tokens] for each rollout of a group: the value bef
 class Critic:
     def __init__(self, settings: PpoSettings, job: Job) -> None:
         """It starts from the only reward model, if that fits. Else it starts from the policy, with a zero head."""
-        start = next(filter(job.can_continue, job.reward.sources), None) if job.reward and job.reward.sole else None
+        reward = job.inputs.reward
+        start = next(filter(job.can_continue, reward.sources), None) if reward and reward.sole else None
         self.model = job.value_model(start or job.source, settings.critic_learning_rate or job.schedule.peak_rate)
-        self.clip, self.offset = settings.value_clip, start.manifest["offset"] if start else None
+        assert self.model.features is not None
+        self.features = self.model.features  # the mean and deviation [2, H] of its head's inputs
+        self.offset = start.manifest["offset"] if start else None
+        self.clip = settings.value_clip
         say(f"The critic starts from {start.name if start else 'the policy, with a new head'}.")
 
     @torch.no_grad()
     def standardise(self, groups: Sequence[Group], scale: Scale) -> None:
         """Sets the inputs' mean and deviation. A reward model's head is rewritten to predict standardised scores."""
         model = self.model
-        assert model.score is not None and model.bias is not None and model.features is not None
-        rows = [preceding([group[0].row]) for group in groups[:MEASURED_RESPONSES]]
+        assert model.score is not None and model.bias is not None
+        rows = [preceding([group[0].episode.row]) for group in groups[:MEASURED_RESPONSES]]
         states = torch.cat([response for (response,) in model.infer(rows, model.states)])
         floor = 0.05 * states.square().mean(0).median()  # a few tokens understate the variance
-        model.features.copy_(torch.stack([states.mean(0), (states.var(0, correction=0) + floor).sqrt()]))
+        self.features.copy_(torch.stack([states.mean(0), (states.var(0, correction=0) + floor).sqrt()]))
         if self.offset is not None:
-            centre, deviation = model.features
+            centre, deviation = self.features
             model.bias += (model.score @ centre - self.offset - scale.mean) / scale.deviation
             model.score *= deviation / scale.deviation
 
     def values(self, groups: Sequence[Group]) -> list[list[Tensor]]:
-        return self.model.infer([preceding([rollout.row for rollout in group]) for group in groups], self.model.scores)
+        return self.model.infer(
+            [preceding([rollout.episode.row for rollout in group]) for group in groups], self.model.scores
+        )
 
     def first_update(
         self, groups: Sequence[Group], minibatch: Sequence[int], experience: Callable[[Group, Values], Experience]
@@ -58,13 +65,13 @@ class Critic:
         found: dict[int, Values] = {}
 
         def terms(indices: list[int]) -> Terms:
-            rows = [rollout.row for index in indices for rollout in groups[index]]
+            rows = [rollout.episode.row for index in indices for rollout in groups[index]]
             predicted = self.model.scores(preceding(rows))
             parts = iter(predicted.detach().cpu().split([len(row.at) for row in rows]))
             found.update({index: [next(parts).clone() for _ in groups[index]] for index in indices})
             return self.loss(predicted, [experience(groups[index], found[index]) for index in indices])
 
-        objective = Objective(minibatch, lambda index: [rollout.row.tokens for rollout in groups[index]], terms)
+        objective = Objective(minibatch, lambda index: [rollout.episode.tokens for rollout in groups[index]], terms)
         loss = self.model.update(objective)["loss"]
         for of_one_process in self.model.backbone.world.gather(found):
             values |= of_one_process

@@ -9,14 +9,15 @@ import torch
 from torch import Tensor
 
 from pipeline.algorithms.anchor import anchor_loss, anchored
-from pipeline.algorithms.answers import Answer, answer_figures, describe, sample_answers
+from pipeline.algorithms.dpo_losses import preference_loss_of
 from pipeline.algorithms.held_out import held_out_accuracy, observe_rankings
 from pipeline.algorithms.length import LengthOffset
-from pipeline.algorithms.losses import PREFERENCE_LOSSES, preference_terms, sums
+from pipeline.algorithms.losses import preference_terms, sums
+from pipeline.algorithms.previews import Previews
 from pipeline.algorithms.reference import ReferenceLogprobs
 from pipeline.algorithms.workloads import offline_workload
 from pipeline.data.group import standings
-from pipeline.settings.training import DpoSettings
+from pipeline.methods.dpo import DpoSettings
 from pipeline.tensors import to_device
 from pipeline.tokenization.examples import Example
 from pipeline.tokenization.rows import response_rows
@@ -33,11 +34,6 @@ def response_lengths(examples: Sequence[Example]) -> list[int]:
     return [len(response) for example in examples for response in example.responses]
 
 
-def zeros(examples: Sequence[Example]) -> list[Tensor]:
-    """They stand for the reference in a loss that has none."""
-    return [torch.zeros(sum(map(len, example.responses))) for example in examples]
-
-
 def vote_shares(example: Example) -> list[float]:
     return [share or 0 for share in standings(len(example.responses), example.comparisons)]
 
@@ -51,23 +47,18 @@ def imitated(example: Example) -> list[bool]:
 class Dpo(Algorithm):
     def __init__(self, settings: DpoSettings, job: Job) -> None:
         self.settings, self.job, self.state = settings, job, State()
-        self.variant = PREFERENCE_LOSSES[settings.loss]
-        self.loss = partial(self.variant.loss, **{name: getattr(settings, name) for name in self.variant.settings})
-        self.length = LengthOffset.fit(job.train, self.loss) if settings.length == "neutral" else None
+        self.loss = preference_loss_of(settings, job.inputs.functions.get("loss"))
+        self.length = LengthOffset.fit(job.data.train, self.loss.of_vote) if settings.length == "neutral" else None
         self.policy = job.policy(holds_rows=settings.length == "neutral")
-        self.reference = job.reference() if self.variant.has_reference else None
-        self.known = ReferenceLogprobs(job, self.reference) if self.reference else None
         self.models = [self.policy]
-        is_sampled = bool(settings.samples and settings.eval_limit and (settings.held_out or job.held_out))
-        self.decoding = job.decoding(settings, self.policy if is_sampled else None)
-        is_watched = is_sampled and settings.eval_every != 0
-        self.kl_reference = self.reference or (job.free_reference() if is_watched else None)
-        self.health = HealthLimits(data_length=fmean(job.response_lengths) if self.length else None)
+        reference = job.reference() if self.loss.has_reference else None
+        self.reference = ReferenceLogprobs(job, reference)
+        self.previews = Previews.of_tuned_model(settings, job, self.policy, reference)
+        self.health = HealthLimits(data_length=fmean(job.data.response_lengths) if self.length else None)
 
     def step(self, step: Step) -> dict[str, float]:
         # 1. The reference's log-probabilities, unless an earlier epoch has computed them.
-        reference = self.known.of(step.indices) if self.known else zeros(step.examples)
-        items = list(zip(step.examples, reference, strict=True))
+        items = list(zip(step.examples, self.reference.of_training(step.indices), strict=True))
 
         # 2. The update averages over prompts, so the SFT term is scaled to be a mean over its tokens.
         best = [response for example in step.examples for response in compress(example.responses, imitated(example))]
@@ -80,13 +71,12 @@ class Dpo(Algorithm):
         rows = [row for example in examples for row in response_rows(example.prompt, example.responses)]
         by_token = self.policy.logprobs(rows)
         reference = to_device(torch.cat([logprobs for _, logprobs in batch]), by_token.device)
-        logprobs, rewards = (
-            sums(by_token, response_lengths(examples)),
-            self.implicit_rewards(by_token - reference, examples),
-        )
+        logprobs = sums(by_token, response_lengths(examples))
+        rewards = self.implicit_rewards(by_token - reference, examples)
 
         # 4. Each prompt's loss (eq. 7) on what length leaves unexplained, with the anchor and any SFT term.
-        terms = preference_terms(rewards, examples, self.loss, self.length.of(examples) if self.length else ())
+        offsets = self.length.of(examples) if self.length else ()
+        terms = preference_terms(rewards, examples, self.loss.of_vote, offsets)
         if strength := self.settings.anchor_strength:
             terms["anchor_loss"] = strength * self.anchor(by_token, reference, examples)
             terms["loss"] = terms["loss"] + terms["anchor_loss"]
@@ -112,30 +102,25 @@ class Dpo(Algorithm):
     def implicit_rewards(self, ratios: Tensor, examples: Sequence[Example]) -> Tensor:
         """From the log-ratios [tokens], the rewards [responses] for which the policy is optimal (eq. 5)."""
         lengths = response_lengths(examples)
-        divisors = to_device(lengths, ratios.device) if self.variant.per_token else 1
+        divisors = to_device(lengths, ratios.device) if self.loss.per_token else 1
         return self.settings.beta * sums(ratios, lengths) / divisors
 
     def rewards(self, examples: Sequence[Example]) -> list[float]:
         if not examples:
             return []
-        reference = self.job.reference_logprobs(self.reference, examples) if self.reference else zeros(examples)
-        ratios = torch.cat(self.policy.response_logprobs(examples)) - torch.cat(reference)
+        ratios = torch.cat(self.policy.response_logprobs(examples)) - torch.cat(self.reference.of(examples))
         return self.implicit_rewards(ratios, examples).tolist()
 
-    def answers(self, count: int) -> list[Answer]:
-        return sample_answers(self.job, count, self.decoding, self.policy, self.kl_reference)
-
     def workload(self) -> Workload:
-        reference = INFERENCE / max(1, self.job.schedule.epochs) if self.reference else 0
-        return offline_workload(self.job, self.decoding, 1 + reference)
+        reference = INFERENCE / max(1, self.job.schedule.epochs) if self.loss.has_reference else 0
+        return offline_workload(self.job, self.previews.actor.decoding, 1 + reference)
 
     def observe(self, prompts: int, answers: int) -> Observation:
-        held_out = self.job.held_out[:prompts]
-        ranked = observe_rankings(self.rewards(held_out), held_out, self.length, self.loss)
-        return ranked._replace(answers=answer_figures(self.answers(answers))) if answers else ranked
+        held_out = self.job.data.held_out[:prompts]
+        ranked = observe_rankings(self.rewards(held_out), held_out, self.length, self.loss.of_vote)
+        return ranked._replace(answers=self.previews.figures(answers))
 
     def conclude(self) -> Findings:
-        held_out = self.job.held_out
-        ranked = held_out_accuracy(self.rewards(held_out), held_out, self.length, self.loss)
-        answers = describe(self.job.chat, self.answers(min(len(held_out), self.settings.samples)))
-        return Findings(ranked.results | answers.results, ranked.summary + answers.summary, answers.samples)
+        held_out = self.job.data.held_out
+        ranked = held_out_accuracy(self.rewards(held_out), held_out, self.length, self.loss.of_vote)
+        return ranked + self.previews.findings()

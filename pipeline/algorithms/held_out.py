@@ -10,9 +10,9 @@ from pipeline.algorithms.losses import VoteLoss, bradley_terry, preference_accur
 from pipeline.console import amount
 from pipeline.data.group import Comparison, agreement
 from pipeline.statistics.estimates import Estimate, mean_of_two, proportion
+from pipeline.statistics.evidence import Scores, surely_better
 from pipeline.tokenization.examples import Example
 from pipeline.training.algorithm import Findings, Observation
-from pipeline.training.watching import Scores, surely_better
 
 NOTHING_HELD_OUT = "No held-out prompt was measured, so there is no figure for new ones. Add data, or --eval-data."
 ENOUGH_PROMPTS = 100

@@ -12,6 +12,10 @@ from statistics import fmean, stdev
 import numpy as np
 from pydantic import BaseModel
 
+from pipeline.methods.ppo import PpoSettings
+from pipeline.training.health import HealthLimits
+
+USUAL_COEFFICIENT, USUAL_MAX_KL = 0.05, 50
 # Each is a power of the ratio between the KL and its target.
 PROPORTIONAL, INTEGRAL = 2, 0.25
 LARGEST_RATIO = 2.5
@@ -20,6 +24,22 @@ LARGEST_RATIO = 2.5
 def likely_coefficient(target: float) -> float:
     """The best policy's KL is about variance / (2 * coefficient^2), and it controls part of a variance of 1."""
     return 0.35 / math.sqrt(2 * target)
+
+
+def first_coefficient(settings: PpoSettings) -> float:
+    if settings.kl_target:  # the controller only multiplies, so it could not leave 0
+        return settings.kl_coefficient or likely_coefficient(settings.kl_target)
+    return USUAL_COEFFICIENT if settings.kl_coefficient is None else settings.kl_coefficient
+
+
+def health_limits(settings: PpoSettings) -> HealthLimits:
+    """A KL that the user has named decides what is healthy."""
+    max_kl, healthy_kl = settings.max_kl or USUAL_MAX_KL, settings.max_kl
+    if settings.final_kl:
+        healthy_kl = max_kl
+    elif settings.kl_target:
+        healthy_kl = max(2 * settings.kl_target, settings.kl_target + 2)
+    return HealthLimits(healthy_kl, max_kl, must_stop=bool(settings.cut_off_cost))
 
 
 def share_to_keep(kls: Sequence[float], target: float) -> float:

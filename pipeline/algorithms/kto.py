@@ -9,14 +9,14 @@ import torch
 from torch import Tensor
 
 from pipeline.algorithms.anchor import anchor_loss, anchored
-from pipeline.algorithms.answers import Answer, answer_figures, describe, sample_answers
 from pipeline.algorithms.held_out import NOTHING_HELD_OUT, inconclusive
-from pipeline.algorithms.losses import kto, sums
+from pipeline.algorithms.losses import sums
+from pipeline.algorithms.previews import Previews
 from pipeline.algorithms.reference import ReferenceLogprobs
 from pipeline.algorithms.workloads import offline_workload
 from pipeline.console import amount, say
 from pipeline.errors import UserError
-from pipeline.settings.training import KtoSettings
+from pipeline.methods.kto import KtoSettings
 from pipeline.statistics.estimates import mean_of_two, proportion
 from pipeline.tensors import to_device
 from pipeline.tokenization.examples import Example
@@ -50,6 +50,11 @@ def mismatched(examples: Sequence[Example], limit: int) -> list[Example]:
     return [Example(own.prompt, [other.responses[0][: limit - len(own.prompt)]]) for own, other in pairs]
 
 
+def kto(gains: Tensor, liked: Tensor) -> Tensor:
+    """`gains` [responses] are the implicit rewards less the reference point."""
+    return torch.sigmoid(torch.where(liked, -gains, gains))
+
+
 def hits(rewards: Tensor, liked: Tensor) -> Tensor:
     """Whether each reward has its thumb's sign. Zero counts half."""
     return (1 + torch.where(liked, rewards, -rewards).detach().sign()) / 2
@@ -58,31 +63,32 @@ def hits(rewards: Tensor, liked: Tensor) -> Tensor:
 class Kto(Algorithm):
     def __init__(self, settings: KtoSettings, job: Job) -> None:
         self.settings, self.job, self.state = settings, job, State()
-        ups = int(job.train.column("liked").sum())
-        self.weights = thumb_weights(settings, ups, downs := len(job.train) - ups)
+        ups = int(job.data.train.column("liked").sum())
+        downs = len(job.data.train) - ups
+        self.weights = thumb_weights(settings, ups, downs)
         say(f"{ups:,} thumbs up weigh {self.weights[True]:.2f} each, and {downs:,} down {self.weights[False]:.2f}.")
-        self.policy, self.reference = job.policy(holds_rows=bool(settings.anchor)), job.reference()
-        self.models, self.known = [self.policy], ReferenceLogprobs(job, self.reference)
-        is_sampled = bool(settings.samples and settings.eval_limit and (settings.held_out or job.held_out))
-        self.decoding = job.decoding(settings, self.policy if is_sampled else None)
-        self.health = HealthLimits(data_length=fmean(job.response_lengths))
+        self.policy = job.policy(holds_rows=bool(settings.anchor))
+        self.models = [self.policy]
+        reference = job.reference()
+        self.reference = ReferenceLogprobs(job, reference)
+        self.previews = Previews.of_tuned_model(settings, job, self.policy, reference)
+        self.health = HealthLimits(data_length=fmean(job.data.response_lengths))
 
     def step(self, step: Step) -> dict[str, float]:
         # 1. The reference point: how much likelier the policy has made responses that belong to other prompts.
-        in_order = [self.job.train[index] for index in sorted(step.indices)]
-        ratios = self.log_ratios(mismatched(in_order, self.job.limit)) if len(in_order) > 1 else torch.zeros(1)
+        in_order = [self.job.data.train[index] for index in sorted(step.indices)]
+        ratios = self.log_ratios(mismatched(in_order, self.job.inputs.limit)) if len(in_order) > 1 else torch.zeros(1)
         point = max(0.0, float(ratios.mean()))
 
         # 2. The update averages over the thumbs.
-        items = list(zip(step.examples, self.known.of(step.indices), strict=True))
+        items = list(zip(step.examples, self.reference.of_training(step.indices), strict=True))
         objective = Objective(items, lambda item: item[0].sequences, partial(self.terms, point))
         return self.policy.update(objective) | {"reference_point": point}
 
     def terms(self, point: float, batch: list[Item]) -> Terms:
         examples, beta = [example for example, _ in batch], self.settings.beta
-        by_token = self.policy.logprobs(
-            [row for each in examples for row in response_rows(each.prompt, each.responses)]
-        )
+        rows = [row for each in examples for row in response_rows(each.prompt, each.responses)]
+        by_token = self.policy.logprobs(rows)
         device, lengths = by_token.device, [len(example.responses[0]) for example in examples]
         reference = to_device(torch.cat([logprobs for _, logprobs in batch]), device)
         rewards, liked = beta * sums(by_token - reference, lengths), [bool(example.liked) for example in examples]
@@ -101,16 +107,12 @@ class Kto(Algorithm):
         """[examples]: how much likelier the policy finds each response than the reference does."""
         if not examples:
             return torch.zeros(0)
-        pairs = zip(
-            self.policy.response_logprobs(examples), self.job.reference_logprobs(self.reference, examples), strict=True
-        )
+        pairs = zip(self.policy.response_logprobs(examples), self.reference.of(examples), strict=True)
         return torch.tensor([float((new - old).sum()) for new, old in pairs])
 
-    def answers(self, count: int) -> list[Answer]:
-        return sample_answers(self.job, count, self.decoding, self.policy, self.reference)
-
     def workload(self) -> Workload:
-        return offline_workload(self.job, self.decoding, 1 + INFERENCE * (2 + 1 / max(1, self.job.schedule.epochs)))
+        passes = 1 + INFERENCE * (2 + 1 / max(1, self.job.schedule.epochs))
+        return offline_workload(self.job, self.previews.actor.decoding, passes)
 
     def held_out(self, examples: Sequence[Example], log_ratios: Tensor) -> tuple[Findings, list[float]]:
         """The figures, and each example's loss. The reference point is 0 here, so that steps can be compared."""
@@ -132,20 +134,18 @@ class Kto(Algorithm):
         return Findings(results, lines), losses
 
     def observe(self, prompts: int, answers: int) -> Observation:
-        examples = self.job.held_out[:prompts]
+        examples = self.job.data.held_out[:prompts]
         ratios = self.log_ratios(examples)
         findings, losses = self.held_out(examples, ratios)
         figures = {name: findings.results.get(name) for name in ("loss", "accuracy") if losses}
-        sampled = answer_figures(self.answers(answers)) if answers else None
+        sampled = self.previews.figures(answers)
         if sampled:
             sampled.liked_gain = [float(ratio) for ratio, each in zip(ratios, examples, strict=True) if each.liked]
             if not sampled.liked_gain:
-                sampled.liked_gain = self.log_ratios(
-                    [each for each in self.job.typical if each.liked][:answers]
-                ).tolist()
+                liked = [each for each in self.job.data.typical if each.liked]
+                sampled.liked_gain = self.log_ratios(liked[:answers]).tolist()
         return Observation(figures, [-loss for loss in losses], sampled)
 
     def conclude(self) -> Findings:
-        judged, _ = self.held_out(self.job.held_out, self.log_ratios(self.job.held_out))
-        answers = describe(self.job.chat, self.answers(min(len(self.job.held_out), self.settings.samples)))
-        return Findings(judged.results | answers.results, judged.summary + answers.summary, answers.samples)
+        judged, _ = self.held_out(self.job.data.held_out, self.log_ratios(self.job.data.held_out))
+        return judged + self.previews.findings()

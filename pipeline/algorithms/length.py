@@ -8,7 +8,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
 
-import numpy as np
 import torch
 from scipy.optimize import minimize_scalar
 
@@ -34,7 +33,7 @@ class LengthOffset:
 
         Where shorter responses win it is 0, since brevity is rarely an accident.
         """
-        examples = list(train.select(np.argsort(train.keys, kind="stable")[:FITTED_PROMPTS]))
+        examples = train.spread(FITTED_PROMPTS)
         groups, sizes = [example.comparisons for example in examples], [len(example.responses) for example in examples]
         leads, shares = leads_and_shares(torch.tensor(log_lengths(examples), dtype=torch.float64), groups, sizes)
         weights = leads.new_tensor([1 / len(votes) for votes in groups for _ in votes])

@@ -1,8 +1,7 @@
-"""Losses on comparisons and thumbs, as pure functions of tensors."""
+"""Losses on comparisons, as pure functions of tensors."""
 
 from collections.abc import Callable, Sequence
 from itertools import accumulate
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -19,43 +18,6 @@ VoteLoss = Callable[..., Tensor]  # the winner's lead in reward [comparisons] to
 def bradley_terry(leads: Tensor, label_smoothing: float = 0) -> Tensor:
     """On the policy's implicit rewards this is DPO (Rafailov et al. 2023, eq. 7), or smoothed, Mitchell's cDPO."""
     return softplus(-leads) + label_smoothing * leads
-
-
-def robust(leads: Tensor, label_smoothing: float) -> Tensor:
-    """Unbiased when that share of the labels is flipped (Chowdhury et al. 2024)."""
-    return softplus(-leads) - label_smoothing / (1 - 2 * label_smoothing) * leads
-
-
-def ipo(leads: Tensor, beta: float) -> Tensor:
-    """Azar et al. 2023, eq. 17."""
-    return ((leads - 0.5) / beta) ** 2
-
-
-def simpo(leads: Tensor, margin: float, label_smoothing: float) -> Tensor:
-    """Meng et al. 2024, eq. 6."""
-    return bradley_terry(leads - margin, label_smoothing)
-
-
-def kto(gains: Tensor, liked: Tensor) -> Tensor:
-    """Ethayarajh et al. 2024. `gains` [responses] are the implicit rewards less the reference point."""
-    return torch.sigmoid(torch.where(liked, -gains, gains))
-
-
-class PreferenceLoss(NamedTuple):
-    """One of DPO's family."""
-
-    loss: VoteLoss
-    settings: tuple[str, ...]  # those that the loss takes by name
-    per_token: bool = False  # a response's reward is divided by its length
-    has_reference: bool = True
-
-
-PREFERENCE_LOSSES = {
-    "dpo": PreferenceLoss(bradley_terry, ("label_smoothing",)),
-    "robust": PreferenceLoss(robust, ("label_smoothing",)),
-    "ipo": PreferenceLoss(ipo, ("beta",), per_token=True),
-    "simpo": PreferenceLoss(simpo, ("margin", "label_smoothing"), per_token=True, has_reference=False),
-}
 
 
 def leads_and_shares(rewards: Tensor, groups: Groups, sizes: Sequence[int]) -> tuple[Tensor, Tensor]:

@@ -11,12 +11,13 @@ from pipeline.algorithms.held_out import held_out_accuracy, observe_rankings
 from pipeline.algorithms.length import LengthOffset
 from pipeline.algorithms.losses import preference_terms
 from pipeline.algorithms.workloads import offline_workload
-from pipeline.settings.training import RewardSettings
+from pipeline.methods.reward import RewardSettings
 from pipeline.tokenization.examples import Example
 from pipeline.tokenization.rows import whole_rows
 from pipeline.training.algorithm import Algorithm, Findings, Observation, State, Step
 from pipeline.training.job import Job
 from pipeline.training.model import Objective, Terms
+from pipeline.training.probe_features import remembered_states
 from pipeline.training.watch_plan import Workload
 
 
@@ -24,7 +25,7 @@ class RewardModelling(Algorithm):
     def __init__(self, settings: RewardSettings, job: Job) -> None:
         self.job, self.state, self.model = job, State(), job.reward_model()
         self.models = [self.model]
-        self.length = LengthOffset.fit(job.train) if settings.length == "neutral" else None
+        self.length = LengthOffset.fit(job.data.train) if settings.length == "neutral" else None
 
     def step(self, step: Step) -> dict[str, float]:
         return self.model.update(Objective(step.examples, lambda example: example.sequences, self.terms))
@@ -44,34 +45,37 @@ class RewardModelling(Algorithm):
         return offline_workload(self.job)
 
     def observe(self, prompts: int, answers: int) -> Observation:
-        held_out = self.job.held_out[:prompts]
+        held_out = self.job.data.held_out[:prompts]
         return observe_rankings(self.scores(held_out), held_out, self.length)
 
     def offset(self) -> float:
         """The loss sees only differences, so the scores' level is arbitrary until it is set here."""
-        return fmean(self.scores(self.job.typical))
+        return fmean(self.scores(self.job.data.typical))
 
     def conclude(self) -> Findings:
-        held_out = self.job.held_out
-        return held_out_accuracy(self.scores(held_out), held_out, self.length)._replace(offset=self.offset())
+        held_out = self.job.data.held_out
+        return held_out_accuracy(self.scores(held_out), held_out, self.length) + Findings(offset=self.offset())
 
 
 class LinearProbe(RewardModelling):
     """Only the head is set. The adapter is saved as it came, so the result is a reward model like any other."""
 
-    takes_steps = False
-
     @torch.no_grad()
     def conclude(self) -> Findings:
         job = self.job
-        train, held_out = job.starting_states(job.train), job.starting_states(job.held_out)
-        groups, offsets = [example.comparisons for example in job.train], self.offsets(list(job.train))
-        weights, penalty = job.once(lambda: probe.fit(train, groups, offsets))
+        train = remembered_states(job.loader, job.source, job.data.train)
+        held_out = remembered_states(job.loader, job.source, job.data.held_out)
+        groups, offsets = [example.comparisons for example in job.data.train], self.offsets(list(job.data.train))
+        weights, penalty = job.world.once(lambda: probe.fit(train, groups, offsets))
         assert self.model.score is not None
         self.model.score.copy_(torch.from_numpy(weights).float())
 
         def scores(groups: Sequence[np.ndarray]) -> list[float]:
             return [score for states in groups for score in (states @ weights).tolist()]
 
-        findings = held_out_accuracy(scores(held_out), job.held_out, self.length)
-        return findings._replace(results=findings.results | {"penalty": penalty}, offset=fmean(scores(train)))
+        findings = held_out_accuracy(scores(held_out), job.data.held_out, self.length)
+        return findings + Findings({"penalty": penalty}, offset=fmean(scores(train)))
+
+
+def reward_algorithm(settings: RewardSettings, job: Job) -> Algorithm:
+    return LinearProbe(settings, job) if settings.probe else RewardModelling(settings, job)

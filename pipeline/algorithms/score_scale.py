@@ -7,6 +7,8 @@ from typing import NamedTuple
 import numpy as np
 from pydantic import BaseModel
 
+from pipeline.statistics.vetoes import veto_score
+
 RECENT = 512  # scores that are kept as they came, since only later ones can show that one of them was a stray
 STRAY_SHARE = 0.01  # of those, at most this share, or one, is taken for strays
 REACH = 3  # times the distance from the median within which the others lie
@@ -19,7 +21,7 @@ class Limits(NamedTuple):
     def cut(self, score: float) -> float:
         """A veto, which is minus infinity, stays below every other score."""
         if score == -math.inf:
-            return self.low - (self.high - self.low) / (2 * REACH)
+            return veto_score(self.low, self.high, gap=1 / (2 * REACH))
         return min(max(score, self.low), self.high)
 
 

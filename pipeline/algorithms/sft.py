@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from itertools import compress, count
 from statistics import fmean
 
-from pipeline.algorithms.answers import answer_figures, describe, sample_answers
 from pipeline.algorithms.held_out import NOTHING_HELD_OUT, unless_surely_better
+from pipeline.algorithms.previews import Previews
 from pipeline.algorithms.workloads import offline_workload
 from pipeline.console import amount
-from pipeline.settings.training import SftSettings
+from pipeline.methods.sft import SftSettings
 from pipeline.tokenization.examples import Example
 from pipeline.tokenization.rows import TokenRow
 from pipeline.training.algorithm import Algorithm, Findings, Observation, State, Step
@@ -34,13 +34,14 @@ class Sft(Algorithm):
         self.settings, self.job, self.state = settings, job, SftState()
         # A stop token that the base never learnt starts many nats too low. At LoRA's rate a short run would never stop.
         self.policy = job.policy(new_row_rate=min(10 * job.schedule.peak_rate, 5e-3))
-        self.models, self.decoding = [self.policy], job.decoding(settings)
-        is_sampled = settings.samples and job.held_out and settings.eval_every != 0
-        self.reference = job.free_reference() if is_sampled else None
+        self.models = [self.policy]
+        actor = job.actor(self.policy, job.decoding(settings))
+        is_watched = settings.samples and job.data.held_out and settings.eval_every != 0
+        self.previews = Previews(settings, job, actor, job.free_reference() if is_watched else None)
 
     def begin(self) -> None:
-        if self.job.held_out:
-            self.state.scores_before = self.scores(self.job.held_out)
+        if self.job.data.held_out:
+            self.state.scores_before = self.scores(self.job.data.held_out)
             self.state.loss_before = -fmean(self.state.scores_before)
 
     def step(self, step: Step) -> dict[str, float]:
@@ -58,27 +59,19 @@ class Sft(Algorithm):
         return [float(logprobs.sum()) / tokens for (logprobs,) in groups]
 
     def workload(self) -> Workload:
-        return offline_workload(self.job, self.decoding if self.job.held_out else None)
+        return offline_workload(self.job, self.previews.actor.decoding if self.job.data.held_out else None)
 
     def observe(self, prompts: int, answers: int) -> Observation:
-        scores = self.scores(self.job.held_out[:prompts])
-        sampled = sample_answers(self.job, answers, self.decoding, self.policy, self.reference)
-        return Observation(
-            {"loss": -fmean(scores) if scores else None}, scores, answer_figures(sampled) if sampled else None
-        )
+        scores = self.scores(self.job.data.held_out[:prompts])
+        return Observation({"loss": -fmean(scores) if scores else None}, scores, self.previews.figures(answers))
 
     def conclude(self) -> Findings:
-        if self.state.begun_on not in ("", self.job.held_out_hash):
-            self.state.loss_before, self.state.scores_before = None, []
-        job, before = self.job, self.state.loss_before
-        if not (count := len(job.held_out)):
-            return Findings({}, [NOTHING_HELD_OUT])
-        scores = self.scores(job.held_out)
-        after = -fmean(scores)
-        start = "unknown" if before is None else f"{before:.3f}"
-        lines = [f"Loss on {amount(count, 'held-out example')}: {start} before, {after:.3f} after."]
-        lines += unless_surely_better(scores, self.state.scores_before, "the loss fell")
-        sampled = sample_answers(job, min(count, self.settings.samples), self.decoding, self.policy, self.reference)
-        answers = describe(job.chat, sampled)
-        results = {"loss_before": before, "loss": after} | answers.results
-        return Findings(results, [*lines, *answers.summary], answers.samples)
+        if not (held_out := self.job.data.held_out):
+            return Findings(summary=[NOTHING_HELD_OUT])
+        start = self.state if self.state.begun_on == self.job.data.held_out_hash else SftState()
+        scores = self.scores(held_out)
+        before, after = start.loss_before, -fmean(scores)
+        was = "unknown" if before is None else f"{before:.3f}"
+        lines = [f"Loss on {amount(len(held_out), 'held-out example')}: {was} before, {after:.3f} after."]
+        lines += unless_surely_better(scores, start.scores_before, "the loss fell")
+        return Findings({"loss_before": before, "loss": after}, lines) + self.previews.findings()

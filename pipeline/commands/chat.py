@@ -4,6 +4,7 @@ import re
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from typing import TextIO
 
@@ -12,16 +13,15 @@ from rich.table import Table
 from rich.text import Text
 
 from pipeline.console import say, visible
-from pipeline.data.group import Message, Response, Unusable, user
+from pipeline.data.group import Message, Unusable, user
 from pipeline.distributed.world import World
-from pipeline.engine.files.source import ModelSource, locate
+from pipeline.engine.files.source import locate
 from pipeline.engine.loading import ModelLoader
-from pipeline.engine.model import Model
+from pipeline.episodes.episode import Episode
+from pipeline.episodes.models import PromptedModel
+from pipeline.episodes.rolling_out import LocalActor, Task, roll_out
 from pipeline.errors import UserError
 from pipeline.hashing import number
-from pipeline.running.inputs import decoding
-from pipeline.sampling.local import LocalSampler
-from pipeline.sampling.sampler import Request
 from pipeline.settings.inference import ChatSettings
 from pipeline.tokenization.messages import answer_text, reasoning
 from pipeline.tokenization.rows import Tokens
@@ -119,33 +119,29 @@ def questions() -> Iterator[str]:
 class Conversation:
     """One model, and its side of the conversation."""
 
-    def __init__(self, source: ModelSource, settings: ChatSettings) -> None:
-        self.source = source
-        self.chat = source.chat(settings.template).with_defaults(settings.chat_template_kwargs, settings.system_prompt)
-        limit = source.length_limit(None)
-        self.decoding = decoding(settings, self.chat, limit, [source])
-        self.room = limit - self.decoding.max_new_tokens
+    def __init__(self, model: PromptedModel) -> None:
+        self.model, self.chat = model, model.chat
         self.history: list[Message] = []
 
     def prompt(self, question: str) -> Tokens:
         """The question after as many of the latest exchanges as fit."""
-        for start in range(0, len(self.history) + 1, 2):
-            if len(tokens := self.chat.prompt([*self.history[start:], user(question)])) <= self.room:
+        messages = [*self.history, user(question)]
+        for start in (index for index, message in enumerate(messages) if message["role"] == "user"):
+            if len(tokens := self.chat.prompt(messages[start:])) <= self.model.room:
                 return tokens
-        raise Unusable(f"it is longer than the {self.room:,} tokens that {self.source.name} has room for")
+        raise Unusable(f"it is longer than the {self.model.room:,} tokens that {self.model.name} has room for")
 
-    def answer(self, model: Model, prompt: Tokens, seed: int, show: Callable[[str, str], None]) -> Response:
+    def answer(self, actor: LocalActor, prompt: Tokens, seed: int, show: Callable[[str, str], None]) -> Episode:
         tags = [tag for tag in self.chat.tokenizer.get_added_vocab() if tag.startswith(("<", "["))]
 
-        def watch(tokens: Tokens) -> None:
+        def on_token(tokens: Tokens) -> None:
             message = self.chat.response(prompt, tokens).message
             if not any(tag in message["content"] for tag in tags):  # else a tool call may be under way
                 show(answer_text(message), reasoning(message))
 
-        ((drawn,),) = LocalSampler(model).sample([Request(prompt, [seed])], self.decoding, watch)
-        response = self.chat.response(prompt, drawn.tokens)
-        show(answer_text(response.message), reasoning(response.message))
-        return response
+        ((episode,),) = roll_out(replace(actor, on_token=on_token), [Task([seed], prompt=prompt)])
+        show(answer_text(episode.response.message), reasoning(episode.response.message))
+        return episode
 
 
 def run(settings: ChatSettings) -> None:
@@ -153,8 +149,9 @@ def run(settings: ChatSettings) -> None:
     if world.size > 1:
         raise UserError("align chat runs as one process. Start it without a launcher.")
     sources = [locate(name, settings.trust_remote_code).require_generator() for name in settings.model]
-    conversations, loader = [Conversation(source, settings) for source in sources], ModelLoader(settings, world)
-    models = [loader.frozen(source) for source in sources]
+    conversations = [Conversation(PromptedModel.of(source, settings, [source])) for source in sources]
+    loader = ModelLoader(settings, world)
+    actors = [conversation.model.actor(loader) for conversation in conversations]
     say("Type a message. /new starts a new conversation, Ctrl-C stops an answer, and Ctrl-D ends.")
     display = columns if len(sources) > 1 and sys.stdout.isatty() else lines
     for turn, question in enumerate(questions()):
@@ -164,11 +161,10 @@ def run(settings: ChatSettings) -> None:
             continue
         try:
             prompts = [conversation.prompt(question) for conversation in conversations]
+            seed = number(settings.seed, turn)
             with display(settings.model) as show:
-                responses = [
-                    conversation.answer(
-                        models[index], prompts[index], number(settings.seed, turn), partial(show, index)
-                    )
+                episodes = [
+                    conversation.answer(actors[index], prompts[index], seed, partial(show, index))
                     for index, conversation in enumerate(conversations)
                 ]
         except Unusable as reason:
@@ -178,7 +174,7 @@ def run(settings: ChatSettings) -> None:
                 raise
             say("Stopped. That exchange is forgotten.")
         else:
-            for conversation, response in zip(conversations, responses, strict=True):
-                conversation.history += [user(question), response.message]
-            if not all(response.finished for response in responses):
+            for conversation, episode in zip(conversations, episodes, strict=True):
+                conversation.history += [user(question), *(each.message for each in episode.turns)]
+            if not all(episode.stopped for episode in episodes):
                 say("Cut off at --max-new-tokens.")

@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING
 from pipeline.data.reading import Dataset, groups_in, read
 from pipeline.data.report import SHOWN_RESPONSES, Report, Span, outline
 from pipeline.data.stats import DataStats
-from pipeline.data.uses import USE_FOR, Purpose
+from pipeline.data.uses import USE_FOR
+from pipeline.methods import METHODS
 from pipeline.outputs.output import trained_prompts
 from pipeline.preferences.store.datasets import open_datasets, pinned
 from pipeline.settings.data import CheckSettings
-from pipeline.settings.parts import new_tokens
 
 if TYPE_CHECKING:
     from pipeline.tokenization.examples import Example
@@ -23,7 +23,7 @@ GLANCE = 200  # rows of each source from which the stage is guessed
 def run(settings: CheckSettings) -> Report:
     data = pinned(settings.data)
     stage = glance(open_datasets(data, "groups")) if settings.stage == "auto" else settings.stage
-    use = USE_FOR[stage]
+    use = USE_FOR[METHODS[stage].method.learns_from]
     datasets = open_datasets(data, use)
     example: list[list[Span]] = []
     if settings.model is None:
@@ -33,29 +33,29 @@ def run(settings: CheckSettings) -> Report:
         return Report(stage, stats, stats.objection(settings.max_skipped), example)
 
     from pipeline.engine.files.source import locate
-    from pipeline.stages.preparing import ALL_HELD_OUT, held_out_share, require_trainable
+    from pipeline.stages.splitting import ALL_HELD_OUT, example_limit, held_out_share
+    from pipeline.stages.starting_model import require_trainable
     from pipeline.tokenization.corpus import load_corpus
 
     model_source = locate(settings.model, settings.trust_remote_code)
     if settings.stage == "auto" and stage == "dpo" and (model_source.form == "encoder" or model_source.is_classifier):
         stage = "reward"
-    require_trainable(model_source, stage)
+    method = METHODS[stage].method
+    require_trainable(model_source, method)
     chat = model_source.chat(settings.template).with_defaults(settings.chat_template_kwargs, settings.system_prompt)
-    limit = model_source.length_limit(settings.max_length)
-    reserved = 0 if stage == "reward" else new_tokens(settings, limit)  # this also refuses too many
-    if stage == "ppo":
-        limit -= reserved
-    hashes = [dataset.content_hash() for dataset in datasets]
-    corpus = load_corpus(datasets, hashes, chat, stage, limit, settings.keep_latest_turns, settings.system_prompt == "")
-    example = marked(chat, corpus[0], stage) if len(corpus) else []
+    limit = example_limit(method, settings, model_source.length_limit(settings.max_length))
+    hashes, drop_system = [dataset.content_hash() for dataset in datasets], settings.system_prompt == ""
+    corpus = load_corpus(datasets, hashes, chat, method.learns_from, limit, settings.keep_latest_turns, drop_system)
+    example = marked(chat, corpus[0], method.makes_reward) if len(corpus) else []
     listed = str(corpus.skipped) if corpus.stats.skipped else None
     objection = corpus.stats.objection(settings.max_skipped)
-    if not objection and held_out_share(corpus, settings.held_out, trained_prompts([model_source.output])).all():
+    seen = trained_prompts([model_source.output])
+    if not objection and held_out_share(corpus, corpus.keys, settings.held_out, seen).all():
         objection = f"{ALL_HELD_OUT} Add data, or pass --held-out 0."
     return Report(stage, corpus.stats, objection, example, limit, listed)
 
 
-def glance(datasets: Sequence[Dataset]) -> Purpose:
+def glance(datasets: Sequence[Dataset]) -> str:
     """The stage that the first rows suit. A log in which a few answers were edited is still one of demonstrations."""
     rows = [group for dataset in datasets for group in islice(groups_in(dataset.entries()), GLANCE)]
     if any(len(group.responses) > 1 and not group.edited for group in rows):
@@ -63,12 +63,12 @@ def glance(datasets: Sequence[Dataset]) -> Purpose:
     return "sft" if any(group.responses for group in rows) else "ppo"
 
 
-def marked(chat: "Chat", example: "Example", stage: str) -> list[list[Span]]:
+def marked(chat: "Chat", example: "Example", is_scored: bool) -> list[list[Span]]:
     """Each sequence of an example, cut wherever training starts or stops."""
     result = []
     for tokens in example.sequences[:SHOWN_RESPONSES]:
         after_prompt = len(tokens) - len(example.prompt)
-        trained = [True] if stage == "reward" else list(example.trained) or [True] * after_prompt
+        trained = [True] if is_scored else list(example.trained) or [True] * after_prompt
         spans, end, shown = [], 0, 0
         for flag, run in groupby([False] * (len(tokens) - len(trained)) + trained):
             end += len(list(run))

@@ -6,7 +6,7 @@ from pipeline.engine import memory
 from pipeline.engine.checking.self_check import SelfCheck, Untrainable
 from pipeline.engine.files.source import locate
 from pipeline.engine.loading import ModelLoader
-from pipeline.settings.training import DoctorSettings
+from pipeline.settings.inference import DoctorSettings
 
 
 def run(settings: DoctorSettings) -> Diagnosis:

@@ -9,10 +9,9 @@ from pipeline.errors import UserError
 from pipeline.exporting.folder import ExportFolder
 from pipeline.exporting.provenance import public_history, public_verdict
 from pipeline.hashing import digest
-from pipeline.outputs.identity import as_recorded
 from pipeline.outputs.output import Output
-from pipeline.outputs.workspace import DRAFT, Workspace, stored_records
-from pipeline.running.inputs import claimed
+from pipeline.outputs.workspace import DRAFT
+from pipeline.running.claiming import open_run
 from pipeline.settings.inference import ExportSettings
 from pipeline.settings.parts import Hardware
 
@@ -24,15 +23,14 @@ def run(settings: ExportSettings) -> Output:
     if source.form != "decoder" and not source.score_file:
         source.require_generator()
     chat, verdict = source.chat(), settings.evaluation and public_verdict(settings.evaluation, source)
-    inputs = {"model": source.identity, "evaluation": verdict and digest(verdict)}
-    settings, record = as_recorded("export", settings, inputs, stored_records(settings.out))
+    hashes = {"model": source.identity, "evaluation": verdict and digest(verdict)}
     world = World(Hardware(device=settings.device if source.quantization("auto") != "none" else "cpu"))
-    workspace = Workspace(settings.out, record, settings.overwrite)
-    with claimed(workspace, [source], world) as folder:
-        if isinstance(folder, Output):
-            return folder
+    with open_run("export", settings, world, hashes=hashes, models=[source]) as run:
+        if run.finished:
+            return run.finished
+        settings = run.settings
         details: dict[str, Any] = public_history(source) | ({"evaluation": verdict} if verdict else {})
-        export = ExportFolder(source, chat, folder / DRAFT, world.device)
+        export = ExportFolder(source, chat, run.folder / DRAFT, world.device)
         written = export.write_model(settings.dtype)
         details |= {
             "settings": settings.model_dump(include={"dtype", "trust_remote_code"}),
@@ -40,4 +38,4 @@ def run(settings: ExportSettings) -> Output:
             "summary": export.summary(written),
         }
         details["summary"] += export.write_documents(details)
-        return workspace.finish(details)
+        return run.workspace.finish(details)

@@ -12,8 +12,11 @@ from pipeline.console import Result, program, progress, say
 from pipeline.data.group import Group, Response, instructed
 from pipeline.distributed.world import World
 from pipeline.engine.loading import ModelLoader
+from pipeline.episodes.episode import Ending, Episode
+from pipeline.episodes.models import AnyModel, actor_for, find_models, served_models
+from pipeline.episodes.rolling_out import Task, roll_out
 from pipeline.errors import UserError
-from pipeline.evaluation.prompts import AnyModel, common_system_prompt, find_models, prompt_corpus, served_models
+from pipeline.evaluation.prompts import common_system_prompt, prompt_corpus
 from pipeline.hashing import digest, number
 from pipeline.preferences.store.records import DEFAULT_SYSTEM, Item, fingerprint, other_columns
 from pipeline.preferences.store.samples import bring_up_to_date, for_training
@@ -21,8 +24,6 @@ from pipeline.preferences.store.store import Store
 from pipeline.running.inputs import Data
 from pipeline.running.signals import uninterrupted
 from pipeline.sampling.batching import chunk_size
-from pipeline.sampling.local import LocalSampler
-from pipeline.sampling.sampler import Request
 from pipeline.sampling.served import ServedModel
 from pipeline.settings.inference import SampleSettings
 from pipeline.tokenization.messages import answer_text, reasoning
@@ -58,23 +59,18 @@ def spelling(response: Response) -> tuple[str, str]:
 
 
 def draw_from(
-    model: AnyModel, wanted: Sequence[tuple[Group, list[int]]], loader: ModelLoader, settings: SampleSettings
+    model: AnyModel, tasks: Sequence[Task], loader: ModelLoader, settings: SampleSettings
 ) -> list[Draw | None]:
-    """One for each seed of each group, or None where a server refuses."""
+    """One for each seed of each task, or None where a server refuses."""
     origin = origin_of(model, settings)
-    if isinstance(model, ServedModel):
-        replies = model.sample([(group, seed) for group, seeds in wanted for seed in seeds], loader.world)
-        return [
-            Draw(reply.response, origin | {"served_as": reply.served_as} | reply.tokens) if reply else None
-            for reply in replies
-        ]
-    requests = [Request(model.prompt(group), seeds) for group, seeds in wanted]
-    samples = LocalSampler(loader.frozen(model.source)).sample(requests, model.decoding)
-    return [
-        Draw(model.chat.response(request.prompt, result.tokens, group), origin)
-        for (group, _), request, results in zip(wanted, requests, samples, strict=True)
-        for result in results
-    ]
+
+    def drawn(episode: Episode) -> Draw | None:
+        if episode.ending is Ending.REFUSED:
+            return None
+        served = {"served_as": episode.served_as} | episode.usage if isinstance(model, ServedModel) else {}
+        return Draw(episode.response, origin | served)
+
+    return [drawn(episode) for episodes in roll_out(actor_for(model, loader), tasks) for episode in episodes]
 
 
 def draw(
@@ -95,10 +91,8 @@ def draw(
             places = range(turn, settings.responses, len(models))
             missing = ([k for k in places if k not in found[i] and k not in given_up[i]] for i in range(len(groups)))
             gaps = {i: empty for i, empty in enumerate(missing) if empty}
-            wanted = [
-                (groups[i], [number(settings.seed, groups[i].identity, k, attempt) for k in gaps[i]]) for i in gaps
-            ]
-            draws = draw_from(model, wanted, loader, settings) if wanted else []
+            seeds = {i: [number(settings.seed, groups[i].identity, k, attempt) for k in gaps[i]] for i in gaps}
+            draws = draw_from(model, [Task(seeds[i], groups[i]) for i in gaps], loader, settings) if gaps else []
             slots = [(i, k) for i in gaps for k in gaps[i]]
             for (i, k), drawn in zip(slots, draws, strict=True):
                 if not drawn:

@@ -10,13 +10,14 @@ from pipeline.data.labels import JUDGED_BAD
 from pipeline.data.shapes import NOT_EDITED
 
 Use = Literal["groups", "prompts", "demonstrations", "preferences", "thumbs"]
-Purpose = Literal["sft", "reward", "dpo", "kto", "ppo", "text"]  # every command that generates reads as ppo does
-USE_FOR: dict[Purpose, Use] = {
-    "sft": "demonstrations",
-    "reward": "preferences",
-    "dpo": "preferences",
-    "kto": "thumbs",
-    "ppo": "prompts",
+# The form of a stage's examples. `conversations` are compared responses, each read whole with its prompt to be scored.
+Form = Literal["demonstrations", "conversations", "preferences", "thumbs", "prompts", "text"]
+USE_FOR: dict[Form, Use] = {
+    "demonstrations": "demonstrations",
+    "conversations": "preferences",
+    "preferences": "preferences",
+    "thumbs": "thumbs",
+    "prompts": "prompts",
     "text": "groups",
 }
 

@@ -7,20 +7,17 @@ from typing import Any
 
 from pipeline.data.group import Group, Response
 from pipeline.engine.loading import ModelLoader
+from pipeline.episodes.models import AnyModel, PromptedModel
 from pipeline.episodes.repetition import worst_repetition
+from pipeline.episodes.rolling_out import Reference, Task, roll_out
 from pipeline.evaluation.journal import Journal
-from pipeline.evaluation.prompts import AnyModel, PromptedModel
 from pipeline.hashing import number
-from pipeline.sampling.kl import sampled_logprobs, token_logprobs
-from pipeline.sampling.local import LocalSampler
-from pipeline.sampling.sampler import Request
 from pipeline.sampling.served import ServedModel
 from pipeline.tokenization.messages import answer_text, reasoning
-from pipeline.tokenization.rows import TokenRow, response_rows
 
 
 @dataclass(frozen=True)
-class Answers:
+class ModelAnswers:
     responses: list[Response]
     # For each answer. None without a common vocabulary, or unless they are samples of the whole distribution.
     kls: list[float] | None
@@ -66,32 +63,21 @@ def answer(
     seeds: Sequence[int],
     loader: ModelLoader,
     journal: Journal,
-) -> Answers:
-    """The KL is between the two distributions that are sampled, so both are taken at the sampling temperature."""
-    temperature = model.decoding.temperature
-    comparable = bool(temperature) and model.decoding.top_p == 1
+) -> ModelAnswers:
+    is_whole = bool(model.decoding.temperature) and model.decoding.top_p == 1
     if isinstance(baseline, ServedModel):  # it has no log-probabilities
-        baseline, comparable = model, False
-    comparable &= model.chat.tokenizer.get_vocab() == baseline.chat.tokenizer.get_vocab()
-
-    def read_by(reader: PromptedModel, part: Sequence[Group], responses: list[list[int]]) -> list[list[TokenRow]]:
-        return [response_rows(reader.prompt(group), [tokens]) for group, tokens in zip(part, responses, strict=True)]
+        baseline, is_whole = model, False
+    has_kl = is_whole and model.chat.tokenizer.get_vocab() == baseline.chat.tokenizer.get_vocab()
 
     def work(seeded: Sequence[tuple[Group, int]]) -> list[Any]:
-        policy, part = loader.frozen(model.source), [group for group, _ in seeded]
-        requests = [Request(model.prompt(group), [seed]) for group, seed in seeded]
-        sampler = LocalSampler(policy)
-        drawn = sampler.sample(requests, model.decoding)
-        responses = [samples[0].tokens for samples in drawn]
-        if not comparable or model is baseline:
-            return [[tokens, 0.0] for tokens in responses]
-        policy_logprobs = sampled_logprobs(policy, sampler, read_by(model, part, responses), drawn, temperature)
-        reference = loader.frozen(baseline.source)
-        reference_logprobs = token_logprobs(reference, read_by(baseline, part, responses), temperature)
-        kls = [float((a - b).sum()) for (a,), (b,) in zip(policy_logprobs, reference_logprobs, strict=True)]
-        return [[tokens, kl] for tokens, kl in zip(responses, kls, strict=True)]
+        actor, tasks = model.actor(loader), [Task([seed], group) for group, seed in seeded]
+        reference = None
+        if has_kl and model is not baseline:
+            reference = Reference(loader.frozen(baseline.source), baseline.chat)
+        episodes = roll_out(actor, tasks, reference)
+        return [[list(episode.response.tokens), episode.kl if reference else 0.0] for (episode,) in episodes]
 
     key = fingerprint(model, loader), fingerprint(baseline, loader)
     rows = journal.map(f"answers of {model.source.name}", key, list(zip(groups, seeds, strict=True)), work)
     responses = [model.response(group, tokens) for group, (tokens, _) in zip(groups, rows, strict=True)]
-    return Answers(responses, [kl for _, kl in rows] if comparable else None)
+    return ModelAnswers(responses, [kl for _, kl in rows] if has_kl else None)

@@ -27,14 +27,14 @@ from pipeline.evaluation.shown import shown_pair
 from pipeline.evaluation.verdict import reward_verdict
 from pipeline.hashing import digest, number
 from pipeline.judges.rewards import find_reward
-from pipeline.outputs.identity import as_recorded
 from pipeline.outputs.output import Output, trained_prompts
-from pipeline.outputs.workspace import Workspace, stored_records
 from pipeline.preferences.store.names import person
-from pipeline.running.inputs import Data, claimed
+from pipeline.running.claiming import open_run
+from pipeline.running.inputs import Data
 from pipeline.sampling.batching import chunk_size
 from pipeline.settings.inference import EvalSettings
 from pipeline.statistics import estimates
+from pipeline.statistics.vetoes import lead
 from pipeline.tokenization.messages import answer_text
 
 Keyed = list[tuple[int, Group]]  # each with the key of its conversation
@@ -66,8 +66,8 @@ class Vote(NamedTuple):
     share: float
 
 
-def hit(lead: float) -> float:
-    return 0.5 if lead == 0 else float(lead > 0)
+def hit(margin: float) -> float:
+    return 0.5 if margin == 0 else float(margin > 0)
 
 
 def by_prompt(decisions: Sequence[Decision], field: str) -> list[float]:
@@ -153,7 +153,7 @@ def figures(groups: Keyed, scores: Sequence[Sequence[float | None]]) -> dict[str
         (key, group), high, low = groups[row], scores[row][winner], scores[row][loser]
         if not isclose(fmean(shares), 0.5) and high is not None and low is not None:
             won, lost = (len(answer_text(group.responses[index].message)) for index in (winner, loser))
-            decisions.append(Decision(key, estimates.lead(high, low), won - lost, group, (winner, loser), shares))
+            decisions.append(Decision(key, lead(high, low), won - lost, group, (winner, loser), shares))
     if not decisions:
         raise UserError(
             "No held-out comparison has both a winner and scores, so there is no accuracy. Give other data."
@@ -186,11 +186,10 @@ def audit(settings: EvalSettings, world: World) -> Output:
     data = Data(settings.data, "preferences", world)
     system_prompt = settings.system_prompt and digest(settings.system_prompt)
     hashes = {"model": [reward.identity for reward in rewards], "data": data.hashes, "system_prompt": system_prompt}
-    settings, record = as_recorded("eval", settings, hashes, world.once(lambda: stored_records(settings.out)))
-    workspace = Workspace(settings.out, record, settings.overwrite)
-    with claimed(workspace, sources, world) as folder:
-        if isinstance(folder, Output):
-            return folder
+    with open_run("eval", settings, world, hashes=hashes, models=sources) as run:
+        if run.finished:
+            return run.finished
+        settings = run.settings
         ballots = Ballots()
         keyed, trained = held_out(data, sources, ballots, settings)
         groups = [instructed(group, settings.system_prompt) for _, group in keyed]
@@ -213,4 +212,4 @@ def audit(settings: EvalSettings, world: World) -> Output:
             "models": [row | reward_verdict(row) for row in rows],
             "lineage": lineage(sources),
         }
-        return world.once(lambda: publish(workspace, folder, settings, report))
+        return world.once(lambda: publish(run.workspace, run.folder, settings, report))

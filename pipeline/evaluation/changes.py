@@ -8,6 +8,7 @@ import numpy as np
 
 from pipeline.console import Json
 from pipeline.statistics.paired import ONE_SIDE, Interval, SignFlips, mean_interval, rate_interval, significant
+from pipeline.statistics.vetoes import finite
 
 UNDECIDED = "not distinguishable"
 SUSPECT = "may be worse"
@@ -39,13 +40,6 @@ class Figure:
     tolerance: float = 0  # a change of the mean up to this is too small to matter
     can_improve: bool = True  # False if a gain would prove nothing
     examples: Callable[[int, int], list[Json]] | None = None  # what a model and the baseline did on a unit
-
-
-def finite(values: np.ndarray) -> np.ndarray:
-    """A veto, which is minus infinity, lies below all other values by their range, and plus infinity as far above."""
-    known = values[np.isfinite(values)]
-    low, high = (known.min(), known.max()) if known.size else (0, 0)
-    return values.clip(low - (high - low or 1), high + (high - low or 1))
 
 
 class Change:

@@ -13,9 +13,10 @@ from pipeline.data.group import Group, instructed
 from pipeline.data.stats import DataStats
 from pipeline.distributed.world import World
 from pipeline.engine.loading import ModelLoader
+from pipeline.episodes.models import AnyModel, PromptedModel, find_models, local_models, served_models
 from pipeline.errors import UserError
 from pipeline.evaluation import tasks
-from pipeline.evaluation.answers import Answers, answer, answer_seeds, fingerprint
+from pipeline.evaluation.answers import ModelAnswers, answer, answer_seeds, fingerprint
 from pipeline.evaluation.changes import Figure
 from pipeline.evaluation.contest import UNJUDGED, clustered_win_rate, contest, counted, judge_pairs, verdict_risk
 from pipeline.evaluation.copying import copied_runs
@@ -25,17 +26,7 @@ from pipeline.evaluation.journal import Journal
 from pipeline.evaluation.judging import Judge, Shares, choose_judge, each_score, how_to_vote, journalled, same
 from pipeline.evaluation.measures import DIRECTIONS, find_measures, matched_sets
 from pipeline.evaluation.perplexity import held_out_texts, perplexity_figure, read_texts
-from pipeline.evaluation.prompts import (
-    AnyModel,
-    PromptedModel,
-    common_system_prompt,
-    find_models,
-    local_models,
-    model_names,
-    prompt_corpus,
-    served_models,
-    system_prompts_of,
-)
+from pipeline.evaluation.prompts import common_system_prompt, model_names, prompt_corpus, system_prompts_of
 from pipeline.evaluation.publishing import lineage, publish
 from pipeline.evaluation.served import described, require_text_rewards, served_notes, served_replies
 from pipeline.evaluation.slices import find_slices
@@ -44,14 +35,14 @@ from pipeline.evaluation.verdict import verdict
 from pipeline.hashing import digest
 from pipeline.judges.criteria import read_rubric
 from pipeline.judges.verdicts import Verdict
-from pipeline.outputs.identity import as_recorded, paired_digest
+from pipeline.outputs.identity import paired_digest
 from pipeline.outputs.output import Output, read_output, trained_prompts
-from pipeline.outputs.workspace import Workspace, stored_records
-from pipeline.running.inputs import Data, claimed
+from pipeline.running.claiming import identify, open_run
+from pipeline.running.inputs import Data
 from pipeline.sampling.batching import chunk_size
 from pipeline.sampling.served import ServedModel
 from pipeline.settings.inference import EvalSettings
-from pipeline.statistics.estimates import known_mean, lead
+from pipeline.statistics.vetoes import known_mean, lead
 from pipeline.tokenization.messages import answer_text
 
 
@@ -146,7 +137,7 @@ class Comparison:
             for setting, direction in DIRECTIONS.items()
         }
 
-    def answers(self) -> list[Answers]:
+    def answers(self) -> list[ModelAnswers]:
         """Served models go first, since a prompt that a server refuses is left out for all."""
         seeded = list(zip(self.groups, self.seeds, strict=True))
         kept, replies = served_replies(self.served, seeded, self.journal, self.settings.max_skipped)
@@ -154,7 +145,7 @@ class Comparison:
             self.groups, self.seeds = [self.groups[row] for row in kept], [self.seeds[row] for row in kept]
             self.slices = find_slices(self.groups, self.settings.by)
         return [
-            Answers([reply.response for reply in replies[model]], None, described(model, replies[model]))
+            ModelAnswers([reply.response for reply in replies[model]], None, described(model, replies[model]))
             if isinstance(model, ServedModel)
             else answer(model, self.models[0], self.groups, self.seeds, self.loader, self.journal)
             for model in self.models
@@ -164,11 +155,11 @@ class Comparison:
         """Answers that were drawn from the same seed are not independent."""
         return [replace(figure, clusters=self.seeds) for figure in figures]
 
-    def pairs(self, answers: Sequence[Answers], model: int) -> list[Group]:
+    def pairs(self, answers: Sequence[ModelAnswers], model: int) -> list[Group]:
         sides = zip(self.groups, answers[model].responses, answers[0].responses, strict=True)
         return [replace(group, responses=two) for group, *two in sides]
 
-    def verdicts(self, judge: Judge, answers: Sequence[Answers], scores: Sequence[Shares]) -> list[list[Verdict]]:
+    def verdicts(self, judge: Judge, answers: Sequence[ModelAnswers], scores: Sequence[Shares]) -> list[list[Verdict]]:
         """For each model but the baseline."""
         names, paired = self.names, {model: self.pairs(answers, model) for model in range(1, len(answers))}
         # Judge every model's pairs first: `counted` raises if votes are missing, and people should get all at once.
@@ -203,7 +194,9 @@ class Comparison:
 
         return figures.copying(self.world.once(search))
 
-    def contests(self, answers: Sequence[Answers], scores: Sequence[Shares], judged: list[list[Verdict]]) -> list[Json]:
+    def contests(
+        self, answers: Sequence[ModelAnswers], scores: Sequence[Shares], judged: list[list[Verdict]]
+    ) -> list[Json]:
         """For each model but the baseline."""
         if not self.judge:
             identical = (sum(map(same, self.pairs(answers, model))) for model in range(1, len(answers)))
@@ -243,7 +236,11 @@ class Comparison:
         }
 
     def samples(
-        self, answers: Sequence[Answers], scores: Sequence[Shares], judged: list[list[Verdict]], measured: list[Figure]
+        self,
+        answers: Sequence[ModelAnswers],
+        scores: Sequence[Shares],
+        judged: list[list[Verdict]],
+        measured: list[Figure],
     ) -> list[Json]:
         names, verdicts = self.names, dict(zip(self.names[1:], judged, strict=False))
         return [
@@ -321,14 +318,13 @@ class Comparison:
 
 def compare(settings: EvalSettings, world: World) -> Output:
     comparison = Comparison(settings, world)
-    stored = world.once(lambda: stored_records(settings.out))
-    recorded, record = as_recorded("eval", settings, comparison.hashes(), stored, "votes")
-    if recorded is not settings:  # the folder's report was made with other defaults, which it keeps
-        return compare(recorded, world)
-    workspace = Workspace(settings.out, record, settings.overwrite, renewable="votes")
-    with claimed(workspace, comparison.sources, world) as folder:
-        if isinstance(folder, Output):
-            return folder
+    recorded, _ = identify("eval", settings, comparison.hashes(), world, "votes")
+    if recorded is not settings:  # the folder's report was made with other defaults, which decide its answers
+        settings, comparison = recorded, Comparison(recorded, world)
+    hashes = comparison.hashes()
+    with open_run("eval", settings, world, hashes=hashes, models=comparison.sources, renewable="votes") as run:
+        if run.finished:
+            return run.finished
         report, samples = comparison.run()
         judge, notes = comparison.judge, list(report.get("served_notes", ()))
         if judge and any(model["unjudged"] for model in report["models"]):
@@ -336,4 +332,4 @@ def compare(settings: EvalSettings, world: World) -> Output:
                 notes.append(how_to_vote(judge))
             elif settings.endpoint:
                 notes.append("The same command asks the judge again about the pairs that have no judgment.")
-        return world.once(lambda: publish(workspace, folder, settings, report, samples, notes))
+        return world.once(lambda: publish(run.workspace, run.folder, settings, report, samples, notes))

@@ -8,7 +8,7 @@ from pipeline.console import Json
 from pipeline.data.group import Group
 from pipeline.episodes.repetition import worst_repetition
 from pipeline.episodes.words import Run, spelt
-from pipeline.evaluation.answers import Answers
+from pipeline.evaluation.answers import ModelAnswers
 from pipeline.evaluation.changes import Figure, Values
 from pipeline.evaluation.measures import Measure, gaps, matched_sets
 from pipeline.evaluation.shown import shown_response
@@ -20,7 +20,7 @@ OWN_NAMES = ("reward", "kl", "length", "stop_rate", "repetition", "perplexity", 
 @dataclass(frozen=True)
 class AnswerFigures:
     groups: Sequence[Group]
-    answers: Sequence[Answers]  # the baseline's first
+    answers: Sequence[ModelAnswers]  # the baseline's first
 
     def example(self, model: int, row: int, note: str = "") -> list[Json]:
         responses = [shown_response(self.answers[index].responses[row]) for index in (model, 0)]

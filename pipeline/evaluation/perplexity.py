@@ -10,11 +10,11 @@ from pipeline.data.conversations import Conversations, path_of
 from pipeline.data.group import Group, user
 from pipeline.data.reading import groups_in
 from pipeline.engine.loading import ModelLoader
+from pipeline.episodes.models import AnyModel, PromptedModel
 from pipeline.errors import UserError
 from pipeline.evaluation.answers import fingerprint
 from pipeline.evaluation.changes import Figure
 from pipeline.evaluation.journal import Journal
-from pipeline.evaluation.prompts import AnyModel, PromptedModel
 from pipeline.running.inputs import Data
 from pipeline.sampling.served import ServedModel
 from pipeline.tokenization.examples import Example, text_pieces

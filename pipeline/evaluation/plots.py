@@ -17,6 +17,7 @@ from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from pipeline.console import Json
 from pipeline.evaluation.names import plot_labels
+from pipeline.methods import METHODS
 from pipeline.training.curves import series, smoothed
 
 INK = "#7d8590"
@@ -30,13 +31,6 @@ STYLE: Any = {
     "font.family": "sans-serif",
     "svg.fonttype": "none",  # the browser sets the text, in any script
     "svg.hashsalt": "align",
-}
-CURVES = {
-    "sft": ["loss"],
-    "reward": ["loss", "accuracy"],
-    "dpo": ["loss", "accuracy"],
-    "kto": ["loss", "accuracy"],
-    "ppo": ["reward", "kl", "length"],
 }
 LABELS = {"kl": "KL (nats)", "length": "length (tokens)"}
 
@@ -81,7 +75,7 @@ def curve(rows: list[Json], name: str, axes: Axes) -> None:
 
 def training_curves(report: Json) -> Iterator[Plot]:
     for step in report["lineage"]:
-        for name in CURVES.get(step["stage"], []):
+        for name in METHODS[step["stage"]].method.curves:
             if any(row.get(name) is not None for row in step["curves"]):
                 yield plot(f"{step['name']}: {LABELS.get(name, name)}", partial(curve, step["curves"], name))
 
@@ -148,6 +142,6 @@ def behaviour(report: Json) -> Iterator[Plot]:
         yield plot("Reward against KL, on held-out prompts", partial(frontier, with_baseline, name))
     for step in report["lineage"]:
         rows = [row for row in step["curves"] if row.get("reward") is not None and row.get("kl") is not None]
-        if step["stage"] == "ppo" and rows:
+        if rows:
             yield plot(f"Reward against KL, while {step['name']} trained", partial(path, rows))
     yield plot("Lengths", partial(lengths, with_baseline, report.get("length_unit", "tokens")))

@@ -1,17 +1,20 @@
 """Served models in a comparison: their answers, what cannot be measured on them, and what a report says of them."""
 
 import inspect
+from collections import Counter
 from collections.abc import Sequence
 
 from pipeline.console import Json, progress, say
 from pipeline.data.group import Group
+from pipeline.episodes.episode import Ending, Episode
+from pipeline.episodes.rolling_out import ServedActor, Task, roll_out
 from pipeline.errors import UserError
 from pipeline.evaluation.journal import Journal
 from pipeline.evaluation.measures import DIRECTIONS, split_options
 from pipeline.evaluation.phrases import listed
 from pipeline.judges import functions
 from pipeline.running.signals import uninterrupted
-from pipeline.sampling.served import Reply, ServedModel, total_tokens
+from pipeline.sampling.served import ServedModel
 from pipeline.settings.inference import EvalSettings
 from pipeline.settings.parts import reward_name
 
@@ -31,25 +34,28 @@ def require_text_rewards(settings: EvalSettings) -> None:
             )
 
 
-def ask(model: ServedModel, seeded: Sequence[tuple[Group, int]], journal: Journal) -> list[Reply | None]:
-    replies: list[Reply | None] = []
+def ask(model: ServedModel, seeded: Sequence[tuple[Group, int]], journal: Journal) -> list[Episode]:
+    actor, episodes = ServedActor(model, journal.world), list[Episode]()
     with progress(f"answers of {model.name.model}", len(seeded)) as advance:
         for start in range(0, len(seeded), journal.chunk):
+            tasks = [Task([seed], group) for group, seed in seeded[start : start + journal.chunk]]
             with uninterrupted(journal.world):
-                replies += model.sample(part := seeded[start : start + journal.chunk], journal.world)
-            advance(len(part))
+                episodes += [episode for (episode,) in roll_out(actor, tasks)]
+            advance(len(tasks))
     say(model.usage.summary(model.name.model))
-    return replies
+    return episodes
 
 
 def served_replies(
     models: Sequence[ServedModel], seeded: Sequence[tuple[Group, int]], journal: Journal, max_skipped: float
-) -> tuple[list[int], dict[ServedModel, list[Reply]]]:
+) -> tuple[list[int], dict[ServedModel, list[Episode]]]:
     """The places of the prompts that no server refused, and each model's replies to those."""
     kept, found = list(range(len(seeded))), {}
     for model in models:
         replies = ask(model, [seeded[row] for row in kept], journal)
-        found[model] = {row: reply for row, reply in zip(kept, replies, strict=True) if reply}
+        found[model] = {
+            row: reply for row, reply in zip(kept, replies, strict=True) if reply.ending is not Ending.REFUSED
+        }
         kept = list(found[model])
         if not kept or len(seeded) - len(kept) > max_skipped * len(seeded):
             accept = ", or accept the loss with a higher --max-skipped" if kept else ""
@@ -60,11 +66,14 @@ def served_replies(
     return kept, {model: [replies[row] for row in kept] for model, replies in found.items()}
 
 
-def described(model: ServedModel, replies: Sequence[Reply]) -> Json:
+def described(model: ServedModel, replies: Sequence[Episode]) -> Json:
+    total: Counter[str] = Counter()
+    for reply in replies:
+        total.update(reply.usage)
     return {
         "endpoint": str(model.name.endpoint),
         "served_as": sorted({reply.served_as for reply in replies} - {""}),
-        "tokens": total_tokens(replies),
+        "tokens": dict(total) if all(reply.usage for reply in replies) else None,
         "refused": model.usage.refused,
         "first_refusal": model.usage.first_refusal,
     }

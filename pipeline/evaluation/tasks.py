@@ -16,9 +16,9 @@ from pipeline.distributed.world import World
 from pipeline.engine.backbone import replaced
 from pipeline.engine.libraries import without_messages
 from pipeline.engine.loading import ModelLoader
+from pipeline.episodes.models import AnyModel, PromptedModel, local_models
 from pipeline.errors import UserError, first_line, suggest
 from pipeline.evaluation.journal import Journal
-from pipeline.evaluation.prompts import AnyModel, PromptedModel, local_models
 from pipeline.evaluation.task_scores import TaskScores, task_scores
 from pipeline.hashing import digest, digest_files
 from pipeline.settings.inference import EvalSettings

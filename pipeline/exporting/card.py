@@ -3,17 +3,11 @@
 from collections.abc import Iterator
 from typing import Any
 
+from pipeline.methods import METHODS
 from pipeline.outputs.card import front_matter, loading_lines
 
 Json = dict[str, Any]
 
-METHODS = {
-    "sft": "Supervised fine-tuning",
-    "reward": "A reward model, trained",
-    "dpo": "Direct preference optimisation (DPO)",
-    "kto": "Kahneman-Tversky optimisation (KTO)",
-    "ppo": "Reinforcement learning (PPO)",
-}
 MODEL_MADE = {"answers": "model-written answers", "labels": "model-labelled examples"}
 UNKNOWN_LICENCE = "The base model's licence applies, and could not be read from its card."
 JUDGES = {"reward": "the reward {judge}", "chat model": "a chat model", "people": "people"}
@@ -34,7 +28,8 @@ def interval(estimate: Json) -> str:
 
 def training_step(step: Json) -> str:
     amount = f"{step['steps']:,} steps" if step["steps"] else "a linear probe"
-    line = f"1. {METHODS[step['stage']]} on {names(step['data'])}: {step['examples']:,} examples, {amount}."
+    method = METHODS[step["stage"]].method
+    line = f"1. {method.description} on {names(step['data'])}: {step['examples']:,} examples, {amount}."
     if rewards := step.get("rewards"):
         line += f" Rewarded by {names([reward['reward'] for reward in rewards])}."
     if made := step.get("model_made"):

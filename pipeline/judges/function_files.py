@@ -152,8 +152,8 @@ class FileFunction:
     __wrapped__: Callable[..., Any]
     module: ModuleType
 
-    def __call__(self, **arguments: Any) -> Any:
+    def __call__(self, *values: Any, **arguments: Any) -> Any:
         sys.modules[self.module.__name__] = self.module  # pickle looks for a function here
         if len(reward_folders) > 1:  # for the imports inside the function
             prefer_folder(Path(str(self.module.__file__)).parent)
-        return self.__wrapped__(**arguments)
+        return self.__wrapped__(*values, **arguments)

@@ -5,7 +5,6 @@ import copy
 import inspect
 import math
 import os
-import re
 import threading
 from collections.abc import Callable, Coroutine, Sequence
 from concurrent.futures import Future
@@ -19,6 +18,7 @@ from pipeline.engine.loading import ModelLoader
 from pipeline.errors import UserError, suggest
 from pipeline.judges import function_files
 from pipeline.judges.users_code import users_code
+from pipeline.settings.parts import FUNCTION
 from pipeline.tokenization.messages import answer, answer_text, reasoning
 
 Scores = list[list[float | None]]
@@ -31,15 +31,15 @@ class RewardFailed(UserError):
 def names_function(name: str) -> bool:
     if name.endswith(".py"):
         raise UserError(f"Name the function in {name}, as in {name}:my_reward.")
-    return bool(re.fullmatch(r"(.+\.py|[\w.]+):\w+", name)) and not os.path.isdir(name)
+    return bool(FUNCTION.fullmatch(name)) and not os.path.isdir(name)
 
 
-def find(name: str) -> Callable[..., Any]:
+def find(name: str, noun: str = "reward") -> Callable[..., Any]:
     place, _, attribute = name.rpartition(":")
     is_file = place.endswith(".py")
     if is_file and not os.path.isfile(place):
-        raise UserError(f"The reward's file {place} does not exist. Check the path.")
-    with users_code(f"The reward {name} does not load"):
+        raise UserError(f"The {noun}'s file {place} does not exist. Check the path.")
+    with users_code(f"The {noun} {name} does not load"):
         module = function_files.load_file(Path(place)) if is_file else function_files.load_module(place)
     function = getattr(module, attribute, None)
     if not callable(function):

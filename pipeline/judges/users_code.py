@@ -6,7 +6,7 @@ import sys
 import time
 import traceback
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, redirect_stdout, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, redirect_stdout, suppress
 
 from pipeline.errors import UserError, first_line
 from pipeline.judges.function_files import is_users_file
@@ -41,13 +41,13 @@ def output_to_stderr() -> Iterator[None]:
 
 
 @contextmanager
-def users_code(what: str) -> Iterator[None]:
+def users_code(what: str, keeps_stdout: bool = False) -> Iterator[None]:
     """Report a failure by its last place in the user's code."""
     global running_since
     # Python trusts a .pyc if its source has the same size and second, so one would hide a quick edit.
     without_bytecode, sys.dont_write_bytecode = sys.dont_write_bytecode, True
     try:
-        with output_to_stderr():
+        with nullcontext() if keeps_stdout else output_to_stderr():
             try:
                 running_since = time.monotonic()
                 yield

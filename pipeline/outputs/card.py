@@ -6,13 +6,7 @@ from typing import Any
 
 import yaml
 
-TITLES = {
-    "sft": "An instruction-tuned model",
-    "reward": "A reward model",
-    "dpo": "A model aligned with DPO",
-    "kto": "A model aligned with KTO",
-    "ppo": "A model aligned with PPO",
-}
+from pipeline.methods import METHODS
 
 GENERATE = """\
 import torch
@@ -135,7 +129,7 @@ def model_card(stage: str, path: Path, manifest: dict[str, Any], adapter: bool, 
     ]
     parts = [
         front_matter(metadata, "peft" if adapter else "transformers", "offset" in manifest, [stage]),
-        f"# {TITLES[stage]}",
+        f"# {METHODS[stage].method.title}",
         f"This folder holds {'a LoRA adapter on' if adapter else 'full weights that started from'} `{base}`.",
     ]
     if manifest["base"]["quantize"] != "none":

@@ -8,6 +8,7 @@ from typing import Any
 
 from pipeline.console import Json, say
 from pipeline.errors import UserError
+from pipeline.methods import METHODS
 from pipeline.outputs.output import MANIFEST, RUN, read_record
 from pipeline.outputs.work_files import saved_step
 from pipeline.settings.parts import OPERATIONAL
@@ -16,7 +17,6 @@ RESULTS = (
     *("steps", "kept_step", "held_out", "loss", "accuracy", "accuracy_low", "accuracy_high"),
     *("win_rate", "reward", "judge", "kl", "length", "stop_rate"),
 )
-STAGES = ("sft", "reward", "dpo", "kto", "ppo")
 
 
 def records_in(folder: Path) -> Iterator[tuple[Path, Json]]:
@@ -95,7 +95,7 @@ def comparison_rows(folder: Path, path: Path) -> Iterator[Json]:
 
 def list_runs(folder: Path) -> list[Json]:
     found, rows = list(records_in(folder)), list[Json]()
-    for stage in STAGES:
+    for stage in METHODS:
         rows += training_rows(folder, [(path, record) for path, record in found if record["stage"] == stage])
     for path, record in found:
         if record["stage"] == "eval" and "finished" in record and (path / "report.json").exists():

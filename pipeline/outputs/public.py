@@ -2,12 +2,10 @@
 
 import re
 from collections.abc import Iterable
-from typing import Any
 
 from pipeline.addresses import is_url
+from pipeline.console import Json
 from pipeline.hashing import digest
-
-Step = dict[str, Any]
 
 
 def public_name(name: str) -> str:
@@ -17,21 +15,21 @@ def public_name(name: str) -> str:
     return re.split(r"[/\\]", re.split(r",\w+=", name)[0].rstrip("/\\"))[-1]
 
 
-def step_id(step: Step) -> str:
+def step_id(step: Json) -> str:
     """The same for a step of a lineage and for its public form."""
     return str(step.get("id") or digest(step))
 
 
-def distinct_steps(steps: Iterable[Step]) -> list[Step]:
+def distinct_steps(steps: Iterable[Json]) -> list[Json]:
     """In order. Of a step that comes both from a run and from its export, the run's fuller form is kept."""
-    found: dict[str, Step] = {}
+    found: dict[str, Json] = {}
     for step in steps:
         if step_id(step) not in found or "id" not in step:
             found[step_id(step)] = step
     return list(found.values())
 
 
-def public_step(step: Step, hub_base: str | None) -> Step:
+def public_step(step: Json, hub_base: str | None) -> Json:
     """Its summary is left out, since that quotes answers."""
     on_hub = step.get("hub_data", [])
     public = {

@@ -64,11 +64,17 @@ def upgraded(record: Record) -> Record:
         record = from_format_1(record)
     elif record["format"] == 2:
         record = from_format_2(record)
-    return record | {"format": 3}
+    else:
+        return record
+    stores = [source for name in ("data", "eval_data") for source in record.get(name, []) if "until" in source]
+    votes_until = record.get("votes_until") or {source["path"]: source["until"] for source in stores}
+    return record | {"format": 3, "votes_until": votes_until}
 
 
 def from_format_2(record: Record) -> Record:
-    return record
+    """These settings had another meaning when they were left at their defaults. That meaning is now None's."""
+    untouched = dict.fromkeys({"kl_coefficient", "max_kl", "stop_penalty"}.intersection(record["defaults"]))
+    return record | {part: record[part] | untouched for part in ("identity", "settings") if part in record}
 
 
 def from_format_1(record: Record) -> Record:

@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from pipeline.hashing import digest
+from pipeline.methods.method import TrainingSettings
 from pipeline.outputs.ownership import Ownership
 from pipeline.outputs.workspace import unfinished_records
 from pipeline.recipe.reading import Stage, names_in
-from pipeline.settings.training import TrainingSettings
 
 
 def unfinished_dependant(stage: Stage, later: Sequence[Stage]) -> str:

@@ -14,12 +14,13 @@ import yaml
 from pipeline.addresses import Address
 from pipeline.api import COMMANDS, Command
 from pipeline.errors import UserError, suggest
+from pipeline.methods import METHODS
 from pipeline.recipe.grid import combinations
 from pipeline.recipe.rounds import SECTIONS, Aliases, Entry, entries, mapping, numbered
 from pipeline.settings.inference import EvalSettings, RunSettings
 from pipeline.settings.parsing import SERVED, Settings, as_list, parse, read_yaml
 
-KINDS = ("sft", "reward", "dpo", "kto", "ppo", "sample", "prefs label", "eval", "export")
+KINDS = (*METHODS, "sample", "prefs label", "eval", "export")
 CHAT_JUDGE = {"chat_judge", "endpoint", "rubric"}
 REFERENCES = (
     *("model", "baseline", "reward", "judge", "watch_judge", "chat_judge", "measure", "must_not_fall", "must_not_rise"),

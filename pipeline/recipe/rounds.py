@@ -5,11 +5,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from pipeline.errors import UserError
+from pipeline.methods import METHODS
 from pipeline.settings.parsing import field_names
 
 SECTIONS = ("out", "shared", "launch", "stages")
 CURRENT = "current"
 MOST_ROUNDS = 100
+POLICY_STAGES = [name for name, settings in METHODS.items() if not settings.method.makes_reward]
 
 Aliases = dict[str, list[str]]
 
@@ -62,8 +64,10 @@ def rounds(block: dict[str, Any], aliases: Aliases) -> list[Entry]:
             found.append(stage)
             aliases[stage.written] = [stage.name]
             aliases[f"{stage.written}-*"] = [*aliases.get(f"{stage.written}-*", []), stage.name]
-        if not (policies := [stage.name for stage in found if stage.values["stage"] in ("sft", "dpo", "kto", "ppo")]):
-            raise UserError("A round needs an sft, dpo, kto or ppo stage, whose result is the next round's `current`.")
+        policies = [stage.name for stage in found if stage.values["stage"] in POLICY_STAGES]
+        if not policies:
+            kinds = f"{', '.join(POLICY_STAGES[:-1])} or {POLICY_STAGES[-1]}"
+            raise UserError(f"A round needs an {kinds} stage, whose result is the next round's `current`.")
         aliases[CURRENT] = policies[-1:]
     return found
 

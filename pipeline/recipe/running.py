@@ -16,6 +16,8 @@ from pipeline.distributed.machines import connected
 from pipeline.engine.files.base_search import also_listing
 from pipeline.errors import Refused, UserError, Waiting
 from pipeline.hashing import digest
+from pipeline.methods import METHODS
+from pipeline.methods.method import TrainingSettings
 from pipeline.outputs.ownership import owned
 from pipeline.preferences.store.waiting import require_rankings
 from pipeline.recipe.checking import check
@@ -24,16 +26,15 @@ from pipeline.recipe.launching import follow, launch
 from pipeline.recipe.ownership import ownership
 from pipeline.recipe.reading import Recipe, Stage, about, names_in, read_recipe
 from pipeline.settings.inference import RunSettings
-from pipeline.settings.training import TrainingSettings
 
-LAUNCHED = ("sft", "reward", "dpo", "kto", "ppo", "sample", "eval")
+LAUNCHED = (*METHODS, "sample", "eval")
 
 Launch = Callable[[Stage], Any]
 
 
 def left_to_people(stage: Stage, earlier: list[Stage]) -> list[str]:
     """The stores whose rankings this stage learns from, where the last stage to touch them only sampled."""
-    if not isinstance(stage.settings, TrainingSettings) or stage.settings.stage == "ppo":
+    if not isinstance(stage.settings, TrainingSettings) or stage.settings.method.samples:
         return []
     last = {previous.result: previous.command.words for previous in earlier}
     return [source.path for source in stage.settings.data if last.get(source.path) == "sample" and source.until is None]

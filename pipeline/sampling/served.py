@@ -1,7 +1,6 @@
 """Sampling from a model behind an OpenAI-compatible server. It takes and gives messages, since it shows no tokens."""
 
 import os
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -125,11 +124,3 @@ class ServedModel:
         """None where the server refuses. Every process calls this together, and the main one alone asks."""
         replies, self.usage = world.once(lambda: self.fetch([self.request(group, seed) for group, seed in seeded]))
         return replies
-
-
-def total_tokens(replies: Sequence[Reply]) -> dict[str, int] | None:
-    """None unless the server counted them all."""
-    total: Counter[str] = Counter()
-    for reply in replies:
-        total.update(reply.tokens)
-    return dict(total) if all(reply.tokens for reply in replies) else None

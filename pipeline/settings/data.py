@@ -5,6 +5,7 @@ from typing import Literal
 
 from pydantic import Field
 
+from pipeline.methods import METHODS
 from pipeline.settings.parsing import Folder, Name, Settings, Sources
 from pipeline.settings.parts import Rendering, Responding
 
@@ -36,7 +37,7 @@ class CheckSettings(Responding, Rendering):
     """Files, folders, globs, Hub data sets or stores."""
     model: Name | None = None
     """Also count this model's tokens, and show an example."""
-    stage: Literal["auto", "sft", "reward", "dpo", "kto", "ppo"] = "auto"
+    stage: Literal["auto", *METHODS] = "auto"  # type: ignore[valid-type]
     """The stage to check for. `auto` is dpo for rankings, sft for demonstrations and ppo for prompts."""
     held_out: float = Field(0.05, ge=0, lt=1)
     """The share of prompts that the stage would hold out."""

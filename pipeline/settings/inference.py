@@ -9,6 +9,7 @@ from pipeline.addresses import Address
 from pipeline.data.sources import CheckedAddress
 from pipeline.settings.parsing import Folder, Name, Settings, Sources, as_list
 from pipeline.settings.parts import (
+    Adapting,
     Generating,
     Hardware,
     Instructing,
@@ -199,6 +200,13 @@ class ChatSettings(Hardware, Templating, Answering):
     """One or two Hub names, folders or stage outputs."""
     temperature: float = Field(SERVING_TEMPERATURE, ge=0)
     """Sampling temperature. 0 always takes the likeliest token."""
+
+
+class DoctorSettings(Hardware, Adapting):
+    """Check that a model trains correctly on this machine, and how fast."""
+
+    model: Name
+    """A Hub name, a folder, or a stage's output."""
 
 
 class RunSettings(Settings):

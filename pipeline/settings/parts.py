@@ -15,12 +15,7 @@ from pipeline.settings.parsing import Folder, Name, Settings, Sources, as_list, 
 # These change how a result is reached and never the result, so a change in them redoes nothing.
 OPERATIONAL = frozenset(
     {"out", "overwrite", "device", "token_budget", "layout", "shard", "trust_remote_code", "max_skipped"}
-    | {"activation_checkpointing", "checkpoint_every", "keep_checkpoints", "trackers", "resume"}
-)
-# What a linear probe has no use for.
-OPTIMISER = frozenset(
-    {"epochs", "max_steps", "batch_size", "learning_rate", "schedule", "warmup"}
-    | {"optimizer", "weight_decay", "max_grad_norm", "eval_every", "keep", "snapshots"}
+    | {"activation_checkpointing", "checkpoint_every", "keep_checkpoints", "trackers", "callbacks", "resume"}
 )
 
 
@@ -30,15 +25,22 @@ def reward_or_function(value: Any) -> Any:
     return value
 
 
+def users_function(value: Any) -> Any:
+    if not callable(value) and not FUNCTION.fullmatch(value := str(as_text(value))):
+        raise ValueError("give a function as module:name or file.py:name.")
+    return value
+
+
 def reward_name(value: Any) -> str:
     return value if isinstance(value, str) else getattr(value, "__name__", type(value).__name__)
 
 
-RewardName = Annotated[
-    str | Callable[..., Any], PlainValidator(reward_or_function), PlainSerializer(reward_name, when_used="json")
-]
-
+FUNCTION = re.compile(r"(.+\.py|[\w.]+):\w+")
+AS_NAME = PlainSerializer(reward_name, when_used="json")
+FunctionName = str | Callable[..., Any]
+RewardName = Annotated[FunctionName, PlainValidator(reward_or_function), AS_NAME]
 RewardNames = Annotated[list[RewardName], BeforeValidator(as_list)]
+Functions = Annotated[list[Annotated[FunctionName, PlainValidator(users_function), AS_NAME]], BeforeValidator(as_list)]
 
 
 class Hardware(Settings):
@@ -199,6 +201,8 @@ class Optimising(Settings):
     """Checkpoints kept while training. With two, a damaged one is never the only one."""
     trackers: Annotated[list[Literal["tensorboard", "wandb", "mlflow"]], BeforeValidator(as_list)] = []
     """Also send metrics to these."""
+    callbacks: Functions = []
+    """Functions, each as file.py:name, that are called with the step's number and its metrics after each step."""
 
     @model_validator(mode="after")
     def watched_if_needed(self) -> Self:

@@ -8,40 +8,51 @@ from typing import Any
 
 from safetensors import SafetensorError
 
-from pipeline.data.conversations import Conversations
+from pipeline.engine.files.architecture import loading_facts
 from pipeline.engine.files.saving import beyond_lora, save
+from pipeline.engine.files.source import ModelSource
 from pipeline.errors import UserError, first_line
 from pipeline.outputs.card import model_card
 from pipeline.outputs.changes import PROGRESS
-from pipeline.outputs.output import MANIFEST, Output, write_prompts
+from pipeline.outputs.output import MANIFEST, Output, read_output, write_prompts
 from pipeline.outputs.public import distinct_steps
 from pipeline.outputs.snapshots import SNAPSHOTS, place_snapshot, snapshots_in
 from pipeline.outputs.workspace import DRAFT, Workspace, flush, write_json
-from pipeline.running.inputs import provenance
-from pipeline.stages.stage_data import StageData
+from pipeline.settings.parsing import Settings
 from pipeline.training.algorithm import Algorithm, Findings
 from pipeline.training.curves import draw_curves
 from pipeline.training.job import Job
 from pipeline.training.watching import Watch
 
 
+def provenance(settings: Settings, source: ModelSource, quantize: str) -> dict[str, Any]:
+    """How every model's manifest begins."""
+    files = source.base.recorded
+    base: dict[str, Any] = {"name": files.name, "revision": files.revision, "hash": files.hash}
+    base |= {"quantize": quantize, "form": source.form}
+    earlier = None if files.revision else read_output(Path(files.name))  # a run with full weights, which may be deleted
+    first = {"first_base": earlier.manifest.get("first_base", earlier.manifest["base"])} if earlier else {}
+    return first | {
+        "settings": settings.model_dump(mode="json"),
+        "base": base | source.generation_start() | loading_facts(source),
+        "parent": {"name": source.name, "hash": source.identity},
+    }
+
+
 @dataclass(frozen=True)
 class Publisher:
     job: Job
-    inputs: StageData
     workspace: Workspace
-    folder: Path  # in which the run works
-    seen: Conversations  # the prompts that the starting model and the rewards have trained on
 
     def write_prompts(self, into: Path, steps: int) -> None:
         job = self.job
-        visited = job.train.select(job.schedule.visited(steps))
+        visited = job.data.train.select(job.schedule.visited(steps))
         learnt = [visited.conversations, visited.spelt_out]  # a later stage may have another system prompt
-        write_prompts(into, sum([*learnt, *(text.conversations for text in job.texts.values())], self.seen))
+        write_prompts(into, sum([*learnt, *(text.conversations for text in job.data.texts.values())], job.data.seen))
 
     def save_prompts(self, steps: int) -> None:
         """With --resume the data may change, and what it held before could not be found out then."""
-        (draft := self.folder / PROGRESS / "draft").mkdir(parents=True, exist_ok=True)
+        (draft := self.job.folder / PROGRESS / "draft").mkdir(parents=True, exist_ok=True)
         self.write_prompts(draft, steps)
         for path in list(draft.iterdir()):
             flush(path)
@@ -58,13 +69,13 @@ class Publisher:
         def beside() -> None:
             self.write_prompts(draft, details["results"]["steps"])
             extras = beyond_lora(algorithm.models[0])
-            card = model_card(settings.stage, place.resolve(), details, not settings.full, extras)
+            card = model_card(settings.method.name, place.resolve(), details, not settings.full, extras)
             (draft / "README.md").write_text(card, encoding="utf-8")
 
-        job.once(beside)
+        job.world.once(beside)
 
     def snapshot(self, algorithm: Algorithm, watch: Watch) -> None:
-        draft, place = self.folder / PROGRESS / "snapshot", self.job.settings.out / SNAPSHOTS / f"step-{watch.step}"
+        draft, place = self.job.folder / PROGRESS / "snapshot", self.job.settings.out / SNAPSHOTS / f"step-{watch.step}"
         summary = [f"A snapshot after step {watch.step}."]
         if watch.unhealthy:
             summary.append(f"It is unhealthy: {watch.unhealthy}.")
@@ -76,50 +87,49 @@ class Publisher:
 
         def finish() -> None:
             write_json(draft / MANIFEST, self.workspace.manifest(draft, details | {"snapshot": watch.step}))
-            place_snapshot(draft, self.folder, watch.step)
+            place_snapshot(draft, self.job.folder, watch.step)
 
-        self.job.once(prepare)
+        self.job.world.once(prepare)
         self.write_model(algorithm, draft, place, details)
-        self.job.once(finish)
+        self.job.world.once(finish)
 
     def result(self, algorithm: Algorithm, steps: int, findings: Findings) -> Output:
-        job, draft = self.job, self.folder / DRAFT
+        job, draft = self.job, self.job.folder / DRAFT
         details = self.describe(job.settings.out, steps, findings)
         self.write_model(algorithm, draft, job.settings.out, details)
 
         def finish() -> Output:
-            shutil.copyfile(job.train.skipped, draft / "skipped.jsonl")
+            shutil.copyfile(job.data.train.skipped, draft / "skipped.jsonl")
             if findings.samples:
                 (draft / "samples.jsonl").write_text("".join(json.dumps(row) + "\n" for row in findings.samples))
             if steps:
-                draw_curves(self.folder, findings.results.get("kept_step"))
-            return self.workspace.finish(details | {"snapshots": sorted(snapshots_in(self.folder))})
+                draw_curves(self.job.folder, findings.results.get("kept_step"))
+            return self.workspace.finish(details | {"snapshots": sorted(snapshots_in(self.job.folder))})
 
-        return job.once(finish)
+        return job.world.once(finish)
 
     def describe(self, place: Path, steps: int, findings: Findings) -> dict[str, Any]:
         """The stage's part of its manifest."""
-        job, data = self.job, self.inputs.train
-        settings, source, reward = job.settings, job.source, job.reward
+        job, data = self.job, self.job.inputs.data["data"]
+        settings, source, reward = job.settings, job.source, job.inputs.reward
         entry = {
-            "stage": settings.stage,
+            "stage": settings.method.name,
             "out": str(place.resolve()),
             "model": source.name,
             "data": [described["path"] for described in data.described()],
-            "examples": len(job.train),
+            "examples": len(job.data.train),
             "steps": steps,
-            "summary": findings.summary,
+            "summary": list(findings.summary),
         }
         if hub_data := data.hub_names():
             entry["hub_data"] = hub_data
-        if model_made := data.model_made(job.train.stats):
+        if model_made := data.model_made(job.data.train.stats):
             entry["model_made"] = model_made
         if labellers := data.labelling_models():
             entry["labelled_by"] = labellers
         if reward:
             entry |= {"reward": reward.name, "reward_hash": reward.identity, "rewards": reward.described()}
-        parents = [source, *(reward.sources if reward else [])]
-        lineage = [*(step for parent in parents for step in parent.manifest.get("lineage", [])), entry]
+        lineage = [*(step for parent in job.inputs.parents for step in parent.manifest.get("lineage", [])), entry]
         quantize = "none" if settings.full else source.quantization(settings.quantize)
         opening = provenance(settings, source, quantize)
         chosen = job.choices.made if steps else {}
@@ -127,10 +137,11 @@ class Publisher:
             "settings": {name: chosen.get(name, value) for name, value in opening["settings"].items()},
             "chosen": chosen,
             "data": data.described(),
-            "eval_data": self.inputs.held_out.described(),
-            "rows": job.train.stats.to_json(),
+            "eval_data": job.inputs.data["eval_data"].described(),
+            "rows": job.data.train.stats.to_json(),
             "lineage": distinct_steps(lineage),
-            "results": {"steps": steps, "examples": len(job.train), "held_out": len(job.held_out)} | findings.results,
-            "summary": findings.summary,
+            "results": {"steps": steps, "examples": len(job.data.train), "held_out": len(job.data.held_out)}
+            | findings.results,
+            "summary": list(findings.summary),
             **({} if findings.offset is None else {"offset": findings.offset}),
         }

@@ -1,9 +1,8 @@
 """Estimates over prompts, with 95% intervals."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from statistics import fmean
 
 import numpy as np
 from scipy.special import expit
@@ -145,15 +144,3 @@ def calibration(confidences: Sequence[float], hits: Sequence[float]) -> tuple[fl
         if in_bin.any()
     ]
     return sum(row["count"] * abs(row["confidence"] - row["accuracy"]) for row in rows) / len(said), rows
-
-
-def lead(score: float, other: float) -> float:
-    """Of two vetoes, neither leads."""
-    return 0.0 if score == other else score - other
-
-
-def known_mean(values: Iterable[float | None]) -> float | None:
-    """A veto, which is minus infinity, counts as the lowest of the other values, and plus infinity as the highest."""
-    known = [value for value in values if value is not None]
-    finite = list(filter(math.isfinite, known))
-    return fmean(np.clip(known, min(finite), max(finite)).tolist()) if finite else None

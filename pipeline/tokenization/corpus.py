@@ -2,7 +2,7 @@
 
 import json
 from array import array
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice
@@ -20,7 +20,7 @@ from pipeline.data.conversations import Conversations, path_of, spelt_out_path
 from pipeline.data.group import Comparison, Group, Message, RuledOut, Unusable, pool, uninstructed
 from pipeline.data.reading import Dataset, read
 from pipeline.data.stats import TOO_LONG, DataStats
-from pipeline.data.uses import USE_FOR, Purpose, without_doubt
+from pipeline.data.uses import USE_FOR, Form, without_doubt
 from pipeline.hashing import digest_files, number
 from pipeline.tokenization.examples import BUILDERS, Example, latest_turns
 from pipeline.tokenization.renderer import Chat
@@ -42,7 +42,7 @@ SCHEMA = pa.schema(
         "model_labelled": pa.bool_(),
     }
 )
-UNMERGED = ("sft", "kto", "text")  # for the other purposes, rows with one prompt become one example
+UNMERGED = ("demonstrations", "thumbs", "text")  # for the other forms, rows with one prompt become one example
 CROWDED = f"past the {limits.RESPONSES} responses that one prompt can have"
 SKIPPED = "skipped.jsonl"
 # No token is this long on average, so longer text is too long without being tokenised.
@@ -85,6 +85,18 @@ class Corpus:
         places = {name: getattr(self, name)[chosen] for name in ("starts", "ends", "keys")}
         paths = {name: getattr(self, name).select(chosen) for name in ("conversations", "spelt_out")}
         return replace(self, **paths, **places)
+
+    def spread(self, count: int) -> list[Example]:
+        """At most so many, from all over the data. They have the lowest keys, so the file's order plays no part."""
+        return list(self.select(np.argsort(self.keys, kind="stable")[:count]))
+
+    def holding(self, candidates: Iterable[int]) -> list[int]:
+        """Those of these tokens that occur in the data."""
+        used: set[int] = set()
+        for batch in self.table.to_batches():
+            for tokens in (batch["prompt"].flatten(), batch["responses"].flatten().flatten()):
+                used.update(pc.unique(tokens).to_pylist())
+        return sorted(used.intersection(candidates))
 
     def trained_on(self, seen: Conversations) -> np.ndarray:
         """For each example, whether its conversation is among the `seen`, with or without the system prompt."""
@@ -141,7 +153,7 @@ def load_corpus(
     datasets: Sequence[Dataset],
     hashes: Sequence[str],
     chat: Chat | None,
-    purpose: Purpose,
+    form: Form,
     limit: int,
     shorten: bool,
     drop_system: bool = False,
@@ -154,16 +166,16 @@ def load_corpus(
     packages = Path(pipeline.data.__file__).parent, Path(__file__).parent
     code = digest_files(sorted(file for package in packages for file in package.glob("*.py")))
     renderer = chat and (chat.fingerprint, chat.vocabulary.rows)
-    key = [dataset.names() for dataset in datasets], hashes, renderer, purpose, limit, shorten, drop_system, code
+    key = [dataset.names() for dataset in datasets], hashes, renderer, form, limit, shorten, drop_system, code
     build = partial(
-        write, datasets=datasets, chat=chat, purpose=purpose, limit=limit, shorten=shorten, drop_system=drop_system
+        write, datasets=datasets, chat=chat, form=form, limit=limit, shorten=shorten, drop_system=drop_system
     )
-    return folder_entry("tokens", key, build, partial(open_corpus, purpose=purpose))
+    return folder_entry("tokens", key, build, partial(open_corpus, form=form))
 
 
-def open_corpus(folder: Path, purpose: Purpose) -> Corpus:
+def open_corpus(folder: Path, form: Form) -> Corpus:
     table = read_table(folder)
-    order, starts, _ = gather(table, purpose)
+    order, starts, _ = gather(table, form)
     by_first_row = np.argsort(order[starts])
     starts, ends = starts[by_first_row], np.append(starts[1:], len(order))[by_first_row]
     conversations, spelt_out = (paths_in(table[name]).select(order[starts]) for name in ("path", "spelt_out_path"))
@@ -179,14 +191,14 @@ def read_table(folder: Path) -> pa.Table:
     return pa.ipc.open_file(pa.memory_map(str(folder / "examples.arrow"))).read_all()
 
 
-def gather(table: pa.Table, purpose: Purpose) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def gather(table: pa.Table, form: Form) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """An order of rows that puts those with one prompt together, where each example starts in it, and the rows left."""
-    if purpose == "kto" and len(table):  # a model's thumb gives way to people's on the same answer, from any source
+    if form == "thumbs" and len(table):  # a model's thumb gives way to people's on the same answer, from any source
         answers, by_model = table["identity"].to_numpy(), table["model_labelled"].to_numpy()
         outranked = by_model & np.isin(answers, answers[~by_model])
         order = np.flatnonzero(~outranked)
         return order, np.arange(len(order)), np.flatnonzero(outranked)
-    if purpose in UNMERGED or not len(table):
+    if form in UNMERGED or not len(table):
         return np.arange(len(table)), np.arange(len(table)), np.arange(0)
     identities = table["identity"].to_numpy()
     order = np.argsort(identities, kind="stable")
@@ -223,12 +235,12 @@ def write(
     folder: Path,
     datasets: Sequence[Dataset],
     chat: Chat | None,
-    purpose: Purpose,
+    form: Form,
     limit: int,
     shorten: bool,
     drop_system: bool,
 ) -> None:
-    encode, stats = BUILDERS[purpose], DataStats(USE_FOR[purpose])
+    encode, stats = BUILDERS[form], DataStats(USE_FOR[form])
     lengths, lines, files = array("q"), array("q"), list[str]()
     system_prompt = chat.system_prompt if chat else ""
 
@@ -242,7 +254,7 @@ def write(
         return encode(chat, group, limit)
 
     def prepare(group: Group) -> list[dict[str, Any]]:
-        if purpose == "text":
+        if form == "text":
             without_doubt(group)
         # Of the whole conversation, so that shortening moves nothing across the split.
         path = path_of(group, [system_prompt])
@@ -271,10 +283,10 @@ def write(
         stats.own_system += bool(system_prompt) and bare.prompt[0]["role"] == "system"
         stats.kept_system += group.default_system
         stats.replaced_system += not group.default_system and sampled_under not in (None, system_prompt)
-        identity = 0 if purpose in UNMERGED else number(path[-1], bare.identity)
+        identity = 0 if form in UNMERGED else number(path[-1], bare.identity)
         about = {"path": path, "spelt_out_path": spelt_out, "model_labelled": group.model_labelled}
         return [
-            to_row(example) | about | {"identity": number(example.sequences) if purpose == "kto" else identity}
+            to_row(example) | about | {"identity": number(example.sequences) if form == "thumbs" else identity}
             for example in examples
         ]
 
@@ -290,8 +302,8 @@ def write(
             rows = table_rows()
             while batch := list(islice(rows, 1000)):
                 writer.write_batch(pa.RecordBatch.from_pylist(batch, SCHEMA))
-        left = gather(read_table(folder), purpose)[2]
-        if purpose == "kto":
+        left = gather(read_table(folder), form)[2]
+        if form == "thumbs":
             stats.outranked = len(left)
         for row in left if lines else ():
             stats.skip(files[row], lines[row], RuledOut(CROWDED), log)

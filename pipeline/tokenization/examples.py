@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 
 from pipeline.data.group import Comparison, Group, Response, Thumb, Unusable, assistant, pool
-from pipeline.data.uses import Purpose
+from pipeline.data.uses import Form
 from pipeline.tokenization.messages import answer_text, as_judged
 from pipeline.tokenization.renderer import Chat, Turn
 
@@ -24,7 +24,7 @@ class Example:
     group: Group | None = field(default=None, compare=False)  # for generation, which hands text to a reward
     sound: Sequence[bool] = ()  # which compared responses are fit to be imitated
     lengths: Sequence[int] = ()  # each compared response's own tokens
-    liked: bool | None = None  # for KTO, the one response's thumb
+    liked: bool | None = None  # the one response's thumb
 
     @property
     def sequences(self) -> list[list[int]]:
@@ -144,12 +144,12 @@ def encode_text(chat: Chat, group: Group, limit: int) -> tuple[list[Example], in
 
 
 # Each returns a group's examples and its length.
-BUILDERS: dict[Purpose, Callable[[Chat, Group, int], tuple[list[Example], int]]] = {
-    "sft": encode_demonstration,
-    "reward": lambda chat, group, _: encode_preference(chat, group, whole=True),
-    "dpo": lambda chat, group, _: encode_preference(chat, group, whole=False),
-    "kto": encode_thumbs,
-    "ppo": encode_prompt,
+BUILDERS: dict[Form, Callable[[Chat, Group, int], tuple[list[Example], int]]] = {
+    "demonstrations": encode_demonstration,
+    "conversations": lambda chat, group, _: encode_preference(chat, group, whole=True),
+    "preferences": lambda chat, group, _: encode_preference(chat, group, whole=False),
+    "thumbs": encode_thumbs,
+    "prompts": encode_prompt,
     "text": encode_text,
 }
 

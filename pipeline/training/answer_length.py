@@ -7,8 +7,8 @@ from dataclasses import replace
 import numpy as np
 
 from pipeline.console import say
+from pipeline.episodes.rolling_out import LocalActor, Task, roll_out
 from pipeline.hashing import number
-from pipeline.sampling.sampler import Decoding, Request, Sampler
 from pipeline.tokenization.rows import Tokens
 
 PROBED_PROMPTS = 16
@@ -20,18 +20,19 @@ def normal_length(lengths: Sequence[float]) -> float:
     return float(np.quantile(lengths, NORMAL_SHARE, method="lower")) if lengths else 0
 
 
-def sampled_lengths(sampler: Sampler, prompts: Sequence[Tokens], decoding: Decoding, most: int) -> list[float]:
+def sampled_lengths(actor: LocalActor, prompts: Sequence[Tokens], most: int) -> list[float]:
     """Infinity for an answer that does not stop. The limit doubles, up to `most`, until the normal ones do."""
-    requests = [Request(prompts[index % len(prompts)], [number("length", index)]) for index in range(PROBED_PROMPTS)]
-    lengths = [math.inf] * len(requests)
+    tasks = [Task([number("length", index)], prompt=prompts[index % len(prompts)]) for index in range(PROBED_PROMPTS)]
+    lengths = [math.inf] * len(tasks)
     while True:
         going = [index for index, length in enumerate(lengths) if length == math.inf]
-        for index, (sample,) in zip(going, sampler.sample([requests[index] for index in going], decoding), strict=True):
-            if sample.tokens[-1] in decoding.stop_tokens:
-                lengths[index] = len(sample.tokens)
-        if normal_length(lengths) < math.inf or decoding.max_new_tokens >= most:
+        for index, (episode,) in zip(going, roll_out(actor, [tasks[index] for index in going]), strict=True):
+            if episode.stopped:
+                lengths[index] = episode.length
+        limit = actor.decoding.max_new_tokens
+        if normal_length(lengths) < math.inf or limit >= most:
             return lengths
-        decoding = replace(decoding, max_new_tokens=min(2 * decoding.max_new_tokens, most))
+        actor = replace(actor, decoding=replace(actor.decoding, max_new_tokens=min(2 * limit, most)))
 
 
 def fitting_limit(in_data: Sequence[float], sampled: Sequence[float], least: int, most: int) -> int:

@@ -132,6 +132,11 @@ def remove(path: Path) -> None:
     shutil.rmtree(path.rename(draft))
 
 
+def keep_newest(folder: Path, count: int) -> None:
+    for old in saved(folder)[:-count]:
+        remove(old)
+
+
 def read_content(path: Path) -> dict[str, Any] | None:
     """The step, the values and the checksums, or None if they are damaged."""
     try:
@@ -139,13 +144,6 @@ def read_content(path: Path) -> dict[str, Any] | None:
         return dict(content) if content.pop("digest") == digest(content) else None
     except (FileNotFoundError, ValueError, KeyError, TypeError, AttributeError):
         return None
-
-
-def added_tokens(folder: Path) -> list[int] | None:
-    """Those that a run began with, or None if it has no checkpoint. Format 1 had none but the markers."""
-    if content := next(filter(None, map(read_content, saved(folder))), None):
-        return list(content["values"].get("added_tokens", []))
-    return [] if any(folder.glob("step-*.pt")) else None
 
 
 def newest(folder: Path, world: World) -> tuple[Path, dict[str, Any]] | None:

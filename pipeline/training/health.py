@@ -3,13 +3,16 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from statistics import fmean, variance
+from statistics import fmean
+from typing import Self
 
 from pydantic import BaseModel
-from scipy.special import stdtrit
+
+from pipeline.episodes.episode import Episode
+from pipeline.episodes.repetition import worst_repetition
+from pipeline.statistics.evidence import surely_exceeds
 
 LARGE_CHANGE = 0.15  # in a share: of answers that stop or are empty, or of an answer that repeats itself
-CONFIDENCE = 0.975
 # Garbage passes both. Sound answers may pass the first if they are long, and the second if they are one word.
 LARGE_KL, LARGE_KL_PER_TOKEN = 10, 0.5
 
@@ -21,7 +24,16 @@ class AnswerFigures(BaseModel):
     stop_rate: list[float]
     repetition: list[float]
     kl: list[float] = []
-    liked_gain: list[float] = []  # in KTO, one for each liked answer of the data: the nats by which it became likelier
+    liked_gain: list[float] = []  # for each liked answer of the data, if any: the nats by which it became likelier
+
+    @classmethod
+    def of(cls, episodes: Sequence[Episode]) -> Self:
+        return cls(
+            length=[episode.length for episode in episodes],
+            stop_rate=[episode.stopped for episode in episodes],
+            repetition=[worst_repetition(episode.response) for episode in episodes],
+            kl=[episode.kl for episode in episodes if episode.reference_logprobs is not None],
+        )
 
     @property
     def empty(self) -> list[float]:
@@ -30,14 +42,6 @@ class AnswerFigures(BaseModel):
 
     def means(self) -> dict[str, float]:
         return {name: fmean(values) for name, values in self if values}
-
-
-def surely_exceeds(first: Sequence[float], second: Sequence[float], by: float = 0) -> bool:
-    """Whether the first mean is larger by at least so much, and larger by more than chance explains."""
-    if min(len(first), len(second)) < 2 or (lead := fmean(first) - fmean(second)) < by:
-        return False
-    error = math.sqrt(variance(first) / len(first) + variance(second) / len(second))
-    return bool(lead > stdtrit(len(first) + len(second) - 2, CONFIDENCE) * error)
 
 
 @dataclass(frozen=True)

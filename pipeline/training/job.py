@@ -1,107 +1,72 @@
-"""What an algorithm is given: its data, and the means to get models, samplers and rewards."""
+"""What an algorithm is given: its data, and the means to get models, actors and rewards."""
 
 from base64 import b64decode, b64encode
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import TypeVar
 
 import numpy as np
-import pyarrow.compute
 import torch
 
+from pipeline.distributed.sharding import local
 from pipeline.engine.files.adapter_files import read_adapter
 from pipeline.engine.files.source import ModelSource
 from pipeline.engine.loading import ModelLoader
+from pipeline.engine.memory.planning import plan_memory
 from pipeline.engine.model import Model
-from pipeline.hashing import digest
-from pipeline.judges.mixture import Mixture
-from pipeline.judges.rewards import Reward, Scorer
+from pipeline.episodes.models import decoding_for
+from pipeline.episodes.rolling_out import LocalActor
 from pipeline.outputs.workspace import CHECKPOINTS
-from pipeline.running.inputs import decoding
 from pipeline.running.memo import remembered
 from pipeline.sampling.local import LocalSampler
-from pipeline.sampling.sampler import Decoding, Sampler
+from pipeline.sampling.sampler import Decoding
 from pipeline.settings.parts import Generating
-from pipeline.settings.training import TrainingSettings
-from pipeline.tokenization.corpus import Corpus
 from pipeline.tokenization.examples import Example
-from pipeline.tokenization.renderer import Chat
-from pipeline.training import answer_length, checkpoints
+from pipeline.training import answer_length, upgrade
 from pipeline.training.choices import Choices
+from pipeline.training.inputs import Examples, Inputs
 from pipeline.training.model import TrainableModel
 from pipeline.training.optimizer import Optimizer
-from pipeline.training.probe_features import remembered_states
 from pipeline.training.schedule import Schedule
 
-T = TypeVar("T")
-TYPICAL = 128
 
-
-def used_tokens(corpus: Corpus, candidates: Iterable[int]) -> list[int]:
-    used: set[int] = set()
-    for batch in corpus.table.to_batches():
-        for tokens in (batch["prompt"].flatten(), batch["responses"].flatten().flatten()):
-            used.update(pyarrow.compute.unique(tokens).to_pylist())
-    return sorted(used.intersection(candidates))
-
-
-@dataclass(frozen=True)
 class Job:
-    settings: TrainingSettings
-    source: ModelSource  # the starting model
-    chat: Chat
-    limit: int  # tokens in a prompt and a response
-    train: Corpus
-    held_out: list[Example]
-    reward: Mixture | None
-    texts: dict[str, Corpus]  # those of the algorithm's `Needs`
-    loader: ModelLoader
-    folder: Path  # in which the run works
-    choices: Choices
-    watch_judge: Reward | None = None
-
-    @cached_property
-    def schedule(self) -> Schedule:
+    def __init__(self, *, inputs: Inputs, data: Examples, loader: ModelLoader, folder: Path) -> None:
+        self.inputs, self.data, self.loader, self.folder = inputs, data, loader, folder
+        self.settings, self.source, self.chat, self.world = inputs.settings, inputs.source, inputs.chat, loader.world
+        self.choices = Choices(folder, self.world)
         width = getattr(self.source.config.get_text_config(), "hidden_size", 1)
-        return Schedule.of(self.settings, len(self.train), width, self.choices)
-
-    @cached_property
-    def held_out_hash(self) -> str:
-        examples = self.held_out or self.typical
-        return digest([(each.sequences, each.comparisons if each.liked is None else each.liked) for each in examples])
-
-    @cached_property
-    def typical(self) -> list[Example]:
-        """Training examples from all over the data, for estimates."""
-        return list(self.train.select(np.argsort(self.train.keys, kind="stable")[:TYPICAL]))
+        self.schedule = Schedule.of(self.settings, len(data.train), width, self.choices)
 
     @cached_property
     def added_tokens(self) -> list[int]:
         """Those that the data holds. A resumed run keeps the ones that it began with."""
 
         def find() -> list[int]:
-            begun = checkpoints.added_tokens(self.folder / CHECKPOINTS)
-            return used_tokens(self.train, self.chat.tokenizer.get_added_vocab().values()) if begun is None else begun
+            begun = upgrade.added_tokens(self.folder / CHECKPOINTS)
+            return self.data.train.holding(self.chat.tokenizer.get_added_vocab().values()) if begun is None else begun
 
-        return self.once(find)
+        return self.world.once(find)
 
     def trainable(self, start: ModelSource, scorer: bool) -> Model:
         return self.loader.trainable(start, self.settings, self.chat, self.settings.seed, scorer, self.added_tokens)
 
     def policy(self, new_row_rate: float = 0, holds_rows: bool = False) -> TrainableModel:
-        """Token rows learn at `new_row_rate` or more if any starts from scratch here. The others can be held still.
+        """An adapter may also train the embeddings of a few tokens, called its rows.
 
-        A stop token's row moves its logit far faster than LoRA moves any other. A loss that does not look after that
-        token then teaches a model to write on for ever.
+        If this stage adds a row, the rows learn at `new_row_rate`, or at the peak rate if that is higher.
+        With `holds_rows`, the rows that an earlier stage trained stay as they are. A stop token's row moves far faster
+        than LoRA does, so a loss that ignores that token would teach the model to write on for ever.
         """
-        model, peak = self.trainable(self.source, scorer=False), self.schedule.peak_rate
+        model, peak_rate = self.trainable(self.source, scorer=False), self.schedule.peak_rate
         earlier = read_adapter(self.source)[0].tokens if self.source.has_adapter else []
         tokens = model.adapter.tokens if model.adapter else []
-        row_rate = max(new_row_rate, peak) if tokens != earlier else 0 if holds_rows else peak
-        held = [row for row, token in enumerate(tokens) if holds_rows and row_rate and token in earlier]
-        return TrainableModel(model, Optimizer(model, self.settings, peak, row_rate, held), self.added_tokens)
+        row_rate, held_rows = 0 if holds_rows else peak_rate, []
+        if tokens != earlier:
+            row_rate = max(new_row_rate, peak_rate)
+            held_rows = [row for row, token in enumerate(tokens) if holds_rows and token in earlier]
+        return TrainableModel(model, Optimizer(model, self.settings, peak_rate, row_rate, held_rows))
 
     def reference(self) -> Model:
         """The starting model, frozen."""
@@ -114,7 +79,7 @@ class Job:
 
     def reward_model(self) -> TrainableModel:
         model = self.trainable(self.source, scorer=True)
-        return TrainableModel(model, Optimizer(model, self.settings, self.schedule.peak_rate), self.added_tokens)
+        return TrainableModel(model, Optimizer(model, self.settings, self.schedule.peak_rate))
 
     def value_model(self, start: ModelSource, rate: float) -> TrainableModel:
         """Like a reward model, but its head has a bias, and inputs that can be standardised."""
@@ -122,7 +87,7 @@ class Job:
         assert model.score is not None
         model.bias = model.score.new_zeros(1).requires_grad_()
         model.features = torch.cat([torch.zeros_like(model.score), torch.ones_like(model.score)])
-        return TrainableModel(model, Optimizer(model, self.settings, rate), self.added_tokens)
+        return TrainableModel(model, Optimizer(model, self.settings, rate))
 
     def can_continue(self, reward: ModelSource) -> bool:
         """Whether a reward stage's output reads the policy's tokens, and needs no further frozen base."""
@@ -130,66 +95,52 @@ class Job:
         alike = bool(reward.output) and reward.form == self.source.form and (same_base or self.settings.full)
         return alike and reward.chat().fingerprint == self.chat.fingerprint
 
-    def sampler(self, model: Model) -> Sampler:
-        return LocalSampler(model)
+    def actor(self, model: Model, decoding: Decoding) -> LocalActor:
+        return LocalActor(model=model, sampler=LocalSampler(model), chat=self.chat, decoding=decoding)
 
     def decoding(self, settings: Generating, policy: Model | None = None) -> Decoding:
         """Unless the user set a limit, it fits the data's responses, and the answers of the untrained `policy`."""
-        given = decoding(settings, self.chat, self.limit)
+        limit = self.inputs.limit
+        given = decoding_for(settings, self.chat, limit)
         if settings.max_new_tokens or self.chat.continues_text:
             return given
-
-        room = self.settings.max_length or self.source.context or self.limit
-        most = max(given.max_new_tokens, min(self.limit // 2, room - self.longest_prompt))
+        room = self.settings.max_length or self.source.context or limit
+        most = max(given.max_new_tokens, min(limit // 2, room - self.data.longest_prompt))
 
         def fit() -> int:
-            prompts, sampled = [example.prompt for example in self.typical], []
-            if policy:
-                sampled = answer_length.sampled_lengths(self.sampler(policy), prompts, given, most)
-            return answer_length.fitting_limit(self.response_lengths, sampled, given.max_new_tokens, most)
+            prompts = [example.prompt for example in self.data.typical]
+            sampled = answer_length.sampled_lengths(self.actor(policy, given), prompts, most) if policy else []
+            return answer_length.fitting_limit(self.data.response_lengths, sampled, given.max_new_tokens, most)
 
         # With --resume, the prompts may have grown since.
         return replace(given, max_new_tokens=min(self.choices.choose("max_new_tokens", fit), most))
 
-    @cached_property
-    def longest_prompt(self) -> int:
-        in_data = pyarrow.compute.max(pyarrow.compute.list_value_length(self.train.table["prompt"])).as_py()
-        return max([int(in_data), *(len(example.prompt) for example in self.held_out)])
-
-    @cached_property
-    def response_lengths(self) -> list[int]:
-        """Of the typical examples' responses. In a demonstration of several turns, that of the first."""
-        return [
-            example.trained.index(False) if False in example.trained else len(response)
-            for example in self.typical
-            for response in example.responses
-        ]
-
-    def scorers(self) -> dict[str, Scorer]:
-        return {name: reward.load(self.loader) for name, reward in self.reward.rewards.items()} if self.reward else {}
+    def plan_memory(self, models: Sequence[TrainableModel]) -> None:
+        """Plans each trained model's passes again, now that all models are loaded and the data is known."""
+        settings, train = self.settings, self.data.train
+        trained = sum(local(weight).nbytes for model in models for weight in model.parameters().values())
+        # Gradients are as large as the weights. Adam's state is twice that, or half in 8 bits.
+        reserved = 3 * trained if settings.optimizer == "adamw" else 3 * trained // 2
+        new_tokens = self.decoding(settings).max_new_tokens if isinstance(settings, Generating) else 0
+        examples = list(train.select(np.arange(min(len(train), 64))))
+        for model in models:
+            longest = max(train.stats.tokens["max"], *model.costs(examples, lambda example: example.sequences))
+            longest = min(longest + settings.needs().responses * new_tokens, 4 * self.inputs.limit)
+            plan_memory(model.backbone, settings.token_budget, reserved, longest, settings.activation_checkpointing)
 
     def reference_logprobs(self, reference: Model, examples: Sequence[Example]) -> list[torch.Tensor]:
         """[the tokens of all its responses] for each example.
 
         They are kept on disk a whole step at a time, so that a run which finds them there is the same to the last bit.
         """
-        backbone, world = reference.backbone, self.loader.world
+        backbone = reference.backbone
         how = str(backbone.placement), backbone.quantize, backbone.full, sorted(backbone.paths)
-        passes = backbone.plan.token_budget, torch.get_num_threads(), world.size
+        passes = backbone.plan.token_budget, torch.get_num_threads(), self.world.size
         key = "tokens", self.source.identity, how, passes, [(example.prompt, example.responses) for example in examples]
 
         def work() -> list[str]:
-            return [
-                b64encode(logprobs.numpy().tobytes()).decode() for logprobs in reference.response_logprobs(examples)
-            ]
+            found = reference.response_logprobs(examples)
+            return [b64encode(logprobs.numpy().tobytes()).decode() for logprobs in found]
 
-        stored = remembered(world, "reference", key, work) if examples else []
+        stored = remembered(self.world, "reference", key, work) if examples else []
         return [torch.frombuffer(bytearray(b64decode(text)), dtype=torch.float32) for text in stored]
-
-    def starting_states(self, examples: Corpus | Sequence[Example]) -> list[np.ndarray]:
-        """The starting model's last hidden state for each conversation: [responses, H] for each example."""
-        return remembered_states(self.loader, self.source, examples)
-
-    def once(self, work: Callable[[], T]) -> T:
-        """Done by one process, for all."""
-        return self.loader.world.once(work)

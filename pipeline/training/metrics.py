@@ -14,9 +14,10 @@ from typing import Any
 from pipeline.console import say
 from pipeline.distributed.launch import accelerate_state
 from pipeline.errors import UserError, first_line
+from pipeline.methods.method import TrainingSettings
 from pipeline.outputs.output import METRICS, ROLLOUTS, WATCHED
-from pipeline.settings.training import TrainingSettings
 from pipeline.training.curves import draw_curves
+from pipeline.training.job import Job
 from pipeline.training.watching import Watch
 
 SHOWN = ("loss", "accuracy", "reward", "judge", "kl", "length")
@@ -41,7 +42,7 @@ def start_tracker(name: str, settings: TrainingSettings, done: int) -> Any:
             tracker = kind(name, settings.out, purge_step=done + 1)
             tracker.start()
         else:
-            tracker = kind(f"align-{settings.stage}")
+            tracker = kind(f"align-{settings.method.name}")
             tracker.start()
             tracker.store_init_configuration(
                 {key: str(value) for key, value in settings.model_dump(mode="json").items()}
@@ -116,14 +117,15 @@ class Log:
 
 
 @contextmanager
-def recording(folder: Path, settings: TrainingSettings, done: int, watches: int, active: bool) -> Iterator[Log]:
-    """Lines past step `done`, and past so many `watches`, are from work that was lost, and are dropped."""
-    if not active:
+def recording(job: Job, done: int, watches: Sequence[Watch]) -> Iterator[Log]:
+    """Lines past step `done`, and past these `watches`, are from work that was lost, and are dropped."""
+    folder, settings = job.folder, job.settings
+    if not job.world.is_main:
         yield Log()
         return
     keep_lines(folder / METRICS, done)
-    keep_lines(folder / WATCHED, watches)
-    if settings.stage == "ppo":
+    keep_lines(folder / WATCHED, len(watches))
+    if settings.method.samples:
         keep_lines(folder / ROLLOUTS, lines_until(folder / ROLLOUTS, done))
     with ExitStack() as stack:
         trackers = [start_tracker(name, settings, done) for name in settings.trackers]

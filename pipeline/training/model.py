@@ -27,10 +27,9 @@ class Objective(NamedTuple):
 
 
 class TrainableModel(Model):
-    def __init__(self, model: Model, optimizer: Optimizer, added_tokens: Sequence[int] = ()) -> None:
-        """`added_tokens` are those that it was loaded for. They decide which token rows it trains."""
+    def __init__(self, model: Model, optimizer: Optimizer) -> None:
         super().__init__(**vars(model))
-        self.optimizer, self.added_tokens = optimizer, list(added_tokens)
+        self.optimizer = optimizer
 
     def update(self, *objectives: Objective) -> dict[str, float]:
         world, shares = self.backbone.world, []
@@ -81,10 +80,6 @@ class TrainableModel(Model):
         found = backbone.world.together(lambda: self.retrying(work))
         total = torch.stack([part for usage, _ in found for part in usage]).sum(0).to(backbone.device)
         return Balance(backbone.balancing, total, sum(units for _, units in found))
-
-    def skip_update(self, cause: str, remedy: str) -> None:
-        """Several in a row stop the run."""
-        self.optimizer.drop(cause, remedy)
 
     def snapshot(self) -> Weights:
         """A copy of this process's part of the trained weights. An adapter's stays on the device."""

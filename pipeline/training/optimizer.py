@@ -15,7 +15,7 @@ from pipeline.engine.files.adapter_files import ROWS
 from pipeline.engine.libraries import bitsandbytes
 from pipeline.engine.model import Model
 from pipeline.errors import UserError
-from pipeline.settings.training import TrainingSettings
+from pipeline.methods.method import TrainingSettings
 
 PATIENCE = 3  # updates in a row that may be left out
 FP16_SCALE, FP16_GROWTH = 64.0, 200  # the loss is a sum, so it needs far less scaling than a mean
@@ -107,6 +107,7 @@ class Optimizer:
         return norm
 
     def drop(self, cause: str, remedy: str) -> None:
+        """Leaves an update out. Several in a row stop the run."""
         self.dropped += 1
         if self.dropped >= PATIENCE:
             raise UserError(f"Stopped after {PATIENCE} updates in a row were left out: {cause}. {remedy}.")

@@ -11,14 +11,13 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from pipeline.console import say
+from pipeline.outputs.snapshots import remove_snapshots
 from pipeline.outputs.workspace import CHECKPOINTS
-from pipeline.training import checkpoints
+from pipeline.training import checkpoints, upgrade
 from pipeline.training.algorithm import Algorithm
+from pipeline.training.job import Job
 from pipeline.training.optimizer import Optimizer
-from pipeline.training.upgrade import upgrade_checkpoints
 from pipeline.training.watching import Watcher
-
-KEPT = "kept/"  # the best weights so far
 
 
 def conditions(algorithm: Algorithm) -> dict[str, Any]:
@@ -36,22 +35,23 @@ def conditions(algorithm: Algorithm) -> dict[str, Any]:
 
 def moments_of(optimizer: Optimizer, weight: Tensor) -> dict[str, Any]:
     """AdamW's own record for a weight, which is empty until the first update."""
-
     moments: dict[str, Any] = optimizer.parts[-1 if isinstance(weight, DTensor) else 0].state[weight]
     return moments
 
 
-def own_tensors(algorithm: Algorithm, watcher: Watcher) -> dict[str, Tensor]:
-    """All but the optimisers'."""
+def own_tensors(algorithm: Algorithm, watcher: Watcher, copies: dict[str, int]) -> dict[str, Tensor]:
+    """All but the optimisers'. `copies` gives the step of each of the watcher's, by the prefix of its names."""
     tensors = {f"algorithm/{name}": tensor for name, tensor in algorithm.tensors().items()}
-    tensors |= {f"{KEPT}{name}": weight for name, weight in watcher.kept.items()}
+    for prefix, step in copies.items():
+        tensors |= {prefix + name: weight for name, weight in watcher.copies[step].items()}
     for place, model in enumerate(algorithm.models):
         tensors |= {f"{place}/weights/{name}": weight.detach() for name, weight in model.optimizer.weights.items()}
     return tensors
 
 
-def save(algorithm: Algorithm, watcher: Watcher, folder: Path, step: int, keep: int) -> None:
-    world, tensors, counts = algorithm.models[0].backbone.world, own_tensors(algorithm, watcher), []
+def save(algorithm: Algorithm, watcher: Watcher, job: Job, step: int) -> None:
+    copies = {f"copies/{held}/": held for held in watcher.copies}
+    tensors, counts = own_tensors(algorithm, watcher, copies), []
     for place, optimizer in enumerate(model.optimizer for model in algorithm.models):
         for name, weight in optimizer.weights.items():
             moments = moments_of(optimizer, weight)  # every weight's "step" is the number of updates
@@ -64,10 +64,11 @@ def save(algorithm: Algorithm, watcher: Watcher, folder: Path, step: int, keep: 
         "state": algorithm.state.model_dump(),
         "watching": watcher.state.model_dump(),
         "conditions": conditions(algorithm),
-        "added_tokens": algorithm.models[0].added_tokens,
+        "added_tokens": job.added_tokens,
+        "copies": copies,
     }
-    checkpoints.write(folder / CHECKPOINTS, step, tensors, values, world)
-    world.once(lambda: [checkpoints.remove(old) for old in checkpoints.saved(folder / CHECKPOINTS)[:-keep]])  # type: ignore[func-returns-value]
+    checkpoints.write(job.folder / CHECKPOINTS, step, tensors, values, job.world)
+    job.world.once(lambda: checkpoints.keep_newest(job.folder / CHECKPOINTS, job.settings.keep_checkpoints))
 
 
 def empty_moments(algorithm: Algorithm, shapes: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -94,18 +95,26 @@ def restore_counts(optimizer: Optimizer, counts: dict[str, Any]) -> None:
         moments_of(optimizer, weight)["step"] = step
 
 
-def resume(algorithm: Algorithm, watcher: Watcher, folder: Path) -> int:
+def begin_or_resume(algorithm: Algorithm, watcher: Watcher, job: Job) -> int:
     """Returns the number of steps that are done already."""
-    world = algorithm.models[0].backbone.world
-    world.once(lambda: upgrade_checkpoints(folder / CHECKPOINTS, algorithm.models))
-    if not (found := checkpoints.newest(folder / CHECKPOINTS, world)):
-        return 0
-    path, content = found
-    shapes, values = checkpoints.shapes(path), content["values"]
-    if any(name.startswith(KEPT) for name in shapes):
-        watcher.kept = algorithm.models[0].snapshot()  # as room to read them into
-    checkpoints.read_into(path, own_tensors(algorithm, watcher) | empty_moments(algorithm, shapes), world)
-    watcher.state = watcher.state.model_validate(values.get("watching", {}))
+    job.world.once(lambda: upgrade.rewrite_format_1(job.folder / CHECKPOINTS, algorithm.models))
+    if found := checkpoints.newest(job.folder / CHECKPOINTS, job.world):
+        done = resume(algorithm, watcher, job, *found)
+    else:
+        done, algorithm.state.begun_on = 0, job.data.held_out_hash
+        algorithm.begin()
+        watcher.copy_weights(0)
+    job.world.once(lambda: remove_snapshots(job.folder, but=[watch.step for watch in watcher.state.history]))
+    return done
+
+
+def resume(algorithm: Algorithm, watcher: Watcher, job: Job, path: Path, content: dict[str, Any]) -> int:
+    shapes = checkpoints.shapes(path)
+    values = upgrade.current_values(content["values"], shapes, job.data.held_out_hash)
+    watcher.copies = {step: watcher.model.snapshot() for step in values["copies"].values()}  # room to read them into
+    tensors = own_tensors(algorithm, watcher, values["copies"]) | empty_moments(algorithm, shapes)
+    checkpoints.read_into(path, tensors, job.world)
+    watcher.state = watcher.state.model_validate(values["watching"])
     for model, counts in zip(algorithm.models, values["optimizers"], strict=True):
         restore_counts(model.optimizer, counts)
     algorithm.state = algorithm.state.model_validate(values["state"])

@@ -8,7 +8,7 @@ from typing import Self
 import numpy as np
 
 from pipeline.hashing import number
-from pipeline.settings.training import TrainingSettings
+from pipeline.methods.method import TrainingSettings
 from pipeline.training import defaults
 from pipeline.training.choices import Choices
 
@@ -32,7 +32,7 @@ class Schedule:
         size = settings.batch_size or choices.choose("batch_size", lambda: defaults.batch_size(examples))
         in_epoch = math.ceil(examples / size)
         if not (steps := settings.max_steps):
-            epochs = settings.epochs or choices.choose("epochs", lambda: defaults.epochs(settings.stage, in_epoch))
+            epochs = settings.epochs or choices.choose("epochs", lambda: defaults.epochs(settings.method, in_epoch))
             steps = math.ceil(round(epochs * in_epoch, 9))
         rate = settings.learning_rate or choices.choose(
             "learning_rate", lambda: defaults.learning_rate(settings, steps, width)

@@ -1,11 +1,16 @@
-"""Checkpoints of format 1, each one file written by torch.save, are rewritten as today's folders."""
+"""Unfinished runs of earlier releases.
+
+A checkpoint of format 1 is one file written by torch.save, and is rewritten as a folder. One of format 2 is such a
+folder, and its values are brought up to date as they are read.
+"""
 
 import errno
 import zipfile
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -13,6 +18,9 @@ from pipeline.console import say
 from pipeline.engine.files.architecture import published_names, renamed
 from pipeline.engine.model import Model
 from pipeline.errors import UserError
+from pipeline.outputs.changes import progress_of
+from pipeline.outputs.work_files import saved_step
+from pipeline.tokenization.corpus import Corpus
 from pipeline.training import checkpoints
 
 
@@ -71,7 +79,7 @@ def converted(old: dict[str, Any]) -> tuple[dict[str, Tensor], dict[str, Any]]:
     return tensors, {"optimizers": optimizers, "state": state, "conditions": old["conditions"]}
 
 
-def upgrade_checkpoints(folder: Path, models: Sequence[Model]) -> None:
+def rewrite_format_1(folder: Path, models: Sequence[Model]) -> None:
     """Only the newest whole one is kept, and the old files go once it is safely written."""
     files = sorted(folder.glob("step-" + "[0-9]" * 9 + ".pt"), reverse=True)
     if files and not checkpoints.saved(folder):
@@ -87,3 +95,32 @@ def upgrade_checkpoints(folder: Path, models: Sequence[Model]) -> None:
         checkpoints.write(folder, old["step"], *converted(old), world=None)
     for path in files:
         path.unlink()
+
+
+def added_tokens(folder: Path) -> list[int] | None:
+    """Those that a run began with, or None if it has no checkpoint. Format 1 had none but the markers."""
+    if content := next(filter(None, map(checkpoints.read_content, checkpoints.saved(folder))), None):
+        return list(content["values"].get("added_tokens", []))
+    return [] if any(folder.glob("step-*.pt")) else None
+
+
+def split_keys(corpus: Corpus, folder: Path | None) -> np.ndarray:
+    """The hashes that decide which examples are held out. A run of format 1 went by first questions alone."""
+    is_format_1 = folder and saved_step(folder) and not progress_of(folder)
+    return corpus.conversations.openings if is_format_1 else corpus.keys
+
+
+def current_values(values: dict[str, Any], tensor_names: Collection[str], held_out_hash: str) -> dict[str, Any]:
+    """Until format 3, PPO had earlier weights of its own to go back to, beside the watcher's."""
+    if "copies" in values:
+        return values
+    state = {"has_signal": True, "begun_on": held_out_hash} | values["state"]  # which format 1 did not note
+    watching = {"kept_step": 0, "safe_step": state.get("good_step", 0), "stopped": state.get("stopped", "")}
+    watching |= values.get("watching", {})
+    steps = {"kept/": watching["kept_step"], "algorithm/good/": watching["safe_step"]}
+    prefixes = {step: prefix for prefix, step in steps.items() if any(name.startswith(prefix) for name in tensor_names)}
+    return values | {
+        "state": state,
+        "watching": watching,
+        "copies": {prefix: step for step, prefix in prefixes.items()},
+    }

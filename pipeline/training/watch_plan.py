@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from pipeline.settings.training import TrainingSettings
+from pipeline.methods.method import TrainingSettings
 
 WATCHES = 10  # after the one at the start
 SHARE_OF_WORK = 0.11

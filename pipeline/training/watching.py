@@ -1,35 +1,23 @@
 """Measure the model on held-out prompts while it trains, and keep the best one that is still healthy."""
 
 import math
-from collections.abc import Sequence
-from statistics import fmean, stdev
+from statistics import fmean
 
-import numpy as np
 from pydantic import BaseModel
-from scipy.special import stdtrit
 
+from pipeline.console import say
+from pipeline.hashing import digest
+from pipeline.statistics.evidence import Scores, surely_better
 from pipeline.training.algorithm import Algorithm, Findings
 from pipeline.training.health import AnswerFigures
+from pipeline.training.job import Job
 from pipeline.training.model import Weights
-from pipeline.training.watch_plan import WatchPlan
+from pipeline.training.watch_plan import WatchPlan, plan_watches
 
 PATIENCE = 3  # bad watches in a row, after which the run stops
-CONFIDENCE = 0.95
 DIVERGED = 1.25  # times the starting model's held-out loss
-
-Scores = Sequence[float | None]
-
-
-def surely_better(first: Scores, second: Scores) -> bool:
-    """A paired t-test over prompts. An infinite score, such as a veto, counts as a little beyond every other."""
-    pairs = [(one, other) for one, other in zip(first, second, strict=False) if one is not None and other is not None]
-    finite = [score for pair in pairs for score in pair if math.isfinite(score)] or [0.0]
-    margin = (max(finite) - min(finite)) / 2 or 1
-    cut = np.clip(np.reshape(pairs, (-1, 2)), min(finite) - margin, max(finite) + margin)
-    leads = (cut[:, 0] - cut[:, 1]).tolist()
-    if len(leads) < 3 or fmean(leads) <= 1e-6 * max(map(abs, finite)):  # equal scores differ by rounding
-        return False
-    return bool(fmean(leads) > stdtrit(len(leads) - 1, CONFIDENCE) * stdev(leads) / math.sqrt(len(leads)))
+FULL_COPY_EVERY = 16  # steps. Copying a whole model to the host is slow
+FEW_STEPS = 12
 
 
 def finite_mean(scores: Scores) -> tuple[int, float]:
@@ -47,7 +35,7 @@ class Watch(BaseModel):
 
 
 class WatchState(BaseModel):
-    """Part of each checkpoint, with the kept weights."""
+    """Part of each checkpoint, with the copies of earlier weights."""
 
     history: list[Watch] = []
     first_answers: AnswerFigures | None = None
@@ -56,6 +44,8 @@ class WatchState(BaseModel):
     best_scores: list[float | None] = []
     kept_step: int = 0
     first_scores: list[float | None] = []
+    safe_step: int = 0  # to which the run goes back if the KL passes its limit
+    stopped: str = ""  # the message, once the KL has passed its limit
     # Hashes of what --resume may change.
     prompts: str = ""
     rewards: str = ""
@@ -65,29 +55,81 @@ class Watcher:
     """The kept model is the latest healthy one that is not surely worse than the best.
 
     On a few prompts the very best score is partly luck, and a later model has learnt from more data.
+
+    Only the watcher goes back to earlier weights. It holds copies of the kept step and of the safe one. With --full,
+    one copy serves as both, and is renewed by extra watches while the KL is near its limit.
     """
 
-    def __init__(self, algorithm: Algorithm, plan: WatchPlan, keeps_best: bool, prompts: str, rewards: str) -> None:
-        self.algorithm, self.plan, self.prompts, self.rewards = algorithm, plan, prompts, rewards
-        self.keeps_best = keeps_best and plan.measures
+    def __init__(self, algorithm: Algorithm, job: Job) -> None:
+        self.algorithm, self.job, self.model = algorithm, job, algorithm.models[0]
+        self.plan = WatchPlan(**job.choices.choose("watching", self.new_plan))
+        self.keeps_best = job.settings.keep == "best" and self.plan.measures
+        self.has_one_copy = self.keeps_best and job.settings.full
+        self.max_kl = algorithm.health.max_kl if algorithm.health else math.inf
         self.state = WatchState()
-        self.kept: Weights = {}  # empty once the model's own weights are the ones to keep
+        self.copies: dict[int, Weights] = {}  # by step
+
+    def new_plan(self) -> dict[str, int]:
+        job, on_cpu = self.job, self.model.backbone.device.type == "cpu"
+        work = self.algorithm.workload()
+        return plan_watches(job.settings, job.schedule.steps, len(job.data.held_out), work, on_cpu)._asdict()
+
+    def copy_weights(self, step: int) -> None:
+        """Copies that are no longer needed go first, so that an old one and its successor are never both held."""
+        needed = {self.state.kept_step} if self.keeps_best else set()
+        if self.max_kl < math.inf:
+            needed.add(self.state.safe_step)
+        self.copies = {held: weights for held, weights in self.copies.items() if held in needed}
+        if step in needed and step not in self.copies:
+            self.copies[step] = self.model.snapshot()
+
+    def allows_kl(self, step: int, kl: float) -> bool:
+        """Takes the KL of the model's present weights. Past the limit, the model goes back and the run ends."""
+        state = self.state
+        if kl > self.max_kl:
+            self.model.restore(self.copies[state.safe_step])
+            state.stopped = (
+                f"KL reached {kl:.1f} nats, past --max-kl {self.max_kl:g}, so training stopped. "
+                "Raise --kl-coefficient or lower --learning-rate."
+            )
+            say(state.stopped)
+            return False
+        is_due = not self.job.settings.full or kl > self.max_kl / 2 or step % FULL_COPY_EVERY == 0
+        if is_due and not self.has_one_copy:
+            state.safe_step = step
+            self.copy_weights(step)
+        return True
 
     @property
     def gave_up(self) -> bool:
         latest = [watch for watch in self.state.history if watch.step][-PATIENCE:]
         return self.keeps_best and sum(bool(watch.unhealthy or watch.worse_than) for watch in latest) == PATIENCE
 
-    def is_due(self, step: int, is_last: bool) -> bool:
-        is_new = all(watch.step != step for watch in self.state.history)
-        return bool(self.plan.every) and is_new and (is_last or step % self.plan.every == 0)
+    @property
+    def ends_run(self) -> bool:
+        return bool(self.state.stopped) or self.gave_up
+
+    def step_in_weights(self, steps_taken: int) -> int:
+        return self.state.safe_step if self.state.stopped else steps_taken
+
+    def watch_if_due(self, steps_taken: int, is_last: bool, kl: float = 0) -> Watch | None:
+        """`kl` is the model's, where a step has just measured it."""
+        step = self.step_in_weights(steps_taken)
+        if not self.plan.every or any(watch.step == step for watch in self.state.history):
+            return None
+        is_near_limit = self.has_one_copy and self.max_kl / 2 < kl <= self.max_kl
+        is_due = is_last or is_near_limit or step % self.plan.every == 0
+        return self.watch(step, is_last) if is_due else None
 
     def watch(self, step: int, is_last: bool) -> Watch:
-        state, watch = self.state, self.measure(step) if self.plan.measures else Watch(step=step, figures={})
+        state = self.state
+        watch = self.measure(step) if self.plan.measures else Watch(step=step, figures={})
         state.history = sorted([*state.history, watch], key=lambda watch: watch.step)
-        if self.keeps_best and (not step or (step > state.kept_step and not watch.unhealthy and not watch.worse_than)):
-            self.kept.clear()  # so that the old copy and the new one are never both held
-            self.kept, state.kept_step = {} if is_last else self.algorithm.models[0].snapshot(), step
+        if self.keeps_best and step > state.kept_step and not self.fault(watch):
+            state.kept_step = step
+            if not is_last:  # the last weights need no copy, since they are in the model
+                state.safe_step = step if self.has_one_copy else state.safe_step
+                self.copy_weights(step)
         return watch
 
     def measure(self, step: int) -> Watch:
@@ -120,44 +162,64 @@ class Watcher:
 
     def forget_other_measures(self) -> None:
         """After --resume, what was seen on other prompts or by other rewards is no basis for comparing."""
-        state = self.state
-        if (state.prompts, state.rewards) != (self.prompts, self.rewards):
+        state, inputs, prompts = self.state, self.job.inputs, self.job.data.held_out_hash
+        rewards = digest([inputs.hashes.get("reward"), inputs.hashes.get("watch_judge")])
+        if (state.prompts, state.rewards) != (prompts, rewards):
             state.first_scores, state.best_scores = [], []
-        if state.prompts != self.prompts:
+        if state.prompts != prompts:
             state.first_answers = state.latest_answers = None
-        state.prompts, state.rewards = self.prompts, self.rewards
+        state.prompts, state.rewards = prompts, rewards
 
-    def finish(self, last_step: int, planned: int) -> Findings:
-        """Leaves the model with the kept weights, and says which they are."""
-        state = self.state
-        if not self.plan.measures or not state.history:
-            return Findings({}, [])
-        seen = {watch.step: watch for watch in state.history if watch.step <= last_step}
-        if not self.keeps_best or state.kept_step > last_step:  # the method itself may have gone back further
-            state.kept_step = last_step
-        elif self.kept and state.kept_step < last_step:
-            self.algorithm.go_back(self.kept)
+    def conclude(self, steps_taken: int) -> Findings:
+        """Leaves the model with the weights to keep. Returns what they measure, and says which they are."""
+        state, last_step = self.state, self.step_in_weights(steps_taken)
+        step = min(state.kept_step, last_step) if self.keeps_best else last_step
+        if step < last_step:
+            self.model.restore(self.copies[step])
+        findings, choice = self.algorithm.conclude(), self.explain(step, last_step)
+
+        # No step has measured the KL of the very last weights, and a watch's few answers may have missed it.
+        kl = findings.results.get("kl", 0)
+        if step == steps_taken and kl > self.max_kl and not self.allows_kl(step, kl):
+            step = last_step = state.safe_step
+            findings, choice = self.algorithm.conclude(), Findings({"kept_step": step})
+
+        stop = Findings({"stopped": bool(state.stopped)} if self.max_kl < math.inf else {})
+        if state.stopped:
+            went_back = [f"The weights went back to step {step}."] if step == last_step else []
+            stop += Findings(summary=[state.stopped, *went_back])
+        if self.job.schedule.steps < FEW_STEPS:
+            advice = f"A run of fewer than {FEW_STEPS} steps may be too short to change a model. Add data or steps."
+            choice += Findings(summary=[advice])
+        return stop + findings + choice
+
+    def explain(self, step: int, last_step: int) -> Findings:
+        """Why this step is the result."""
+        history, planned = self.state.history, self.job.schedule.steps
+        if not self.plan.measures or not history:
+            return Findings()
         lines = []
         if self.gave_up and last_step < planned:
-            lines.append(f"Stopped after step {state.history[-1].step} of {planned}, since the model only got worse.")
-        kept, later = seen[state.kept_step], next((seen[step] for step in seen if step > state.kept_step), None)
-        lines += self.explain(kept, later)
+            lines.append(f"Stopped after step {history[-1].step} of {planned}, since the model only got worse.")
+        kept = next(watch for watch in history if watch.step == step)
+        later = next((watch for watch in history if step < watch.step <= last_step), None)
+        lines.append(self.reason(kept, later))
         if kept.worse_than_start:
             lines.append(f"Its {self.algorithm.criterion} is surely WORSE than the starting model's.")
-        return Findings({"kept_step": state.kept_step}, lines)
+        return Findings({"kept_step": step}, lines)
 
-    def explain(self, kept: Watch, later: Watch | None) -> list[str]:
+    def reason(self, kept: Watch, later: Watch | None) -> str:
         reason = f": at step {later.step}, {self.fault(later)}" if later else ""
         if not kept.step:
-            return [f"The result is the starting model, UNTRAINED{reason}. Lower --learning-rate, or check the data."]
+            return f"The result is the starting model, UNTRAINED{reason}. Lower --learning-rate, or check the data."
         if fault := self.fault(kept):
-            return [f"The result is step {kept.step}, although {fault}."]
+            return f"The result is step {kept.step}, although {fault}."
         if later:
-            return [f"The result is step {kept.step}{reason}. --keep last keeps the last step."]
+            return f"The result is step {kept.step}{reason}. --keep last keeps the last step."
         reasons = ["it is healthy"] if self.state.first_answers and self.algorithm.health else []
         if self.state.best_scores and not kept.worse_than_start:
             reasons.append(f"no earlier one had a surely better {self.algorithm.criterion}")
-        return [f"The result is step {kept.step}, the latest{': ' if reasons else ''}{', and '.join(reasons)}."]
+        return f"The result is step {kept.step}, the latest{': ' if reasons else ''}{', and '.join(reasons)}."
 
     def fault(self, watch: Watch) -> str:
         if watch.worse_than:

@@ -7,12 +7,13 @@ import torch
 from torch import tensor
 
 from pipeline.algorithms import advantages, losses
-from pipeline.algorithms.rollouts import Rollout, critic_experience, whitened
+from pipeline.algorithms.experience import critic_experience, whitened
+from pipeline.algorithms.rollouts import Rollout
 from pipeline.algorithms.score_scale import Scale, ScoreMoments
 from pipeline.data.group import Comparison, Response
+from pipeline.episodes.episode import Episode
+from pipeline.methods.ppo import PpoSettings
 from pipeline.sampling.sampler import Sample
-from pipeline.settings.training import PpoSettings
-from pipeline.tokenization.rows import TokenRow
 
 
 def test_each_prompt_weighs_the_same_and_a_tie_pulls_scores_together():
@@ -26,7 +27,7 @@ def test_each_prompt_weighs_the_same_and_a_tie_pulls_scores_together():
 
 
 def test_every_token_pays_for_its_kl_and_the_last_gets_the_score():
-    rewards = advantages.token_rewards(2.0, tensor([-1.0, -2.0, -0.5]), tensor([-1.5, -1.0, -0.5]), 0.1)
+    rewards = advantages.token_rewards(2.0, tensor([0.5, -1.0, 0.0]), 0.1)
     assert rewards.tolist() == pytest.approx([-0.05, 0.1, 2.0])
 
 
@@ -76,10 +77,8 @@ def test_reward_statistics_run_over_steps_and_equal_rewards_have_no_scale():
 
 def test_returns_and_advantages_of_a_finished_and_a_cut_response():
     def rollout(tokens, finished, score, logprobs, reference):
-        row = TokenRow([9, 1, *tokens], range(2, 2 + len(tokens)))  # the prompt holds the stop token, 1
-        return Rollout(
-            row, Sample(tokens, logprobs), Response({}, finished), score, tensor(logprobs), tensor(reference)
-        )
+        prompt = Episode(tokens=[9, 1], reference_logprobs=tensor(reference))  # it holds the stop token, 1
+        return Rollout(prompt.answered(Response({}, finished), Sample(tokens, logprobs)), score)
 
     group = [rollout([1], True, 5.0, [-1.0], [-2.0]), rollout([4, 4], False, 1.0, [-1.0, -1.0], [-1.0, -3.0])]
     settings = PpoSettings(model="m", data="d", out="o", reward="r", gae_lambda=1, stop_penalty=0.5)

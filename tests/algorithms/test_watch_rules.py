@@ -7,12 +7,13 @@ import pytest
 from scipy.stats import ttest_rel
 
 from pipeline.algorithms.kl_control import KlController, share_to_keep
-from pipeline.settings.training import DpoSettings
+from pipeline.methods import METHODS
+from pipeline.methods.dpo import DpoSettings
+from pipeline.statistics.evidence import surely_better
 from pipeline.training import defaults
 from pipeline.training.answer_length import fitting_limit
 from pipeline.training.health import AnswerFigures, HealthLimits
 from pipeline.training.watch_plan import Workload, plan_watches
-from pipeline.training.watching import surely_better
 
 
 def answers(length=20, stops=8, repetition=0, kl=0):
@@ -82,12 +83,12 @@ def test_missing_scores_are_left_out_and_vetoes_are_the_worst():
 )
 def test_batch_and_epochs_follow_the_data(examples, size, epochs):
     assert defaults.batch_size(examples) == size
-    assert defaults.epochs("dpo", math.ceil(examples / size)) == epochs
+    assert defaults.epochs(DpoSettings.method, math.ceil(examples / size)) == epochs
 
 
 def test_a_reward_model_gets_more_steps_and_ppo_any_number_of_epochs():
-    assert [defaults.epochs(stage, 33) for stage in ("sft", "reward")] == [1, 2]
-    assert [defaults.epochs(stage, 2) for stage in ("sft", "ppo")] == [4, 16]
+    assert [defaults.epochs(METHODS[stage].method, 33) for stage in ("sft", "reward")] == [1, 2]
+    assert [defaults.epochs(METHODS[stage].method, 2) for stage in ("sft", "ppo")] == [4, 16]
 
 
 def test_the_rate_joins_the_measured_end_to_the_published_one():

@@ -8,7 +8,7 @@ from pipeline.distributed.world import World
 from pipeline.engine.files.saving import save
 from pipeline.engine.files.source import locate
 from pipeline.engine.loading import ModelLoader
-from pipeline.settings.training import SftSettings
+from pipeline.methods.sft import SftSettings
 from tests import tiny
 
 WINDOW = {"sliding_window": 6}

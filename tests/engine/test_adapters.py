@@ -14,7 +14,7 @@ from pipeline import UserError
 from pipeline.distributed.world import World
 from pipeline.engine.files.source import locate
 from pipeline.engine.loading import ModelLoader
-from pipeline.settings.training import SftSettings
+from pipeline.methods.sft import SftSettings
 from tests import tiny
 from tests.engine.families import pair, trainable
 from tests.engine.test_layouts import assert_equals_stock, some_rows

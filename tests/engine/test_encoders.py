@@ -14,9 +14,9 @@ from pipeline.engine.files.saving import save
 from pipeline.engine.files.source import locate
 from pipeline.engine.loading import ModelLoader
 from pipeline.engine.paths import FastPath
+from pipeline.methods.sft import SftSettings
 from pipeline.sampling.local import LocalSampler
 from pipeline.sampling.sampler import Decoding, Request
-from pipeline.settings.training import SftSettings
 from pipeline.tokenization.examples import encode_demonstration, encode_preference
 from pipeline.tokenization.rows import response_rows
 from tests import tiny

@@ -19,7 +19,7 @@ from pipeline.engine.files.weights import load_model
 from pipeline.engine.loading import ModelLoader
 from pipeline.engine.memory import packed_experts
 from pipeline.engine.paths import STOCK, FastPath
-from pipeline.settings.training import SftSettings
+from pipeline.methods.sft import SftSettings
 from pipeline.training.optimizer import Optimizer
 from tests import tiny
 from tests.engine.families import trainable

@@ -12,18 +12,19 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 
 from pipeline.algorithms.critic import Critic
 from pipeline.algorithms.dpo import Dpo
+from pipeline.algorithms.dpo_losses import PreferenceLoss
+from pipeline.algorithms.experience import Experience
 from pipeline.algorithms.length import LengthOffset
-from pipeline.algorithms.losses import PREFERENCE_LOSSES
 from pipeline.algorithms.ppo import Ppo
 from pipeline.algorithms.reward import RewardModelling
-from pipeline.algorithms.rollouts import Experience
 from pipeline.algorithms.sft import Sft
 from pipeline.data.group import Comparison
 from pipeline.engine.decoding.shared import Row, SharedDecoder, Size
 from pipeline.engine.paths import FastPath
+from pipeline.methods.dpo import DpoSettings
+from pipeline.methods.ppo import PpoSettings
 from pipeline.sampling.sampler import Decoding
 from pipeline.sampling.tokens import pick
-from pipeline.settings.training import DpoSettings, PpoSettings
 from pipeline.tensors import reusing
 from pipeline.tokenization.examples import Example
 from pipeline.tokenization.rows import response_rows
@@ -82,8 +83,8 @@ def test_the_fakes_catch_a_stray_tensor_and_a_read(model):
 
 @torch.set_grad_enabled(GRADIENTS)
 def test_each_algorithms_pass_stays_on_the_card_and_reads_nothing_back(model):
-    variant, tokens = PREFERENCE_LOSSES["simpo"], torch.zeros(5)
-    dpo = built(Dpo, policy=model, settings=DpoSettings(**NAMES), variant=variant, loss=torch.nn.functional.softplus)
+    loss, tokens = PreferenceLoss(torch.nn.functional.softplus, per_token=True), torch.zeros(5)
+    dpo = built(Dpo, policy=model, settings=DpoSettings(**NAMES), loss=loss)
     dpo.length, dpo.job = LengthOffset(0.5), SimpleNamespace(chat=SimpleNamespace(stop_tokens=[RESPONSES[0][-1]]))
     experience = Experience(response_rows(PROMPT, RESPONSES), tokens, tokens, tokens, tokens)
     for terms in (

@@ -21,7 +21,8 @@ ROOT = Path(__file__).parents[2]
 FORKS = multiprocessing.get_context("forkserver")
 FORKS.set_forkserver_preload(
     [
-        *(f"pipeline.commands.{name}" for name in ("sft", "reward", "dpo", "ppo", "sample", "evaluate")),
+        *(f"pipeline.algorithms.{name}" for name in ("sft", "reward", "dpo", "ppo")),
+        *("pipeline.stages.stage", "pipeline.commands.sample", "pipeline.commands.evaluate"),
         *("pipeline.recipe.running", "accelerate.commands.launch"),
         *("peft", "transformers.models.llama.modeling_llama", "torch.distributed.fsdp", "pytest"),
     ]

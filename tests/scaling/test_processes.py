@@ -211,16 +211,16 @@ def test_each_process_saves_its_own_shard_and_any_number_resume_it(runs, alone, 
 
 def models_of(run, out):
     """What this rank's policy and critic have become."""
-    from pipeline.training import loop
+    from pipeline.training.loop import Loop
 
-    train, found = loop.train, []
+    train, found = Loop.run, []
 
-    def watched(algorithm, *others):
-        steps = train(algorithm, *others)
-        found.extend(model.snapshot() for model in algorithm.models)
+    def watched(loop):
+        steps = train(loop)
+        found.extend(model.snapshot() for model in loop.algorithm.models)
         return steps
 
-    loop.train = watched
+    Loop.run = watched
     run(out)
     return found
 

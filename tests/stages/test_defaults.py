@@ -8,8 +8,8 @@ import pytest
 import pipeline
 from pipeline import UserError
 from pipeline.errors import Interrupted
+from pipeline.methods.dpo import DpoSettings
 from pipeline.settings.inference import EvalSettings
-from pipeline.settings.training import DpoSettings
 from pipeline.training import defaults
 from pipeline.training.optimizer import Optimizer
 from tests import tiny

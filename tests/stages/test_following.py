@@ -5,8 +5,8 @@ from statistics import fmean
 import pytest
 
 import pipeline
+from pipeline.methods.method import Previewing
 from pipeline.settings.parts import Responding
-from pipeline.settings.training import Previewing
 from tests import tiny
 
 

@@ -12,6 +12,7 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer
 import pipeline
 from pipeline import UserError
 from pipeline.training.model import TrainableModel
+from pipeline.training.watching import Watcher
 from tests import tiny
 from tests.vocabularies import base_tokenizer
 
@@ -122,10 +123,9 @@ def test_the_critic_first_predicts_the_reward_models_standardised_scores(ppo, re
     def watched(self, groups, scale):
         standardise(self, groups, scale)
         critic = self.model
-        for rollout in (
-            each for group in groups for each in group if each.response.text in ("yes", "no") and each.response.finished
-        ):
-            pairs.append((critic.scores([rollout.row])[-1].item(), (rollout.score - scale.mean) / scale.deviation))
+        for episode, score, *_ in (rollout for group in groups for rollout in group):
+            if episode.response.text in ("yes", "no") and episode.stopped:
+                pairs.append((critic.scores([episode.row])[-1].item(), (score - scale.mean) / scale.deviation))
 
     monkeypatch.setattr(Critic, "standardise", watched)
     ppo(reward, advantages="gae", max_steps=1)
@@ -200,6 +200,20 @@ def test_full_ppo_copies_its_weights_only_now_and_then_until_the_kl_nears_its_li
     limit = max(kls) * 0.99
     good = max(step for step, kl in enumerate(kls[: kls.index(max(kls))]) if kl > limit / 2 or step % 16 == 0)
     assert good and f"went back to step {good}." in str(ppo(tiny.says_yes, max_steps=18, max_kl=limit, **how))
+
+
+@pytest.mark.fp32
+def test_watched_full_ppo_holds_one_copy_and_still_keeps_a_late_model_below_max_kl(ppo, monkeypatch):
+    held, copy_weights = [], Watcher.copy_weights
+    monkeypatch.setattr(Watcher, "copy_weights", lambda *given: (copy_weights(*given), held.append([*given[0].copies])))
+    how = {"full": True, "learning_rate": 1e-4, "schedule": "constant", "max_steps": 12, "eval_every": 100}
+    kls = [step["kl"] for step in ppo(tiny.says_yes, **how).metrics]
+    assert held == [[0]]
+    output = ppo(tiny.says_yes, max_kl=(limit := max(kls) * 0.99), snapshots=True, **how)
+    assert output.results["stopped"] and max(map(len, held)) == 1
+    assert output.results["kept_step"] >= next(step for step, kl in enumerate(kls) if kl > limit / 2) > 0
+    kept = output.path / f"snapshots/step-{output.results['kept_step']}"
+    torch.testing.assert_close(tiny.weights(output), tiny.weights(kept), rtol=0, atol=0)
 
 
 @pytest.mark.heavy

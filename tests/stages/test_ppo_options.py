@@ -6,16 +6,17 @@ from peft import AutoPeftModelForCausalLM
 from transformers import AutoTokenizer
 
 import pipeline
-from pipeline.algorithms.rollouts import Rollout, group_experience
+from pipeline.algorithms.experience import group_experience
+from pipeline.algorithms.rollouts import Rollout
 from pipeline.algorithms.score_scale import Scale
 from pipeline.data.group import Response
 from pipeline.engine.files.source import locate
+from pipeline.episodes.episode import Episode
 from pipeline.evaluation.judging import Judge
 from pipeline.judges.mixture import Mixture
 from pipeline.judges.rewards import find_reward
+from pipeline.methods.ppo import PpoSettings
 from pipeline.sampling.sampler import Sample
-from pipeline.settings.training import PpoSettings
-from pipeline.tokenization.rows import TokenRow
 from pipeline.training.optimizer import Optimizer
 from tests import tiny
 
@@ -42,10 +43,8 @@ def only_for_yes(completions):
 )
 def test_advantages_among_a_prompts_responses(kind, scores, expected):
     def rollout(score, kl):
-        logprobs = torch.tensor([-1.0, -1.0])
-        return Rollout(
-            TokenRow([9, 4, 1], [1, 2]), Sample([4, 1], []), Response({}), score, logprobs, logprobs - kl / 2
-        )
+        prompt = Episode(tokens=[9], reference_logprobs=torch.tensor([-1.0, -1.0]) - kl / 2)
+        return Rollout(prompt.answered(Response({}), Sample([4, 1], [-1.0, -1.0])), score)
 
     settings = PpoSettings(model="m", data="d", out="o", reward="r", advantages=kind)
     found = group_experience(

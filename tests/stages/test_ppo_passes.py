@@ -38,7 +38,7 @@ def test_passes_without_and_with_gradients(stage, base, monkeypatch, settings, p
     def one_step(ppo, given):
         rows.clear()
         metrics = step(ppo, given)
-        models = ppo.policy, ppo.actor.reference, ppo.critic and ppo.critic.model
+        models = ppo.policy, ppo.reference.model, ppo.critic and ppo.critic.model
         found.append([(rows[model, False] / 16, rows[model, True] / 16) for model in models])
         return metrics
 

@@ -11,7 +11,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from pipeline.algorithms.ppo import Ppo
-from pipeline.algorithms.rollouts import Actor
+from pipeline.algorithms.rollouts import Rewards
 from pipeline.hashing import number
 from tests import tiny
 
@@ -40,11 +40,11 @@ def logprobs(model, tokens):
 
 def textbook_step(step, policy, reference, critic, optimizers, rollouts, all_scores):
     """Returns the mean policy loss and the mean value loss. Tensors are [responses, positions]."""
-    tokens = torch.nn.utils.rnn.pad_sequence([torch.tensor(rollout.row.tokens) for rollout in rollouts], True)
+    tokens = torch.nn.utils.rnn.pad_sequence([torch.tensor(rollout.episode.tokens) for rollout in rollouts], True)
     mask = torch.zeros(tokens[:, 1:].shape, dtype=torch.bool)
     for row, rollout in enumerate(rollouts):
-        end = len(rollout.row.tokens) - 1
-        mask[row, end - len(rollout.sample.tokens) : end] = True
+        end = len(rollout.episode.tokens) - 1
+        mask[row, end - len(rollout.episode.response.tokens) : end] = True
     all_scores += [rollout.score for rollout in rollouts]
     with torch.no_grad():
         if step == 1:
@@ -54,8 +54,8 @@ def textbook_step(step, policy, reference, critic, optimizers, rollouts, all_sco
         old, old_values = logprobs(policy, tokens), critic(tokens) * mask
         rewards = -KL_COEFFICIENT * (old - logprobs(reference, tokens)) * mask
         for row, rollout in enumerate(rollouts):
-            score = (rollout.score - np.mean(all_scores)) / np.std(all_scores) - (not rollout.response.finished)
-            rewards[row, len(rollout.row.tokens) - 2] += score
+            score = (rollout.score - np.mean(all_scores)) / np.std(all_scores) - (not rollout.episode.response.finished)
+            rewards[row, len(rollout.episode.tokens) - 2] += score
         advantages, later, next_values = torch.zeros_like(rewards), 0, 0
         for place in reversed(range(mask.shape[1])):
             later = rewards[:, place] + GAMMA * next_values - old_values[:, place] + GAMMA * LAMBDA * later
@@ -83,8 +83,8 @@ def textbook_step(step, policy, reference, critic, optimizers, rollouts, all_sco
 
 def test_two_steps_give_the_losses_and_weights_of_a_textbook_ppo(stage, base, monkeypatch):
     start = stage("sft", base, full=True, max_steps=4, learning_rate=1e-2, eval_every=0).path
-    drawn, critics, roll_out, conclude = [], [], Actor.roll_out, Ppo.conclude
-    monkeypatch.setattr(Actor, "roll_out", lambda *given: drawn.append(roll_out(*given)) or drawn[-1])
+    drawn, critics, score, conclude = [], [], Rewards.score, Ppo.conclude
+    monkeypatch.setattr(Rewards, "score", lambda *given: drawn.append(score(*given)) or drawn[-1])
     monkeypatch.setattr(Ppo, "conclude", lambda ppo: critics.append(ppo.critic.model) or conclude(ppo))
     ours = stage(
         "ppo",

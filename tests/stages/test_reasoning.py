@@ -14,7 +14,7 @@ from pipeline.cli import main
 from pipeline.data.group import Group, Response, user
 from pipeline.distributed.world import World
 from pipeline.engine.loading import ModelLoader
-from pipeline.evaluation.answers import Answers
+from pipeline.evaluation.answers import ModelAnswers
 from pipeline.evaluation.page import page
 from pipeline.evaluation.shown import shown_pair
 from pipeline.evaluation.tasks import end_of_reasoning
@@ -129,7 +129,7 @@ def test_a_chat_judge_is_blind_to_reasoning_and_sees_calls():
 
 def test_repetition_finds_a_loop_in_the_reasoning_and_not_an_answer_that_restates_it():
     def repetition(response):
-        return Answers([Response(response)], None).figures()["repetition"]
+        return ModelAnswers([Response(response)], None).figures()["repetition"]
 
     assert repetition(message("", "a " * 7)) == 0.75
     assert repetition(message("one two three four", "one two three four")) == 0

@@ -8,7 +8,7 @@ import torch
 from peft import AutoPeftModelForCausalLM
 from transformers import AutoTokenizer
 
-from pipeline.algorithms import losses
+from pipeline.algorithms import dpo_losses, losses
 from pipeline.data.group import Comparison
 from tests.stages.test_parity import PAIRS, assert_same, ours, theirs  # noqa: F401 (`ours` is a fixture)
 
@@ -61,7 +61,7 @@ def test_label_smoothing_equals_trls():
 
 def test_a_split_vote_gives_each_side_its_share_of_the_loss():
     rewards, group = torch.tensor([1.5, 0.5]), [[Comparison(0, 1, 0.75)]]
-    ipo = losses.preference_loss(rewards, group, [2], lambda leads: losses.ipo(leads, beta=0.5))
+    ipo = losses.preference_loss(rewards, group, [2], lambda leads: dpo_losses.ipo(leads, beta=0.5))
     assert ipo.item() == pytest.approx(0.75 * 1 + 0.25 * 9)
-    simpo = losses.preference_loss(rewards, group, [2], lambda leads: losses.simpo(leads, 1, 0))
+    simpo = losses.preference_loss(rewards, group, [2], lambda leads: dpo_losses.simpo(leads, 1, 0))
     assert simpo.item() == pytest.approx(0.75 * math.log(2) + 0.25 * math.log(1 + math.e**2))

@@ -25,21 +25,21 @@ def chat():
 def load(chat, tmp_path, monkeypatch):
     monkeypatch.setenv("ALIGN_CACHE", str(tmp_path / "cache"))
 
-    def load(rows, purpose="dpo", limit=100, shorten=False, chat=chat):
+    def load(rows, form="preferences", limit=100, shorten=False, chat=chat):
         (path := tmp_path / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
         dataset = FileDataset(Source(path=str(path)))
-        return load_corpus([dataset], [dataset.content_hash()], chat, purpose, limit, shorten)
+        return load_corpus([dataset], [dataset.content_hash()], chat, form, limit, shorten)
 
     return load
 
 
-def test_each_purpose_gets_its_own_form(load, chat):
+def test_each_form_has_its_own_examples(load, chat):
     def tokens(*messages, **options):
         return chat.tokenizer.apply_chat_template(list(messages), return_dict=False, **options)
 
     prompt, wholes = tokens(user("q"), add_generation_prompt=True), [tokens(user("q"), assistant(x)) for x in "ab"]
     (sft,), (dpo,), (reward,), (generate,) = (
-        load([PAIR | {"id": 7}], purpose) for purpose in ("sft", "dpo", "reward", "ppo")
+        load([PAIR | {"id": 7}], form) for form in ("demonstrations", "preferences", "conversations", "prompts")
     )
     assert (sft.prompt, sft.sequences, sft.trained) == (prompt, wholes[:1], [True, True])
     assert (dpo.prompt, dpo.sequences, dpo.comparisons) == (prompt, wholes, [(0, 1, 1)])
@@ -47,10 +47,10 @@ def test_each_purpose_gets_its_own_form(load, chat):
     assert (generate.prompt, generate.group.prompt, generate.group.columns["id"]) == (prompt, [user("q")], 7)
 
 
-@pytest.mark.parametrize("purpose", ["sft", "dpo", "reward"])
-def test_a_row_one_token_too_long_is_skipped_and_listed_alike_in_every_stage(purpose, load, chat, tmp_path):
+@pytest.mark.parametrize("form", ["demonstrations", "preferences", "conversations"])
+def test_a_row_one_token_too_long_is_skipped_and_listed_alike_in_every_stage(form, load, chat, tmp_path):
     limit = len(chat.whole([user("q"), assistant("a")]))
-    corpus = load([PAIR, PAIR | {"prompt": "qq"}], purpose, limit)
+    corpus = load([PAIR, PAIR | {"prompt": "qq"}], form, limit)
     assert (len(corpus), corpus.stats.skipped) == (1, {"too long": 1})
     assert json.loads(corpus.skipped.read_text()) == {
         "file": str(tmp_path / "rows.jsonl"),
@@ -61,9 +61,9 @@ def test_a_row_one_token_too_long_is_skipped_and_listed_alike_in_every_stage(pur
         corpus.stats.require_enough(0.1)
 
 
-@pytest.mark.parametrize("purpose", ["sft", "dpo", "ppo"])
-def test_nothing_may_be_left(purpose, load):
-    assert list(load([PAIR], purpose, limit=2)) == []
+@pytest.mark.parametrize("form", ["demonstrations", "preferences", "prompts"])
+def test_nothing_may_be_left(form, load):
+    assert list(load([PAIR], form, limit=2)) == []
 
 
 def test_a_huge_turn_is_skipped_without_being_tokenised(load, chat, monkeypatch):
@@ -81,7 +81,7 @@ def test_long_conversations_keep_their_latest_turns_and_their_split(load, chat):
     corpus = load(rows, limit=limit, shorten=True)
     assert [example.prompt for example in corpus] == [chat.prompt([system, *prompt[start:]]) for start in (3, 5)]
     assert corpus.stats.shortened == 2
-    assert set(corpus.keys) == set(load([PAIR | {"prompt": "1"}], "sft").keys)
+    assert set(corpus.keys) == set(load([PAIR | {"prompt": "1"}], "demonstrations").keys)
 
 
 def test_votes_on_one_prompt_become_one_group(load, chat):
@@ -110,7 +110,9 @@ def test_people_outrank_a_model_on_the_same_pair_in_another_store(chat, tmp_path
         (path := tmp_path / "rows.json").write_text(json.dumps(rows))
         import_preferences(path, store=tmp_path / f"{name}.db", labelled_by=name)
     datasets = open_datasets(pinned([Source(path=str(path)) for path in sorted(tmp_path.glob("*.db"))]), "preferences")
-    (example,) = load_corpus(datasets, [dataset.content_hash() for dataset in datasets], chat, "dpo", 100, False)
+    (example,) = load_corpus(
+        datasets, [dataset.content_hash() for dataset in datasets], chat, "preferences", 100, False
+    )
     assert [chat.decode(tokens[:-1]) for tokens in example.responses] == ["b", "a", "c"]
     assert example.comparisons == [(0, 1, 1), (1, 2, 1)]
 

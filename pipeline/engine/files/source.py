@@ -4,7 +4,9 @@ import json
 import os
 import re
 import shlex
+from collections.abc import Mapping
 from contextlib import suppress
+from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -194,7 +196,13 @@ class ModelSource:
         return self
 
 
+# While a recipe is checked, these stand in for the results of its stages, by the names of their folders.
+PLANNED: ContextVar[Mapping[str, ModelSource]] = ContextVar("planned models")
+
+
 def locate(name: str, trust_remote_code: bool = False) -> ModelSource:
+    if planned := PLANNED.get({}).get(name):
+        return planned
     own = find_files(name)
     source = ModelSource(name, own, own, read_output(Path(name)) if own.revision is None else None, trust_remote_code)
     if own.find("config.json") or not (adapter := own.find(ADAPTER_CONFIG)):

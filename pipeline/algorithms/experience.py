@@ -1,0 +1,69 @@
+"""From scored episodes to the advantage of each token that the policy wrote."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from pipeline.algorithms.advantages import gae, group_relative, leave_one_out, token_rewards, whiten
+from pipeline.algorithms.rollouts import Rollout
+from pipeline.algorithms.score_scale import Scale
+from pipeline.methods.ppo import PpoSettings
+from pipeline.tokenization.rows import TokenRow, Tokens
+
+
+class Experience(NamedTuple):
+    """What the update needs of one prompt's episodes. Tensors are [the written tokens of them all]."""
+
+    rows: list[TokenRow]
+    logprobs: Tensor
+    advantages: Tensor
+    values: Tensor = torch.empty(0)  # these two are the critic's
+    returns: Tensor = torch.empty(0)
+
+    @classmethod
+    def of(cls, group: Sequence[Rollout], advantages: Tensor) -> "Experience":
+        episodes = [rollout.episode for rollout in group]
+        return cls([each.row for each in episodes], torch.cat([each.logprobs for each in episodes]), advantages)
+
+    @property
+    def sequences(self) -> list[Tokens]:
+        return [row.tokens for row in self.rows]
+
+
+def outcome(rollout: Rollout, scale: Scale, settings: PpoSettings) -> float:
+    assert rollout.score is not None
+    return scale.standardised(rollout.score) - (0 if rollout.episode.stopped else settings.cut_off_cost)
+
+
+def group_experience(
+    group: Sequence[Rollout], scale: Scale, kl_coefficient: float, settings: PpoSettings
+) -> Experience:
+    """With no critic, all of an episode's tokens share its advantage over the other episodes of its prompt.
+
+    The KL penalty stays out of GRPO's standardising, which would blow it up where all the scores are equal.
+    """
+    relative = group_relative if settings.advantages == "grpo" else leave_one_out
+    advantages = relative(torch.tensor([outcome(rollout, scale, settings) for rollout in group]))
+    advantages -= kl_coefficient * leave_one_out(torch.tensor([rollout.episode.kl for rollout in group]))
+    lengths = torch.tensor([rollout.episode.length for rollout in group])
+    return Experience.of(group, advantages.repeat_interleave(lengths))
+
+
+def critic_experience(
+    group: Sequence[Rollout], values: Sequence[Tensor], scale: Scale, kl_coefficient: float, settings: PpoSettings
+) -> Experience:
+    """GAE, from a critic's `values` for each rollout."""
+    parts = []
+    for rollout, its_values in zip(group, values, strict=True):
+        rewards = token_rewards(outcome(rollout, scale, settings), rollout.episode.log_ratios, kl_coefficient)
+        parts.append(gae(rewards, its_values, settings.gamma, settings.gae_lambda))
+    advantages, old_values = torch.cat(parts), torch.cat(list(values))
+    return Experience.of(group, advantages)._replace(values=old_values, returns=advantages + old_values)
+
+
+def whitened(batch: Sequence[Experience]) -> list[Experience]:
+    sizes = [len(experience.advantages) for experience in batch]
+    parts = whiten(torch.cat([experience.advantages for experience in batch])).split(sizes)
+    return [experience._replace(advantages=part) for experience, part in zip(batch, parts, strict=True)]

@@ -1,0 +1,91 @@
+"""What a training method declares. Its command, recipes, cards, plots and defaults all follow from that."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import ClassVar, Literal, NamedTuple
+
+from pydantic import Field
+
+from pipeline.data.sources import Source
+from pipeline.data.uses import Form
+from pipeline.settings.parsing import Settings
+from pipeline.settings.parts import (
+    Adapting,
+    FunctionName,
+    Generating,
+    Hardware,
+    ModelAndData,
+    Optimising,
+    Rendering,
+    RewardName,
+    Writing,
+)
+
+
+class Rates(NamedTuple):
+    """Peak learning rates, for a short run and for a long one.
+
+    The first are measured on small models. The second are published for large ones: LoRA's by tinker-cookbook, and
+    the others by Lambert et al. 2024 (Tulu 3).
+    """
+
+    lora: tuple[float, float]
+    full: tuple[float, float]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Method:
+    name: str  # of its command and its stage
+    algorithm: str  # module:name, of what builds its `Algorithm` from the settings and a job
+    learns_from: Form
+    title: str  # of its result's card
+    description: str  # on an export's card, where "on DATA" follows
+    rates: Rates
+    curves: Sequence[str] = ("loss", "accuracy")  # the metrics that a report plots
+    fewest_steps: int = 32  # a run on little data gets further epochs to reach so many
+
+    @property
+    def makes_reward(self) -> bool:
+        return self.learns_from == "conversations"
+
+    @property
+    def samples(self) -> bool:
+        """Whether it trains on the model's own answers."""
+        return self.learns_from == "prompts"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Needs:
+    """A run's inputs beyond its model and data. They are found, checked and hashed before any weights are loaded."""
+
+    rewards: Sequence[RewardName] = ()
+    reward_weights: Sequence[float] = ()
+    watch_judge: RewardName | None = None
+    texts: Mapping[str, list[Source]] = field(default_factory=dict)  # plain text, by the name of its setting
+    functions: Mapping[str, FunctionName] = field(default_factory=dict)  # the user's, by the name of their setting
+    responses: int = 0  # sampled for each prompt during training
+    takes_steps: bool = True
+
+
+class TrainingSettings(Hardware, Rendering, Adapting, Optimising, Writing, ModelAndData):
+    method: ClassVar[Method]
+
+    def needs(self) -> Needs:
+        return Needs()
+
+    def rates(self) -> Rates:
+        return self.method.rates
+
+
+class Previewing(Generating):
+    usual_new_tokens = 128
+
+    max_new_tokens: int | None = Field(None, gt=0)
+    """Most tokens in a sampled response. By default 128, or as many as normal answers need."""
+    samples: int = Field(8, ge=0)
+    """Held-out prompts that the trained model answers, to show its length, stop rate and text."""
+
+
+class Comparing(Settings):
+    length: Literal["neutral", "learn"] = "neutral"
+    """`neutral` takes out of the votes what "the longer response wins" explains. `learn` learns that too."""

@@ -1,0 +1,85 @@
+"""What a stage has found and checked before it loads any weights."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pyarrow.compute
+
+from pipeline.data.conversations import Conversations
+from pipeline.engine.files.source import ModelSource
+from pipeline.hashing import digest
+from pipeline.judges.mixture import Mixture
+from pipeline.judges.rewards import Reward
+from pipeline.methods.method import TrainingSettings
+from pipeline.running.inputs import Data
+from pipeline.tokenization.corpus import Corpus
+from pipeline.tokenization.examples import Example
+from pipeline.tokenization.renderer import Chat
+
+TYPICAL = 128
+
+
+@dataclass(frozen=True, kw_only=True)
+class Inputs:
+    settings: TrainingSettings
+    source: ModelSource  # the starting model
+    chat: Chat
+    reward: Mixture | None
+    watch_judge: Reward | None
+    functions: dict[str, Callable[..., Any]]  # the user's, by the name of their setting
+    callbacks: Sequence[Callable[[int, dict[str, Any]], None]]
+    data: dict[str, Data]  # by the name of its setting
+    hashes: dict[str, Any]  # of all that decides the result
+
+    @property
+    def limit(self) -> int:
+        """Tokens in a prompt and a response."""
+        return self.source.length_limit(self.settings.max_length)
+
+    @property
+    def parents(self) -> list[ModelSource]:
+        """The models whose training the result inherits."""
+        return [self.source, *(self.reward.sources if self.reward else [])]
+
+    @property
+    def models(self) -> list[ModelSource]:
+        judge = self.watch_judge.source if self.watch_judge else None
+        return [*self.parents, judge] if judge else self.parents
+
+
+@dataclass(frozen=True, kw_only=True)
+class Examples:
+    """A stage's data, tokenised and split."""
+
+    train: Corpus
+    held_out: list[Example]  # those that are measured
+    all_held_out: int
+    texts: dict[str, Corpus]  # plain text, by the name of its setting
+    seen: Conversations  # the prompts that the starting model and the rewards have trained on
+
+    @cached_property
+    def typical(self) -> list[Example]:
+        """Training examples from all over the data, for estimates."""
+        return self.train.spread(TYPICAL)
+
+    @cached_property
+    def held_out_hash(self) -> str:
+        examples = self.held_out or self.typical
+        return digest([(each.sequences, each.comparisons if each.liked is None else each.liked) for each in examples])
+
+    @cached_property
+    def longest_prompt(self) -> int:
+        in_data = np.asarray(pyarrow.compute.list_value_length(self.train.table["prompt"])).max()
+        return max([int(in_data), *(len(example.prompt) for example in self.held_out)])
+
+    @cached_property
+    def response_lengths(self) -> list[int]:
+        """Of the typical examples' responses. In a demonstration of several turns, that of the first."""
+        return [
+            example.trained.index(False) if False in example.trained else len(response)
+            for example in self.typical
+            for response in example.responses
+        ]
