@@ -202,16 +202,20 @@ def test_full_ppo_copies_its_weights_only_now_and_then_until_the_kl_nears_its_li
     assert good and f"went back to step {good}." in str(ppo(tiny.says_yes, max_steps=18, max_kl=limit, **how))
 
 
+@pytest.mark.heavy
 @pytest.mark.fp32
-def test_watched_full_ppo_holds_one_copy_and_still_keeps_a_late_model_below_max_kl(ppo, monkeypatch):
+def test_watched_full_ppo_holds_one_copy_and_still_keeps_a_late_model_below_max_kl(ppo, base, monkeypatch):
+    def vowels(completions):
+        return [sum(map(text.count, "aeiou")) for text in completions]
+
     held, copy_weights = [], Watcher.copy_weights
     monkeypatch.setattr(Watcher, "copy_weights", lambda *given: (copy_weights(*given), held.append([*given[0].copies])))
-    how = {"full": True, "learning_rate": 1e-4, "schedule": "constant", "max_steps": 12, "eval_every": 100}
-    kls = [step["kl"] for step in ppo(tiny.says_yes, **how).metrics]
-    assert held == [[0]]
-    output = ppo(tiny.says_yes, max_kl=(limit := max(kls) * 0.99), snapshots=True, **how)
-    assert output.results["stopped"] and max(map(len, held)) == 1
-    assert output.results["kept_step"] >= next(step for step, kl in enumerate(kls) if kl > limit / 2) > 0
+    how = {"full": True, "learning_rate": 1e-3, "schedule": "constant", "batch_size": 16, "stop_penalty": 0}
+    output = ppo(vowels, base, max_kl=2, max_steps=40, eval_every=100, eval_limit=32, snapshots=True, **how)
+    near_limit = [row["step"] - 1 for row in output.metrics if 1 < row["kl"] <= 2]
+    assert [row["step"] for row in output.watched] == [0, *near_limit]
+    assert output.results["stopped"] and output.results["kept_step"] in near_limit
+    assert max(map(len, held)) == 1
     kept = output.path / f"snapshots/step-{output.results['kept_step']}"
     torch.testing.assert_close(tiny.weights(output), tiny.weights(kept), rtol=0, atol=0)
 
