@@ -19,7 +19,7 @@ from pipeline.evaluation.gate import objections
 from pipeline.evaluation.slices import find_slices
 from tests import tiny
 from tests.evaluation.examples import audit, comparison, estimate
-from tests.test_releases import ARCHIVES, run
+from tests.releases.test_releases import ARCHIVES, run
 from tests.tiny import says_yes
 
 ROOT = Path(__file__).parents[2]

@@ -13,7 +13,7 @@ from pipeline.settings.inference import EvalSettings
 from pipeline.training import defaults
 from pipeline.training.optimizer import Optimizer
 from tests import tiny
-from tests.test_releases import ARCHIVES, run
+from tests.releases.test_releases import ARCHIVES, run
 
 
 @pytest.fixture

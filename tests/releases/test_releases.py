@@ -1,4 +1,4 @@
-"""What earlier releases stored still opens. releases/README.md says how the files were made."""
+"""What earlier releases stored still opens. README.md says how the files were made."""
 
 import json
 import shutil
@@ -11,7 +11,7 @@ import torch
 import pipeline
 from tests import tiny
 
-ARCHIVES = Path(__file__).with_name("releases")
+ARCHIVES = Path(__file__).parent
 FIRST = {"model": "base", "data": "votes.db", "device": "cpu", "batch_size": 4, "max_steps": 2, "lora_rank": 1}
 FIRST |= {"checkpoint_every": 1, "held_out": 0.3}
 WRITING = {"max_new_tokens": 4}

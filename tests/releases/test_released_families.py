@@ -15,7 +15,7 @@ from tests import tiny
 from tests.engine.published import as_published
 from tests.stages.test_export import logits, run_card
 
-ARCHIVE = Path(__file__).with_name("releases") / "0.2.0-families.tar.xz"
+ARCHIVE = Path(__file__).parent / "0.2.0-families.tar.xz"
 with tarfile.open(ARCHIVE) as archive:
     RUNS, SCORES = (json.load(archive.extractfile(name)) for name in ("runs.json", "scores.json"))
 QUICK = ("mixture-sft", "mixture-4bit", "tower-sft", "tags-sft")

@@ -1,0 +1,129 @@
+"""Release 0.3.0's runs, reports and stores open whole, and today's code trains as it did on the same seed."""
+
+import json
+import shutil
+import tarfile
+from pathlib import Path
+
+import pytest
+import torch
+
+import pipeline
+from tests import tiny
+from tests.scaling.processes import succeeded
+from tests.scaling.runs import MEASURED, Run, leaves
+
+ARCHIVE = Path(__file__).with_name("0.3.0.tar.xz")
+with tarfile.open(ARCHIVE) as archive:
+    RUNS, SCORES, STORES = (json.load(archive.extractfile(f"{name}.json")) for name in ("runs", "scores", "stores"))
+REPORTS = ("eval", "eval-people", "audit", "audit-function")
+TRAINED = [name for name in RUNS if name not in ("probe", "export", *REPORTS)]
+ON_TWO_PROCESSES = ("sft", "reward", "dpo", "kto", "ppo-grpo", "ppo-gae")
+QUICK = ("dpo", "ppo-mix", "eval")
+
+
+def cases(names):
+    return [name if name in QUICK else pytest.param(name, marks=pytest.mark.heavy) for name in names]
+
+
+@pytest.fixture(scope="module")
+def unpacked(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("release")
+    shutil.unpack_archive(ARCHIVE, folder, filter="data")
+    return folder
+
+
+@pytest.fixture(autouse=True)
+def stored(unpacked, tmp_path, monkeypatch):
+    shutil.copytree(unpacked, tmp_path, dirs_exist_ok=True)
+    monkeypatch.chdir(tmp_path)
+
+
+def run(name, state, **changes):
+    return getattr(pipeline, RUNS[name]["stage"])(out=f"{state}/{name}", **RUNS[name]["settings"] | changes)
+
+
+def curves(folder):
+    logs = {log: Path(folder, f"{log}.jsonl").read_text().splitlines() for log in ("metrics", "watched")}
+    return {log: [json.loads(line) for line in lines] for log, lines in logs.items()}
+
+
+def assert_holds(ours, theirs):
+    """All that the release wrote, to the digits that another CPU's rounding leaves. Later figures may be added."""
+    ours = leaves(ours)
+    for name, value in leaves(theirs).items():
+        if not name.endswith(MEASURED):
+            assert ours[name] == (pytest.approx(value, rel=1e-3, abs=1e-4) if isinstance(value, float) else value), name
+
+
+def assert_same_curves(ours, theirs):
+    ours, theirs = curves(ours), curves(theirs)
+    for log in theirs:
+        assert [row["step"] for row in ours[log]] == [row["step"] for row in theirs[log]]
+    assert_holds(ours, theirs)
+
+
+def assert_ends_as_it_did(output, name):
+    finished = Path("finished", name)
+    assert_same_curves(output.path, finished)
+    assert_holds(output.results, json.loads((finished / "manifest.json").read_text())["results"])
+    # A step moves a weight by about 1e-3. Rounding can turn over Adam's first step of one whose gradient is nearly 0.
+    ours, theirs = tiny.weights(output), tiny.weights(finished)
+    assert ours.keys() == theirs.keys()
+    assert torch.cat([(ours[key] - theirs[key]).flatten() for key in theirs]).abs().mean() < 1e-5
+
+
+@pytest.mark.parametrize("name", cases(RUNS))
+def test_a_finished_run_is_not_redone(name, capsys):
+    manifest = Path("finished", name, "manifest.json")
+    before = manifest.read_text()
+    assert run(name, "finished").results == json.loads(before)["results"]
+    assert "finished already" in capsys.readouterr().err
+    assert manifest.read_text() == before
+
+
+@pytest.mark.parametrize("name", cases(TRAINED))
+def test_an_interrupted_run_ends_as_the_unbroken_one_did(name, capsys):
+    resumed = run(name, "interrupted")
+    assert "Resuming after step 3" in capsys.readouterr().err
+    assert_ends_as_it_did(resumed, name)
+
+
+@pytest.mark.parametrize("name", cases(TRAINED))
+def test_a_fresh_run_trains_as_the_release_did(name):
+    assert_ends_as_it_did(run(name, "fresh"), name)
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("name", ON_TWO_PROCESSES)
+def test_two_processes_train_as_the_release_did(name):
+    succeeded(Run(**RUNS[name]), "fresh", count=2)
+    assert_same_curves("fresh", f"two-processes/{name}")
+
+
+@pytest.mark.parametrize("name", cases(REPORTS))
+def test_a_fresh_report_has_the_same_figures(name):
+    assert_holds(run(name, "fresh").results, json.loads(Path("finished", name, "manifest.json").read_text())["results"])
+
+
+@pytest.mark.heavy
+def test_a_reward_model_and_a_probe_give_the_same_scores():
+    for reward, name in (("finished/reward", "reward"), ("finished/probe", "probe"), (run("probe", "fresh"), "probe")):
+        scores = [score for row in pipeline.score(reward=reward, data="new.jsonl") for score in row["scores"]]
+        assert scores == pytest.approx(SCORES[name], rel=1e-3, abs=1e-4)
+
+
+@pytest.mark.heavy
+def test_an_export_is_what_its_adapter_merges_to_today():
+    torch.testing.assert_close(tiny.weights(run("export", "fresh")), tiny.weights("finished/export"))
+
+
+@pytest.mark.parametrize("store", ["votes.db", "reviewed.db"])
+def test_a_store_keeps_its_votes_rulings_and_corrected_labels(store):
+    assert pipeline.convert_data(data=store, to="groups") == STORES[store]["groups"]
+    assert_holds(pipeline.export_preferences(store=store), STORES[store]["rows"])
+
+
+def test_an_unchanged_judge_keeps_its_name_and_its_labels():
+    result = pipeline.label_preferences(store="votes.db", reward="helped.py:score").to_json()
+    assert (result["judge"], result["labelled"]) == (STORES["judge"], 0)
