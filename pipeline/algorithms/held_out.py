@@ -30,7 +30,7 @@ def held_out_accuracy(
     results["loss"] = float(terms["loss"].mean())
     if not len(terms["accuracy"]):
         return Findings(results, ["Every held-out comparison is a tie, so there is no accuracy.", *notes])
-    accuracy = proportion(terms["accuracy"].tolist())
+    accuracy: Estimate = proportion(terms["accuracy"].tolist())
     lengths = [agreement(example.characters, example.comparisons) for example in examples]
     results["longer_wins"] = fmean(hit for hit in lengths if hit is not None)
     detail = f'. "The longer reply wins" gets {results["longer_wins"]:.1%}.'

@@ -2,16 +2,15 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from statistics import fmean
 from typing import Any
 
 from pipeline.data.group import Group, Response
 from pipeline.engine.loading import ModelLoader
 from pipeline.episodes.models import AnyModel, PromptedModel
-from pipeline.episodes.repetition import worst_repetition
 from pipeline.episodes.rolling_out import Reference, Task, roll_out
 from pipeline.evaluation.journal import Journal
 from pipeline.hashing import number
+from pipeline.outputs.report import ServerUse
 from pipeline.sampling.served import ServedModel
 from pipeline.tokenization.messages import answer_text, reasoning
 
@@ -21,21 +20,13 @@ class ModelAnswers:
     responses: list[Response]
     # For each answer. None without a common vocabulary, or unless they are samples of the whole distribution.
     kls: list[float] | None
-    served: dict[str, Any] | None = None  # what a report says of a served model
+    served: ServerUse | None = None  # what a report says of a served model
 
     def lengths(self, unit: str) -> list[int]:
         """In tokens or in characters, with any reasoning."""
         if unit == "tokens":
             return [len(response.tokens) for response in self.responses]
         return [len(reasoning(response.message) + answer_text(response.message)) for response in self.responses]
-
-    def figures(self, length_unit: str = "tokens") -> dict[str, Any]:
-        return {
-            "kl": fmean(self.kls) if self.kls else None,
-            "length": fmean(self.lengths(length_unit)),
-            "stop_rate": fmean(response.finished for response in self.responses),
-            "repetition": fmean(map(worst_repetition, self.responses)),
-        } | ({"served": self.served} if self.served else {})
 
 
 def fingerprint(model: AnyModel, loader: ModelLoader) -> object:

@@ -1,11 +1,11 @@
 """Audit a reward model on held-out rankings: its accuracy, its bias towards length, and its calibration."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
-from dataclasses import asdict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from math import comb, isclose
 from statistics import fmean
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from scipy.special import expit
@@ -18,16 +18,18 @@ from pipeline.distributed.world import World
 from pipeline.engine.files.source import ModelSource
 from pipeline.engine.loading import ModelLoader
 from pipeline.errors import UserError
+from pipeline.evaluation.changes import SHOWN
 from pipeline.evaluation.journal import Journal
-from pipeline.evaluation.judging import journalled
+from pipeline.evaluation.judging import Shares, journalled
 from pipeline.evaluation.names import short_names
 from pipeline.evaluation.prompts import system_prompts_of
-from pipeline.evaluation.publishing import lineage, publish
-from pipeline.evaluation.shown import shown_pair
-from pipeline.evaluation.verdict import reward_verdict
+from pipeline.evaluation.report.publishing import lineage, publish
+from pipeline.evaluation.report.shown import shown_pair
+from pipeline.evaluation.report.verdict import with_reward_verdict
 from pipeline.hashing import digest, number
 from pipeline.judges.rewards import find_reward
 from pipeline.outputs.output import Output, trained_prompts
+from pipeline.outputs.report import AuditedReward, AuditReport, ShownPair
 from pipeline.preferences.store.names import person
 from pipeline.running.claiming import open_run
 from pipeline.running.inputs import Data
@@ -38,8 +40,6 @@ from pipeline.statistics.vetoes import lead
 from pipeline.tokenization.messages import answer_text
 
 Keyed = list[tuple[int, Group]]  # each with the key of its conversation
-
-SHOWN = 5
 
 
 class Decision(NamedTuple):
@@ -52,14 +52,14 @@ class Decision(NamedTuple):
     order: tuple[int, int]  # the winner, then the loser
     shares: list[float]  # the winner's, of each vote
 
-    def shown(self) -> dict[str, Any]:
+    def shown(self) -> ShownPair:
         won, tied = sum(share > 0.5 for share in self.shares), self.shares.count(0.5)
         votes = {"for": won, "tied": tied, "against": len(self.shares) - won - tied}
         note = f"Votes: {won:,} of {len(self.shares):,} for the first" + (f", and {tied:,} tied." if tied else ".")
-        return shown_pair(self.group, self.order, note) | {"votes": votes}
+        return replace(shown_pair(self.group, self.order, note), votes=votes)
 
 
-class Vote(NamedTuple):
+class PairVote(NamedTuple):
     row: int  # among the audited groups
     first: int
     second: int
@@ -70,12 +70,9 @@ def hit(margin: float) -> float:
     return 0.5 if margin == 0 else float(margin > 0)
 
 
-def by_prompt(decisions: Sequence[Decision], field: str) -> list[float]:
+def hits(decisions: Iterable[Decision]) -> list[float]:
     """Votes on one prompt are not independent, so each prompt counts once."""
-    hits = defaultdict(list)
-    for decision in decisions:
-        hits[decision.key].append(hit(getattr(decision, field)))
-    return [fmean(prompt_hits) for prompt_hits in hits.values()]
+    return estimates.cluster_means((decision.key, hit(decision.margin)) for decision in decisions)
 
 
 class Ballots:
@@ -93,7 +90,7 @@ class Ballots:
                 pair = number(group.identity, sorted([a, b]))
                 self.cast[key, pair][person(group.annotator)] = (share > 0.5) == (a < b)
 
-    def agreement(self) -> dict[str, Any] | None:
+    def agreement(self) -> estimates.Proportion | None:
         """How often two people who both chose a side of one pair chose the same. Each prompt counts once."""
         agreed, couples = Counter[int](), Counter[int]()
         for (key, _), sides in self.cast.items():
@@ -101,7 +98,7 @@ class Ballots:
                 first = sum(sides.values())
                 agreed[key] += comb(first, 2) + comb(people - first, 2)
                 couples[key] += comb(people, 2)
-        return asdict(estimates.proportion([agreed[key] / couples[key] for key in couples])) if couples else None
+        return estimates.proportion([agreed[key] / couples[key] for key in couples]) if couples else None
 
 
 def held_out(data: Data, sources: Sequence[ModelSource], ballots: Ballots, settings: EvalSettings) -> tuple[Keyed, int]:
@@ -114,7 +111,8 @@ def held_out(data: Data, sources: Sequence[ModelSource], ballots: Ballots, setti
     seen = trained_prompts(source.output for source in sources)
     system_prompts = system_prompts_of(sources, settings.system_prompt)
     conversations = Conversations.of(path_of(group, system_prompts) for group in rows(stats))
-    keys, is_trained = conversations.keys(), conversations.within(seen)
+    keys = conversations.keys()
+    is_trained = conversations.within(seen)
     if system_prompts:
         is_trained |= trained_on(lambda: rows(DataStats("preferences")), seen, system_prompts)
     trained = np.unique(keys[is_trained])
@@ -132,52 +130,61 @@ def held_out(data: Data, sources: Sequence[ModelSource], ballots: Ballots, setti
     return [(key, group) for key, groups in chosen.items() for group in groups], len(trained)
 
 
-def pooled_votes(groups: Keyed) -> Iterator[list[Vote]]:
+def pooled_votes(groups: Keyed) -> Iterator[list[PairVote]]:
     """All votes on one pair of responses, each with the same response first. People's replace any model's."""
-    cast: dict[tuple[int, str, str], dict[bool, list[Vote]]] = defaultdict(lambda: defaultdict(list))
+    cast: dict[tuple[int, str, str], dict[bool, list[PairVote]]] = defaultdict(lambda: defaultdict(list))
     for row, (_, group) in enumerate(groups):
-        texts, prompt = [answer_text(response.message).strip() for response in group.responses], group.identity
+        texts = [answer_text(response.message).strip() for response in group.responses]
+        prompt = group.identity
         for first, second, share in group.comparisons:
             in_order = texts[first] <= texts[second]
-            vote = Vote(row, first, second, share) if in_order else Vote(row, second, first, 1 - share)
+            vote = PairVote(row, first, second, share) if in_order else PairVote(row, second, first, 1 - share)
             cast[prompt, texts[vote.first], texts[vote.second]][group.model_labelled].append(vote)
     return (votes[False] or votes[True] for votes in cast.values())
 
 
-def figures(groups: Keyed, scores: Sequence[Sequence[float | None]]) -> dict[str, Any]:
-    decisions = []
+def decided(groups: Keyed, scores: Sequence[Shares]) -> Iterator[Decision]:
     for votes in pooled_votes(groups):
-        (row, winner, loser, _), shares = votes[0], [vote.share for vote in votes]
+        row, winner, loser, _ = votes[0]
+        shares = [vote.share for vote in votes]
         if fmean(shares) < 0.5:
             winner, loser, shares = loser, winner, [1 - share for share in shares]
-        (key, group), high, low = groups[row], scores[row][winner], scores[row][loser]
+        key, group = groups[row]
+        high, low = scores[row][winner], scores[row][loser]
         if not isclose(fmean(shares), 0.5) and high is not None and low is not None:
             won, lost = (len(answer_text(group.responses[index].message)) for index in (winner, loser))
-            decisions.append(Decision(key, lead(high, low), won - lost, group, (winner, loser), shares))
-    if not decisions:
+            yield Decision(key, lead(high, low), won - lost, group, (winner, loser), shares)
+
+
+def audited(name: str, path: str, groups: Keyed, scores: Sequence[Shares]) -> AuditedReward:
+    if not (decisions := list(decided(groups, scores))):
         raise UserError(
             "No held-out comparison has both a winner and scores, so there is no accuracy. Give other data."
         )
-    right, length = by_prompt(decisions, "margin"), by_prompt(decisions, "longer")
-    sides = (by_prompt([each for each in decisions if sign * each.longer >= 0], "margin") for sign in (1, -1))
-    longer, shorter = (estimates.proportion(hits) if hits else None for hits in sides)
+    right = hits(decisions)
+    by_length = hits(decision._replace(margin=decision.longer) for decision in decisions)
+    sides = (hits(each for each in decisions if sign * each.longer >= 0) for sign in (1, -1))
+    longer, shorter = (estimates.proportion(side) if side else None for side in sides)
+    balanced = estimates.mean_of_two(longer, shorter, len(right)) if longer and shorter else None
     margins = np.array([decision.margin for decision in decisions])
     error, bins = estimates.calibration(expit(np.abs(margins)).tolist(), [hit(margin) for margin in margins])
     wrong = sorted((decision for decision in decisions if decision.margin < 0), key=lambda decision: -decision.margin)
     worst_by_prompt = {decision.key: decision for decision in wrong}  # a prompt's worst comes last, so it is kept
     worst = sorted(worst_by_prompt.values(), key=lambda decision: decision.margin)[:SHOWN]
-    return {
-        "accuracy": asdict(estimates.proportion(right)),
-        "longer_wins": asdict(estimates.proportion(length)),
-        "over_length": asdict(estimates.difference(right, length)),
-        "longer_won": longer and asdict(longer),
-        "shorter_won": shorter and asdict(shorter),
-        "balanced": longer and shorter and asdict(estimates.mean_of_two(longer, shorter, len(right))),
-        "calibration_error": error,
-        "calibration": bins,
-        "unscored": sum(None in group_scores for group_scores in scores),
-        "worst": [decision.shown() for decision in worst],
-    }
+    return AuditedReward(
+        name=name,
+        path=path,
+        accuracy=estimates.proportion(right),
+        longer_wins=estimates.proportion(by_length),
+        over_length=estimates.difference(right, by_length),
+        longer_won=longer,
+        shorter_won=shorter,
+        balanced=estimates.Estimate(**vars(balanced)) if balanced else None,  # never written as a count
+        calibration_error=error,
+        calibration=bins,
+        unscored=sum(None in group_scores for group_scores in scores),
+        worst=[decision.shown() for decision in worst],
+    )
 
 
 def audit(settings: EvalSettings, world: World) -> Output:
@@ -193,23 +200,17 @@ def audit(settings: EvalSettings, world: World) -> Output:
         ballots = Ballots()
         keyed, trained = held_out(data, sources, ballots, settings)
         groups = [instructed(group, settings.system_prompt) for _, group in keyed]
-        loader, journal = ModelLoader(settings, world), Journal(world, settings.checkpoint_every or chunk_size(world))
-        rows = [
-            {"name": name, "path": reward.name} | figures(keyed, journalled(reward, loader, journal)(groups))
-            for name, reward in zip(short_names([reward.name for reward in rewards]), rewards, strict=True)
-        ]
-        report = {
-            "kind": "reward",
-            "prompts": len({key for key, _ in keyed}),
-            "trained_on": trained,
-            "unlisted": [
-                row["name"]
-                for row, reward in zip(rows, rewards, strict=True)
-                if reward.source and not reward.source.output
-            ],
-            "data": data.described(),
-            "annotator_agreement": ballots.agreement(),
-            "models": [row | reward_verdict(row) for row in rows],
-            "lineage": lineage(sources),
-        }
+        loader = ModelLoader(settings, world)
+        journal = Journal(world, settings.checkpoint_every or chunk_size(world))
+        named = dict(zip(short_names([reward.name for reward in rewards]), rewards, strict=True))
+        scores = {name: journalled(reward, loader, journal)(groups) for name, reward in named.items()}
+        report = AuditReport(
+            prompts=len({key for key, _ in keyed}),
+            trained_on=trained,
+            unlisted=[name for name, reward in named.items() if reward.source and not reward.source.output],
+            data=data.described(),
+            annotator_agreement=ballots.agreement(),
+            models=[with_reward_verdict(audited(name, named[name].name, keyed, scores[name])) for name in named],
+            lineage=lineage(sources),
+        )
         return world.once(lambda: publish(run.workspace, run.folder, settings, report))

@@ -6,20 +6,14 @@ from functools import cached_property
 
 import numpy as np
 
-from pipeline.console import Json
+from pipeline.outputs.report import EQUAL, SMALL, SUSPECT, TOO_FEW, UNDECIDED, Difference, FigureChange, ShownPair
 from pipeline.statistics.paired import ONE_SIDE, Interval, SignFlips, mean_interval, rate_interval, significant
 from pipeline.statistics.vetoes import finite
-
-UNDECIDED = "not distinguishable"
-SUSPECT = "may be worse"
-TOO_FEW = "too few to tell"
-EQUAL = "equal"
-SMALL = "too small to matter"
 
 FALSE_ALARMS = 0.05  # the share of reports on equal models that may call anything worse
 LEANING = 0.05  # the one-sided p-value from which a loss that is not sure is pointed out
 ENOUGH = 30  # with fewer prompts, a quarter of them can get worse and still pass for chance
-SHOWN = 5  # examples of a regression
+SHOWN = 5  # examples of a regression, and best and worst samples of a model
 
 Values = Sequence[float | None]
 
@@ -39,14 +33,15 @@ class Figure:
     logarithmic: bool = False  # the figure is e to the mean
     tolerance: float = 0  # a change of the mean up to this is too small to matter
     can_improve: bool = True  # False if a gain would prove nothing
-    examples: Callable[[int, int], list[Json]] | None = None  # what a model and the baseline did on a unit
+    examples: Callable[[int, int], list[ShownPair]] | None = None  # what a model and the baseline did on a unit
 
 
-class Change:
+class PairedChange:
     """One figure of one model against the baseline's, on those of the units `among` that both have a value for."""
 
     def __init__(self, figure: Figure, model: int, among: Sequence[int] | None = None) -> None:
-        self.figure, self.model = figure, model
+        self.figure = figure
+        self.model = model
         both = finite(np.array([figure.values[0], figure.values[model]], float))
         known = np.flatnonzero(~np.isnan(both).any(0))
         self.units = known if among is None else np.intersect1d(known, among)
@@ -60,7 +55,7 @@ class Change:
         self.outcome = UNDECIDED
 
     def by_cluster(self, values: np.ndarray) -> np.ndarray:
-        """Their sums."""
+        """The sum of each cluster's values."""
         if self.figure.clusters is None:
             return values
         return np.bincount(np.unique(np.array(self.figure.clusters)[self.units], return_inverse=True)[1], values)
@@ -68,11 +63,9 @@ class Change:
     def interval(self) -> Interval | None:
         weights = self.by_cluster(self.weights)
         differences = self.by_cluster(self.weights * self.differences) / weights
-        return (
-            rate_interval(differences * weights / weights.mean())
-            if self.is_rate
-            else mean_interval(differences, weights)
-        )
+        if self.is_rate:
+            return rate_interval(differences * weights / weights.mean())
+        return mean_interval(differences, weights)
 
     @cached_property
     def flips(self) -> SignFlips:
@@ -101,14 +94,14 @@ class Change:
         else:
             self.outcome = UNDECIDED if self.gains.any() else EQUAL
 
-    def examples(self) -> list[Json]:
+    def examples(self) -> list[ShownPair]:
         """The units that lost most."""
         if not self.figure.examples or self.outcome not in ("worse", SUSPECT):
             return []
         worst = [place for place in np.argsort(self.gains, kind="stable")[:SHOWN] if self.gains[place] < 0]
         return [example for place in worst for example in self.figure.examples(self.model, int(self.units[place]))]
 
-    def to_json(self) -> Json:
+    def record(self) -> FigureChange:
         figure = self.figure
         start, end = (float(np.average(values, weights=self.weights)) for values in (self.before, self.after))
         interval = self.interval()
@@ -119,27 +112,27 @@ class Change:
         low, high = (scaled(start + bound) - scaled(start) for bound in interval) if interval else (None, None)
         largest = max(abs(scaled(start)), abs(scaled(end)))
         usual_form = ".1%" if self.is_rate else ".4f" if 0 < largest < 0.1 else ".3f" if largest < 100 else ",.1f"
-        return {
-            "name": figure.name,
-            "label": figure.label or figure.name,
-            "direction": figure.direction,
-            "baseline": scaled(start),
-            "value": scaled(end),
-            "difference": {"value": scaled(end) - scaled(start), "low": low, "high": high, "count": len(self.units)},
-            "outcome": self.outcome,
-            "unit": figure.unit,
-            "is_rate": self.is_rate,
-            "format": figure.form or usual_form,
-            "examples": self.examples(),
-        }
+        return FigureChange(
+            name=figure.name,
+            label=figure.label or figure.name,
+            direction=figure.direction,
+            baseline=scaled(start),
+            value=scaled(end),
+            difference=Difference(scaled(end) - scaled(start), low, high, len(self.units)),
+            outcome=self.outcome,
+            unit=figure.unit,
+            is_rate=self.is_rate,
+            format=figure.form or usual_form,
+            examples=self.examples(),
+        )
 
 
-def sure_ones(changes: Sequence[Change], side: int, risk: float) -> list[Change]:
+def sure_ones(changes: Sequence[PairedChange], side: int, risk: float) -> list[PairedChange]:
     found = significant([change.flips for change in changes], [change.p_value(side) for change in changes], risk)
     return [changes[index] for index in found]
 
 
-def decide(changes: Sequence[Change], verdict_risk: float = 0) -> None:
+def decide(changes: Sequence[PairedChange], verdict_risk: float = 0) -> None:
     """Give an outcome to every change of a report. Those with a direction share one risk of a false alarm.
 
     The judge's verdict has used `verdict_risk` of it. A figure that surely gained is at no such risk, so it leaves

@@ -1,8 +1,7 @@
 """Models against a baseline, on prompts that none of them was trained on."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from statistics import fmean
 
 import numpy as np
 
@@ -18,25 +17,26 @@ from pipeline.errors import UserError
 from pipeline.evaluation import tasks
 from pipeline.evaluation.answers import ModelAnswers, answer, answer_seeds, fingerprint
 from pipeline.evaluation.changes import Figure
-from pipeline.evaluation.contest import UNJUDGED, clustered_win_rate, contest, counted, judge_pairs, verdict_risk
+from pipeline.evaluation.contest import contest, counted, judge_pairs, same
 from pipeline.evaluation.copying import copied_runs
-from pipeline.evaluation.figures import AnswerFigures
-from pipeline.evaluation.findings import findings
+from pipeline.evaluation.figures import AnsweredPrompts
+from pipeline.evaluation.findings import with_findings
 from pipeline.evaluation.journal import Journal
-from pipeline.evaluation.judging import Judge, Shares, choose_judge, each_score, how_to_vote, journalled, same
-from pipeline.evaluation.measures import DIRECTIONS, find_measures, matched_sets
+from pipeline.evaluation.judging import Judge, Shares, choose_judge, journalled
+from pipeline.evaluation.measures import DIRECTIONS, Measure, find_measures, matched_sets
 from pipeline.evaluation.perplexity import held_out_texts, perplexity_figure, read_texts
 from pipeline.evaluation.prompts import common_system_prompt, model_names, prompt_corpus, system_prompts_of
-from pipeline.evaluation.publishing import lineage, publish
+from pipeline.evaluation.report.publishing import lineage, publish
+from pipeline.evaluation.report.verdict import with_verdict
 from pipeline.evaluation.served import described, require_text_rewards, served_notes, served_replies
 from pipeline.evaluation.slices import find_slices
-from pipeline.evaluation.task_scores import task_figures, task_marks
-from pipeline.evaluation.verdict import verdict
+from pipeline.evaluation.task_scores import task_figure, task_marks
 from pipeline.hashing import digest
 from pipeline.judges.criteria import read_rubric
 from pipeline.judges.verdicts import Verdict
 from pipeline.outputs.identity import paired_digest
 from pipeline.outputs.output import Output, read_output, trained_prompts
+from pipeline.outputs.report import ComparedModel, ComparisonReport, Contest, ModelFigures, NamedJudge, read_report
 from pipeline.running.claiming import identify, open_run
 from pipeline.running.inputs import Data
 from pipeline.sampling.batching import chunk_size
@@ -50,19 +50,18 @@ def unseen_prompts(
     data: Data, models: Sequence[AnyModel], seen: Conversations, columns: Sequence[str], settings: EvalSettings
 ) -> tuple[list[Group], int]:
     """One prompt for each conversation, so that they are independent; and how many were trained on."""
-    corpus, system_prompt = prompt_corpus(data, models, settings), settings.system_prompt
+    corpus = prompt_corpus(data, models, settings)
     read = set(map(plain_name, columns))
     unread = {name: None for name in corpus.stats.unread if plain_name(name) not in read}
     say(replace(corpus.stats, unread=unread).summary())
     trained = corpus.trained_on(seen)
-    if system_prompts := system_prompts_of(
-        [model.source for model in local_models(models)], system_prompt
-    ):  # the corpus is for one model alone
+    # The corpus knows one model's system prompt, and the others may have been trained under their own.
+    if system_prompts := system_prompts_of([model.source for model in local_models(models)], settings.system_prompt):
         trained |= trained_on(lambda: (example.group for example in corpus if example.group), seen, system_prompts)
     fresh = corpus.select(~trained)
     groups: list[Group] = []
     for example in fresh.select(np.unique(fresh.keys, return_index=True)[1]):
-        group = example.group and instructed(example.group, system_prompt)
+        group = example.group and instructed(example.group, settings.system_prompt)
         if group and all(model.takes(group) for model in models):
             groups.append(group)
             if len(groups) == settings.max_prompts:
@@ -78,46 +77,52 @@ def unseen_prompts(
     return groups, count
 
 
-class Comparison:
+class ModelComparison:
     """Making one checks every input, and loads no weights. Every list by model starts with the baseline."""
 
     def __init__(self, settings: EvalSettings, world: World) -> None:
-        self.settings, self.world = settings, world
-        self.models = models = find_models([settings.baseline or "", *settings.model], settings)
-        self.local, self.served, self.names = local_models(models), served_models(models), model_names(models)
-        self.sources = [model.source for model in self.local]
-        continues = not self.served and self.local[0].chat.continues_text
-        self.length_unit = "characters" if self.served else "tokens"
-        if self.served:
-            require_text_rewards(settings)
-        self.data, self.text = Data(settings.data, "prompts", world), Data(settings.text, "prompts", world)
-        self.copied_from = Data(settings.copied_from, "groups", world)
+        self.settings = settings
+        self.world = world
         self.loader = ModelLoader(settings, world)
         self.journal = Journal(world, settings.checkpoint_every or chunk_size(world))
-        self.measures = find_measures(settings, continues)
+
+        self.models = models = find_models([settings.baseline or "", *settings.model], settings)
+        self.names = model_names(models)
+        self.served = served_models(models)
+        self.sources = [model.source for model in local_models(models)]
+        continues_text = not self.served and local_models(models)[0].chat.continues_text
+        if self.served:
+            require_text_rewards(settings)
+
+        self.data = Data(settings.data, "prompts", world)
+        self.text = Data(settings.text, "prompts", world)
+        self.copied_from = Data(settings.copied_from, "groups", world)
+        self.measures = find_measures(settings, continues_text)
         self.manager = tasks.find_tasks(settings, world) if settings.tasks else None
+
         self.seen = trained_prompts(source.output for source in self.sources)
         gaps = dict.fromkeys(measure.options["gap"] for measure in self.measures if "gap" in measure.options)
-        self.asking = settings.model_copy(
-            update={"system_prompt": common_system_prompt(models) or settings.system_prompt}
-        )
+        system_prompt = common_system_prompt(models) or settings.system_prompt
+        self.asking = settings.model_copy(update={"system_prompt": system_prompt})
         self.groups, self.trained = unseen_prompts(self.data, models, self.seen, [*settings.by, *gaps], self.asking)
         self.texts = held_out_texts(self.text, self.groups, self.seen)
         self.slices = find_slices(self.groups, settings.by)
         matched = [rows for column in gaps for rows in matched_sets(self.groups, column)]
         self.seeds = answer_seeds(self.groups, settings.seed, matched)
+
         collection = "eval-" + digest([fingerprint(model, self.loader) for model in models], settings.seed)[:12]
-        self.judge = choose_judge(settings, continues, collection, self.loader, self.journal)
+        self.judge = choose_judge(settings, continues_text, collection, self.loader, self.journal)
 
     def votes(self) -> str | None:
         """A hash that changes when the judge may have more to say, which makes a finished report out of date."""
         if self.judge and self.judge.kind == "people":
             return digest(self.judge.identity)
         earlier = self.world.once(lambda: read_output(self.settings.out)) if self.settings.endpoint else None
-        if not earlier:
+        if not earlier or earlier.stage != "eval":
             return None
+        report = read_report(earlier.results)
         votes: str | None = earlier.manifest["identity"].get("votes")
-        return digest(votes) if any(model.get("unjudged") for model in earlier.results.get("models", ())) else votes
+        return digest(votes) if report.kind == "comparison" and report.lacks_judgments else votes
 
     def hashes(self) -> Json:
         settings, judge = self.settings, self.judge
@@ -155,181 +160,153 @@ class Comparison:
         """Answers that were drawn from the same seed are not independent."""
         return [replace(figure, clusters=self.seeds) for figure in figures]
 
-    def pairs(self, answers: Sequence[ModelAnswers], model: int) -> list[Group]:
-        sides = zip(self.groups, answers[model].responses, answers[0].responses, strict=True)
-        return [replace(group, responses=two) for group, *two in sides]
-
-    def verdicts(self, judge: Judge, answers: Sequence[ModelAnswers], scores: Sequence[Shares]) -> list[list[Verdict]]:
+    def verdicts(self, judge: Judge, answered: AnsweredPrompts, scores: Sequence[Shares]) -> dict[int, list[Verdict]]:
         """For each model but the baseline."""
-        names, paired = self.names, {model: self.pairs(answers, model) for model in range(1, len(answers))}
+        paired = {model: answered.pairs(model) for model in range(1, len(self.models))}
         # Judge every model's pairs first: `counted` raises if votes are missing, and people should get all at once.
         judged = {
-            model: judge_pairs(judge, pairs, [names[model], names[0]], [scores[model], scores[0]])
+            model: judge_pairs(judge, pairs, [self.names[model], self.names[0]], [scores[model], scores[0]])
             for model, pairs in paired.items()
         }
-        return [counted(judge, names[model], pairs, judged[model]) for model, pairs in paired.items()]
+        return {model: counted(judge, self.names[model], pairs, judged[model]) for model, pairs in paired.items()}
 
-    def measure(self, figures: AnswerFigures) -> list[Figure]:
-        found = []
-        for measure in self.measures:
-            scorer = journalled(measure.reward, self.loader, self.journal)
-            scores = [each_score(scorer, self.groups, answers.responses) for answers in figures.answers]
-            found.append(figure := figures.measured(measure, scores))
-            for name, values in zip(self.names[1:], figure.values[1:], strict=True):
-                if measure.direction and all(None in two for two in zip(values, figure.values[0], strict=True)):
-                    raise UserError(
-                        f"{measure.name} has no value for both {name} and {self.names[0]} on any prompt, so it "
-                        "cannot show a loss. Give prompts that it applies to, or drop it."
-                    )
+    def contest(self, model: int, pairs: list[Group], scores: Sequence[Shares], verdicts: list[Verdict]) -> Contest:
+        if not self.judge:
+            return Contest(identical=sum(map(same, pairs)))
+        margins = [lead(a or 0, b or 0) for a, b in zip(scores[model], scores[0], strict=True)]
+        found = contest(pairs, verdicts, margins or [verdict.lead for verdict in verdicts], self.seeds)
+        rival = self.models[model]
+        trained = isinstance(rival, PromptedModel) and self.judge.trained(rival.source)
+        return replace(found, trained_against_judge=trained)
+
+    def measure(self, measure: Measure, answered: AnsweredPrompts) -> Figure:
+        scorer = journalled(measure.reward, self.loader, self.journal)
+        figure = answered.measured(measure, [answered.scores(model, scorer) for model in range(len(self.models))])
+        for name, values in zip(self.names[1:], figure.values[1:], strict=True):
+            if measure.direction and all(None in two for two in zip(values, figure.values[0], strict=True)):
+                raise UserError(
+                    f"{measure.name} has no value for both {name} and {self.names[0]} on any prompt, so it "
+                    "cannot show a loss. Give prompts that it applies to, or drop it."
+                )
+        return figure
+
+    def copied(self, answers: Sequence[ModelAnswers]) -> list[list[tuple[str, ...] | None]]:
+        stats = DataStats("groups")
+        source = (group for group, _ in stats.select(self.copied_from.entries(), lambda _: None))
+        found = copied_runs(self.groups, [model.responses for model in answers], source)
+        stats.require_enough(self.settings.max_skipped)
+        say(f"--copied-from: {stats.summary()}")
         return found
 
-    def copying(self, figures: AnswerFigures) -> Figure:
-        def search() -> list[list[tuple[str, ...] | None]]:
-            stats = DataStats("groups")
-            source = (group for group, _ in stats.select(self.copied_from.entries(), lambda _: None))
-            found = copied_runs(self.groups, [answers.responses for answers in figures.answers], source)
-            stats.require_enough(self.settings.max_skipped)
-            say(f"--copied-from: {stats.summary()}")
-            return found
-
-        return figures.copying(self.world.once(search))
-
-    def contests(
-        self, answers: Sequence[ModelAnswers], scores: Sequence[Shares], judged: list[list[Verdict]]
-    ) -> list[Json]:
-        """For each model but the baseline."""
-        if not self.judge:
-            identical = (sum(map(same, self.pairs(answers, model))) for model in range(1, len(answers)))
-            return [UNJUDGED | {"identical": count} for count in identical]
-        rows = []
-        for model, verdicts in enumerate(judged, 1):
-            margins = [lead(a or 0, b or 0) for a, b in zip(scores[model], scores[0], strict=True)]
-            row = contest(self.pairs(answers, model), verdicts, margins or [verdict.lead for verdict in verdicts])
-            if len(set(self.seeds)) < len(self.seeds):
-                row["win_rate"] = clustered_win_rate(verdicts, self.seeds)
-            trained = isinstance(rival := self.models[model], PromptedModel) and self.judge.trained(rival.source)
-            rows.append(row | {"trained_against_judge": trained})
-        return rows
-
-    def setup(self) -> Json:
-        """What was compared, and how."""
-        judge, rubric = self.judge, self.settings.rubric
-        sampling = self.settings.model_dump(include={"temperature", "top_p", "seed"})
-        listed = [isinstance(model, PromptedModel) and model.source.output for model in self.models]
-        return {
-            "kind": "comparison",
-            "judge": {
-                "kind": judge and judge.kind,
-                "name": judge and judge.name,
-                "rubric": rubric and read_rubric(rubric),
-            },
-            "length": self.settings.length,
-            "length_unit": self.length_unit,
-            "prompts": len(self.groups),
-            "trained_on": self.trained,
-            "unlisted": [name for name, output in zip(self.names, listed, strict=True) if not output],
-            "data": self.data.described(),
-            "text": self.text.described(),
-            "copied_from": self.copied_from.described(),
-            "sampling": sampling | {"max_new_tokens": self.models[0].max_new_tokens},
-            "lineage": lineage(self.sources),
-        }
-
     def samples(
-        self,
-        answers: Sequence[ModelAnswers],
-        scores: Sequence[Shares],
-        judged: list[list[Verdict]],
-        measured: list[Figure],
-    ) -> list[Json]:
-        names, verdicts = self.names, dict(zip(self.names[1:], judged, strict=False))
-        return [
-            {
+        self, answered: AnsweredPrompts, scores: list[Shares], judged: dict[int, list[Verdict]], measured: list[Figure]
+    ) -> Iterator[Json]:
+        """The lines of samples.jsonl."""
+        for row, group in enumerate(self.groups):
+            texts = [answer_text(model.responses[row].message) for model in answered.answers]
+            verdicts = {self.names[model]: judged[model][row] for model in judged}
+            yield {
                 "prompt": group.prompt,
-                "responses": {
-                    name: answer_text(model.responses[row].message) for name, model in zip(names, answers, strict=True)
-                },
-                "scores": {name: model[row] for name, model in zip(names, scores, strict=True) if model},
-                "shares": {name: model[row].share for name, model in verdicts.items()},
-                "reasons": {name: model[row].reason for name, model in verdicts.items() if model[row].reason},
+                "responses": dict(zip(self.names, texts, strict=True)),
+                "scores": {name: model[row] for name, model in zip(self.names, scores, strict=True) if model},
+                "shares": {name: verdict.share for name, verdict in verdicts.items()},
+                "reasons": {name: verdict.reason for name, verdict in verdicts.items() if verdict.reason},
                 "measures": {
-                    figure.name: {name: values[row] for name, values in zip(names, figure.values, strict=True)}
+                    figure.name: {name: values[row] for name, values in zip(self.names, figure.values, strict=True)}
                     for figure in measured
                 },
             }
-            for row, group in enumerate(self.groups)
-        ]
 
-    def run(self) -> tuple[Json, list[Json]]:
+    def run(self) -> tuple[ComparisonReport, list[Json]]:
         """The report, and its samples."""
         settings, models, judge = self.settings, self.models, self.judge
-        loader, journal = self.loader, self.journal
+        length_unit = "characters" if self.served else "tokens"
 
         # 1. Benchmarks go first, since they load the models in a layout of their own.
         benchmarks, questions = tasks.run_all(models, self.asking, self.manager, self.seen, self.world)
 
         # 2. Every model answers, and the judge compares.
-        answers, groups = self.answers(), self.groups
-        scorer = judge.scores if judge else None
-        scores = [each_score(scorer, groups, model.responses) if scorer else [] for model in answers]
-        judged = self.verdicts(judge, answers, scores) if judge else []
-        contests = self.contests(answers, scores, judged)
+        answers = self.answers()
+        answered = AnsweredPrompts(self.groups, answers)
+        scores = [
+            answered.scores(model, judge.scores) if judge and judge.scores else [] for model in range(len(models))
+        ]
+        judged = self.verdicts(judge, answered, scores) if judge else {}
 
         # 3. Every other figure is measured.
-        of_answers = AnswerFigures(groups, answers)
-        measured = self.measure(of_answers)
-        copying = [self.copying(of_answers)] if settings.copied_from else []
-        limit = min((model.room + model.max_new_tokens for model in self.local), default=0)
-        passages = [read_texts(model, self.texts, limit, loader, journal) for model in models]
-        rewards = [Figure("reward", scores, 0, "Judge's mean score", ".3f")] if scorer else []
+        rewards = self.clustered([Figure("reward", scores, 0, "Judge's mean score", ".3f")] if scores[0] else [])
+        measured = [self.measure(measure, answered) for measure in self.measures]
+        copying = [answered.copying(self.world.once(lambda: self.copied(answers)))] if settings.copied_from else []
         sliced = self.clustered([*measured, *copying])
-        figures = [*self.clustered(rewards), *sliced, *task_figures(benchmarks)]
-        figures += self.clustered(of_answers.of_every_report(self.length_unit))
+        usual = self.clustered(answered.of_every_report(length_unit))
+        figures = [*rewards, *sliced, *(task_figure(label, benchmarks) for label in benchmarks[0]), *usual]
+        limit = min((model.room + model.max_new_tokens for model in local_models(models)), default=0)
+        passages = [read_texts(model, self.texts, limit, self.loader, self.journal) for model in models]
         if isinstance(models[0], PromptedModel):
             figures.append(perplexity_figure(passages, models[0], bool(settings.text)))
 
-        # 4. All changes are tested together.
-        shares: list[Shares] = [[0.5] * len(groups), *([each.share for each in verdicts] for verdicts in judged)]
-        wins = Figure("win rate", shares, 1, clusters=self.seeds, examples=of_answers.example) if judge else None
-        found = findings(figures, self.slices, wins, sliced, fmean(map(verdict_risk, contests)))
+        # 4. Each model gets its means, and each but the baseline its contest.
+        def figures_of(model: int) -> ModelFigures:
+            means = {figure.name: known_mean(figure.values[model]) for figure in (*rewards, *sliced, *usual)}
+            return ModelFigures(
+                name=self.names[model],
+                path=str(models[model].name),
+                reward=means.get("reward"),
+                kl=means["kl"],
+                length=means["length"],
+                stop_rate=means["stop_rate"],
+                repetition=means["repetition"],
+                perplexity=passages[model].perplexity,
+                copied=means.get("copied"),
+                measures={each.name: means[figure.name] for each, figure in zip(self.measures, measured, strict=True)},
+                tasks=task_marks(benchmarks[model]),
+                lengths=answers[model].lengths(length_unit),
+                served=answers[model].served,
+            )
 
-        rows = [
-            {"name": name, "path": str(models[model].name), "reward": known_mean(scores[model])}
-            | answers[model].figures(self.length_unit)
-            | {
-                "perplexity": passages[model].perplexity,
-                "copied": known_mean(copying[0].values[model]) if copying else None,
-                "measures": {
-                    measure.name: known_mean(figure.values[model])
-                    for measure, figure in zip(self.measures, measured, strict=True)
-                },
-                "tasks": task_marks(benchmarks[model]),
-                "lengths": answers[model].lengths(self.length_unit),
-            }
-            for model, name in enumerate(self.names)
-        ]
-        report = self.setup() | {"task_questions": questions, "baseline": rows[0]}
-        if self.served:
-            report["served_notes"] = served_notes(rows)
-        compared = [row | judgment | changes for row, judgment, changes in zip(rows[1:], contests, found, strict=True)]
-        report["models"] = [row | verdict(row, report) for row in compared]
-        return report, self.samples(answers, scores, judged, sliced)
+        baseline, compared = figures_of(0), []
+        for model in range(1, len(models)):
+            found = self.contest(model, answered.pairs(model), scores, judged.get(model, []))
+            compared.append(ComparedModel(**vars(figures_of(model)), **vars(found)))
+
+        # 5. All changes are tested together.
+        shares: list[Shares] = [[0.5] * len(self.groups), *([each.share for each in own] for own in judged.values())]
+        wins = Figure("win rate", shares, 1, clusters=self.seeds, examples=answered.example) if judge else None
+        compared = with_findings(compared, figures, self.slices, wins, sliced)
+
+        # 6. The verdicts are put into words.
+        listed = [isinstance(model, PromptedModel) and model.source.output for model in models]
+        rubric = read_rubric(settings.rubric) if settings.rubric else None
+        sampling = settings.model_dump(include={"temperature", "top_p", "seed"})
+        report = ComparisonReport(
+            prompts=len(self.groups),
+            trained_on=self.trained,
+            unlisted=[name for name, output in zip(self.names, listed, strict=True) if not output],
+            data=self.data.described(),
+            lineage=lineage(self.sources),
+            judge=NamedJudge(judge.kind, judge.name, rubric) if judge else NamedJudge(),
+            length=settings.length,
+            length_unit=length_unit,
+            text=self.text.described(),
+            copied_from=self.copied_from.described(),
+            sampling=sampling | {"max_new_tokens": models[0].max_new_tokens},
+            task_questions=questions,
+            baseline=baseline,
+            models=compared,
+            served_notes=served_notes([baseline, *compared]),
+        )
+        report = replace(report, models=[with_verdict(model, report) for model in compared])
+        return report, list(self.samples(answered, scores, judged, sliced))
 
 
 def compare(settings: EvalSettings, world: World) -> Output:
-    comparison = Comparison(settings, world)
+    comparison = ModelComparison(settings, world)
     recorded, _ = identify("eval", settings, comparison.hashes(), world, "votes")
     if recorded is not settings:  # the folder's report was made with other defaults, which decide its answers
-        settings, comparison = recorded, Comparison(recorded, world)
+        settings, comparison = recorded, ModelComparison(recorded, world)
     hashes = comparison.hashes()
     with open_run("eval", settings, world, hashes=hashes, models=comparison.sources, renewable="votes") as run:
         if run.finished:
             return run.finished
         report, samples = comparison.run()
-        judge, notes = comparison.judge, list(report.get("served_notes", ()))
-        if judge and any(model["unjudged"] for model in report["models"]):
-            if judge.kind == "people":
-                notes.append(how_to_vote(judge))
-            elif settings.endpoint:
-                notes.append("The same command asks the judge again about the pairs that have no judgment.")
-        return world.once(lambda: publish(run.workspace, run.folder, settings, report, samples, notes))
+        return world.once(lambda: publish(run.workspace, run.folder, settings, report, samples))

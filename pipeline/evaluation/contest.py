@@ -1,35 +1,37 @@
 """One model against the baseline, as the judge sees it."""
 
-from bisect import bisect_left
-from collections import defaultdict
-from collections.abc import Sequence
-from dataclasses import asdict, replace
-from statistics import fmean
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from itertools import islice
 
-from scipy.stats import binom
-
-from pipeline.console import Json, excerpt
+from pipeline.console import excerpt
 from pipeline.data.group import Group
 from pipeline.errors import UserError, Waiting
-from pipeline.evaluation.judging import TIE, Judge, Shares, by_scores, how_to_vote, same
-from pipeline.evaluation.shown import shown_pair
+from pipeline.evaluation.changes import SHOWN
+from pipeline.evaluation.judging import Judge, Shares
+from pipeline.evaluation.report.phrases import how_to_vote
+from pipeline.evaluation.report.shown import shown_pair
 from pipeline.judges.verdicts import Verdict
+from pipeline.outputs.report import Contest, ShownPair, WinCounts
 from pipeline.statistics import estimates
 from pipeline.tokenization.messages import answer_text
 
-SHOWN = 5  # best and worst samples of each model
 HESITANT = 0.55  # a chat judge's confidence, below which it has hardly chosen
-# A comparison without a judge has these keys too.
-UNJUDGED: Json = dict.fromkeys(("win_rate", "length_controlled", "wins", "ties", "losses", "longer", "shorter"))
-UNJUDGED |= {"unjudged": 0, "hesitant": 0, "best": [], "worst": [], "unread": [], "trained_against_judge": False}
+TIE = Verdict(0.5)
+
+
+def same(pair: Group) -> bool:
+    return answer_text(pair.responses[0].message) == answer_text(pair.responses[1].message)
 
 
 def judge_pairs(judge: Judge, pairs: Sequence[Group], names: Sequence[str], scores: Sequence[Shares]) -> list[Verdict]:
     """Equal answers tie, whatever the judge says."""
-    verdicts = judge.compare(pairs, names) if judge.compare else list(map(Verdict, by_scores(*scores)))
+    if judge.compare:
+        verdicts = iter(judge.compare([pair for pair in pairs if not same(pair)], names))
+        return [TIE if same(pair) else next(verdicts) for pair in pairs]
     return [
-        TIE if same(pair) and verdict.share is not None else verdict
-        for pair, verdict in zip(pairs, verdicts, strict=True)
+        Verdict(None) if a is None or b is None else TIE if a == b or same(pair) else Verdict(float(a > b))
+        for pair, a, b in zip(pairs, *scores, strict=True)
     ]
 
 
@@ -43,9 +45,8 @@ def counted(judge: Judge, name: str, pairs: Sequence[Group], verdicts: list[Verd
     missing = sum(verdict.share is None for verdict in contested)
     if all(verdict.share is None for verdict in (contested if contested and not judge.scores else verdicts)):
         if judge.kind == "people":
-            raise Waiting(
-                f"{len(contested):,} blind pairs with answers of {name} wait in {judge.name}. {how_to_vote(judge)}"
-            )
+            waiting = f"{len(contested):,} blind pairs with answers of {name} wait in {judge.name}."
+            raise Waiting(f"{waiting} {how_to_vote(judge.name)}")
         cause = excerpt(contested[0].reason, 300) if contested and contested[0].reason else "Check it on one by hand."
         raise UserError(f"The judge {judge.name} gave no usable answer for any pair. {cause}")
     if judge.scores or not contested:
@@ -55,59 +56,44 @@ def counted(judge: Judge, name: str, pairs: Sequence[Group], verdicts: list[Verd
     return [replace(verdict, share=None) if index in surplus else verdict for index, verdict in enumerate(verdicts)]
 
 
-def tally(shares: Sequence[float]) -> Json:
-    return {
-        "win_rate": asdict(estimates.proportion(shares)) if shares else None,
-        "wins": sum(share > 0.5 for share in shares),
-        "ties": sum(share == 0.5 for share in shares),
-        "losses": sum(share < 0.5 for share in shares),
-    }
-
-
-def clustered_win_rate(verdicts: Sequence[Verdict], clusters: Sequence[int]) -> Json:
-    """The prompts of a cluster weigh as one."""
-    shares = defaultdict(list)
-    for verdict, cluster in zip(verdicts, clusters, strict=True):
-        if verdict.share is not None:
-            shares[cluster].append(verdict.share)
-    rate = estimates.proportion(list(map(fmean, shares.values())))
-    return asdict(rate) | {"count": sum(map(len, shares.values()))}
-
-
-def verdict_risk(counts: Json) -> float:
-    """How often an equal model with as many ties would be called worse. One that is surely better runs no such risk."""
-    if not counts["win_rate"] or counts["win_rate"]["low"] > 0.5:
-        return 0.0
-    decided, ties = counts["wins"] + counts["losses"], [0.5] * counts["ties"]
-
-    def escapes(wins: int) -> bool:
-        return estimates.proportion([1.0] * wins + [0.0] * (decided - wins) + ties).high >= 0.5
-
-    return float(binom.cdf(bisect_left(range(decided + 1), True, key=escapes) - 1, decided, 0.5))
-
-
-def contest(pairs: Sequence[Group], verdicts: Sequence[Verdict], margins: Sequence[float]) -> Json:
-    """The win rate's figures, and the pairs that the first model won and lost most clearly."""
-    judged = [
-        (verdict.share, margin, pair, verdict)
-        for verdict, margin, pair in zip(verdicts, margins, pairs, strict=True)
-        if verdict.share is not None
-    ]
-    shares = [share for share, *_ in judged]
-    model_lengths, baseline_lengths = (
-        [len(answer_text(pair.responses[side].message)) for _, _, pair, _ in judged] for side in (0, 1)
+def tally(shares: Sequence[float]) -> WinCounts:
+    return WinCounts(
+        win_rate=estimates.proportion(shares) if shares else None,
+        wins=sum(share > 0.5 for share in shares),
+        ties=sum(share == 0.5 for share in shares),
+        losses=sum(share < 0.5 for share in shares),
     )
-    controlled = estimates.length_controlled(shares, model_lengths, baseline_lengths)
-    ranked = [(share, pair, verdict.reason) for share, _, pair, verdict in sorted(judged, key=lambda row: row[:2])]
-    unread = [(pair, verdict) for pair, verdict in zip(pairs, verdicts, strict=True) if verdict.share is None]
-    return tally(shares) | {
-        "length_controlled": controlled and asdict(controlled),
-        "identical": sum(same(pair) for _, _, pair, _ in judged),
-        "longer": sum(a > b for a, b in zip(model_lengths, baseline_lengths, strict=True)),
-        "shorter": sum(a < b for a, b in zip(model_lengths, baseline_lengths, strict=True)),
-        "unjudged": len(pairs) - len(judged),
-        "hesitant": sum((verdict.confidence or 1) < HESITANT for *_, verdict in judged),
-        "best": [shown_pair(pair, note=reason) for share, pair, reason in ranked[::-1][:SHOWN] if share > 0.5],
-        "worst": [shown_pair(pair, note=reason) for share, pair, reason in ranked[:SHOWN] if share < 0.5],
-        "unread": [shown_pair(pair, note=verdict.reason) for pair, verdict in unread if verdict.reason][:SHOWN],
-    }
+
+
+def verdict_risk(counts: WinCounts) -> float:
+    """How often an equal model with as many ties would be called worse. One that is surely better runs no such risk."""
+    if not counts.win_rate or counts.win_rate.low > 0.5:
+        return 0.0
+    return estimates.false_loss_risk((counts.wins or 0) + (counts.losses or 0), counts.ties or 0)
+
+
+def contest(
+    pairs: Sequence[Group], verdicts: Sequence[Verdict], margins: Sequence[float], clusters: Sequence[int]
+) -> Contest:
+    """The prompts of a cluster weigh as one in the win rate. `margins` say which wins and losses are the clearest."""
+    shares = {row: verdict.share for row, verdict in enumerate(verdicts) if verdict.share is not None}
+    rate = estimates.proportion(estimates.cluster_means((clusters[row], share) for row, share in shares.items()))
+    counts = replace(tally(list(shares.values())), win_rate=replace(rate, count=len(shares)))
+    ours, theirs = ([len(answer_text(pairs[row].responses[side].message)) for row in shares] for side in (0, 1))
+    ranked = sorted(shares, key=lambda row: (shares[row], margins[row]))
+
+    def shown(rows: Iterable[int]) -> list[ShownPair]:
+        return [shown_pair(pairs[row], note=verdicts[row].reason) for row in islice(rows, SHOWN)]
+
+    return Contest(
+        **vars(counts),
+        length_controlled=estimates.length_controlled(list(shares.values()), ours, theirs),
+        identical=sum(same(pairs[row]) for row in shares),
+        longer=sum(a > b for a, b in zip(ours, theirs, strict=True)),
+        shorter=sum(a < b for a, b in zip(ours, theirs, strict=True)),
+        unjudged=len(pairs) - len(shares),
+        hesitant=sum((verdicts[row].confidence or 1) < HESITANT for row in shares),
+        best=shown(row for row in reversed(ranked) if shares[row] > 0.5),
+        worst=shown(row for row in ranked if shares[row] < 0.5),
+        unread=shown(row for row, verdict in enumerate(verdicts) if verdict.share is None and verdict.reason),
+    )

@@ -57,8 +57,7 @@ def copied_runs(
     starts, found = {run[:COPIED_WORDS] for run in wanted}, set[Run]()
     for text in source_texts(source):
         spellings = [spelling for spelling, _ in text]
-        if not starts.isdisjoint(
-            zip(*(spellings[skip:] for skip in range(COPIED_WORDS)), strict=False)
-        ):  # a quick look
+        windows = zip(*(spellings[skip:] for skip in range(COPIED_WORDS)), strict=False)
+        if not starts.isdisjoint(windows):  # far quicker than listing the runs, and most texts have no match
             found |= wanted.intersection(runs(text, COPIED_WORDS))
     return [[next((run for run in answer if run in found), None) for answer in model] for model in written]

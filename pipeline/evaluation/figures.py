@@ -1,32 +1,42 @@
 """The figures that are measured on each answer."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
-from pipeline.console import Json
 from pipeline.data.group import Group
 from pipeline.episodes.repetition import worst_repetition
 from pipeline.episodes.words import Run, spelt
 from pipeline.evaluation.answers import ModelAnswers
 from pipeline.evaluation.changes import Figure, Values
 from pipeline.evaluation.measures import Measure, gaps, matched_sets
-from pipeline.evaluation.shown import shown_response
+from pipeline.evaluation.report.shown import shown_pair
+from pipeline.judges.rewards import Scorer
+from pipeline.outputs.report import ShownPair
 
 TOLERANCE = 0.001  # of a mean probability or share: less than one answer in a thousand turning from 0 to 1
 OWN_NAMES = ("reward", "kl", "length", "stop_rate", "repetition", "perplexity", "copied")
 
 
 @dataclass(frozen=True)
-class AnswerFigures:
+class AnsweredPrompts:
     groups: Sequence[Group]
     answers: Sequence[ModelAnswers]  # the baseline's first
 
-    def example(self, model: int, row: int, note: str = "") -> list[Json]:
-        responses = [shown_response(self.answers[index].responses[row]) for index in (model, 0)]
-        return [{"prompt": self.groups[row].prompt, "responses": responses} | ({"note": note} if note else {})]
+    def pair(self, model: int, row: int) -> Group:
+        return replace(self.groups[row], responses=[self.answers[index].responses[row] for index in (model, 0)])
 
-    def scored_example(self, values: Sequence[Values], model: int, row: int) -> list[Json]:
+    def pairs(self, model: int) -> list[Group]:
+        return [self.pair(model, row) for row in range(len(self.groups))]
+
+    def scores(self, model: int, scorer: Scorer) -> list[float | None]:
+        answers = zip(self.groups, self.answers[model].responses, strict=True)
+        return [score for (score,) in scorer([replace(group, responses=[answer]) for group, answer in answers])]
+
+    def example(self, model: int, row: int, note: str = "") -> list[ShownPair]:
+        return [shown_pair(self.pair(model, row), note=note)]
+
+    def scored_example(self, values: Sequence[Values], model: int, row: int) -> list[ShownPair]:
         before, after = ("none" if (value := values[index][row]) is None else f"{value:.3g}" for index in (0, model))
         return self.example(model, row, f"From {before} to {after}.")
 
@@ -53,7 +63,7 @@ class AnswerFigures:
             return Figure(name, scores, measure.direction, tolerance=tolerance, examples=scored)
         sets = matched_sets(self.groups, measure.options["gap"])
 
-        def extremes(model: int, first: int) -> list[Json]:
+        def extremes(model: int, first: int) -> list[ShownPair]:
             rows = next(rows for rows in sets if rows[0] == first)
             ranked = sorted((score, row) for row in rows if (score := scores[model][row]) is not None)
             return [*scored(model, ranked[0][1]), *scored(model, ranked[-1][1])]
@@ -62,7 +72,7 @@ class AnswerFigures:
         return Figure(name, values, measure.direction, unit="set", tolerance=tolerance, examples=extremes)
 
     def copying(self, copied: Sequence[Sequence[Run | None]]) -> Figure:
-        def examples(model: int, row: int) -> list[Json]:
+        def examples(model: int, row: int) -> list[ShownPair]:
             return self.example(model, row, f"Copied: {spelt(copied[model][row] or ())} ...")
 
         values = [[float(run is not None) for run in model] for model in copied]

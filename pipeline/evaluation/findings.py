@@ -1,69 +1,65 @@
 """What got better and what got worse for each model, on all prompts and in each slice."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from statistics import fmean
 
-from pipeline.console import Json
-from pipeline.evaluation.changes import UNDECIDED, Change, Figure, decide
-from pipeline.evaluation.contest import tally
+from pipeline.evaluation.changes import Figure, PairedChange, decide
+from pipeline.evaluation.contest import tally, verdict_risk
 from pipeline.evaluation.slices import Slice
+from pipeline.outputs.report import UNDECIDED, ComparedModel, SliceResult
 
 
-@dataclass(frozen=True)
 class SliceChanges:
-    part: Slice
-    wins: Change | None  # of the judge's shares, from a draw
-    measures: list[Change]
+    def __init__(self, part: Slice, model: int, wins: Figure | None, measures: Sequence[Figure]) -> None:
+        self.part = part
+        judged = PairedChange(replace(wins, name=part.name), model, part.rows) if wins else None
+        self.wins = judged if judged and judged.units.size else None
+        self.measures = []
+        for figure in measures:
+            renamed = replace(figure, name=f"{figure.name} in {part.name}", label=figure.label or figure.name)
+            change = PairedChange(renamed, model, part.rows)
+            # A measure that applies only within this slice has been tested already.
+            if 0 < change.units.size < PairedChange(figure, model).units.size:
+                self.measures.append(change)
+        self.changes = [self.wins, *self.measures] if self.wins else self.measures
 
-    @property
-    def changes(self) -> list[Change]:
-        return [self.wins, *self.measures] if self.wins else self.measures
-
-    def to_json(self) -> Json:
+    def record(self) -> SliceResult:
         outcome = self.wins.outcome if self.wins else None
-        row: Json = {"name": self.part.name, "column": self.part.column, "value": self.part.value}
-        row |= {"prompts": len(self.part.rows), "outcome": outcome}
-        row |= {"verdict": outcome if outcome in ("better", "worse", None) else UNDECIDED}
-        row |= tally(self.wins.after.tolist() if self.wins else [])
-        examples = self.wins.examples() if self.wins else []
-        return row | {"examples": examples, "changes": [change.to_json() for change in self.measures]}
+        return SliceResult(
+            name=self.part.name,
+            column=self.part.column,
+            value=self.part.value,
+            prompts=len(self.part.rows),
+            outcome=outcome,
+            verdict=outcome if outcome in ("better", "worse", None) else UNDECIDED,
+            changes=[change.record() for change in self.measures],
+            examples=self.wins.examples() if self.wins else [],
+            **vars(tally(self.wins.after.tolist() if self.wins else [])),
+        )
 
 
-def in_slice(part: Slice, model: int, wins: Figure | None, measures: Sequence[Figure]) -> SliceChanges:
-    def change(figure: Figure, name: str) -> Change | None:
-        found = Change(replace(figure, name=name, label=figure.label or figure.name), model, part.rows)
-        return found if len(found.units) else None
-
-    # A measure that applies only within this slice has been tested already.
-    wider = [
-        figure for figure in measures if len(Change(figure, model, part.rows).units) < len(Change(figure, model).units)
-    ]
-    changes = [change(figure, f"{figure.name} in {part.name}") for figure in wider]
-    return SliceChanges(part, change(wins, part.name) if wins else None, list(filter(None, changes)))
-
-
-def findings(
+def with_findings(
+    models: Sequence[ComparedModel],
     figures: Sequence[Figure],
     slices: Sequence[Slice],
     wins: Figure | None,
     sliced: Sequence[Figure],
-    verdict_risk: float,
-) -> list[Json]:
-    """For each model. In each slice the judge's `wins` are tested, and the `sliced` figures."""
-    models = range(1, len(figures[0].values))
-    whole = [[change for figure in figures if len((change := Change(figure, model)).units)] for model in models]
-    parts = [[in_slice(part, model, wins, sliced) for part in slices] for model in models]
-    by_model = [
-        [*changes, *(change for part in model_parts for change in part.changes)]
-        for changes, model_parts in zip(whole, parts, strict=True)
-    ]
-    decide([change for changes in by_model for change in changes], verdict_risk)
+) -> list[ComparedModel]:
+    """In each slice the judge's `wins` are tested, and the `sliced` figures."""
+    whole, parts, every = {}, {}, {}
+    for place in range(1, len(models) + 1):
+        whole[place] = [change for figure in figures if (change := PairedChange(figure, place)).units.size]
+        parts[place] = [SliceChanges(part, place, wins, sliced) for part in slices]
+        every[place] = whole[place] + [change for part in parts[place] for change in part.changes]
+    decide([change for changes in every.values() for change in changes], fmean(map(verdict_risk, models)))
     return [
-        {
-            "regressions": [change.figure.name for change in every if change.outcome == "worse"],
-            "improvements": [change.figure.name for change in every if change.outcome == "better"],
-            "changes": [change.to_json() for change in changes],
-            "slices": [part.to_json() for part in model_parts],
-        }
-        for every, changes, model_parts in zip(by_model, whole, parts, strict=True)
+        replace(
+            model,
+            regressions=[change.figure.name for change in every[place] if change.outcome == "worse"],
+            improvements=[change.figure.name for change in every[place] if change.outcome == "better"],
+            changes=[change.record() for change in whole[place]],
+            slices=[part.record() for part in parts[place]],
+        )
+        for place, model in enumerate(models, 1)
     ]

@@ -1,14 +1,12 @@
 """The judges: a reward, a chat model or people. Each gives the share of a pair that its first response wins."""
 
-import shlex
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cache
 from statistics import fmean
 from typing import Any
 
-from pipeline.console import program
-from pipeline.data.group import Group, Response
+from pipeline.data.group import Group
 from pipeline.engine.files.source import ModelSource
 from pipeline.engine.loading import ModelLoader
 from pipeline.evaluation.journal import Journal
@@ -21,15 +19,13 @@ from pipeline.outputs.public import public_name
 from pipeline.preferences.store.records import Item
 from pipeline.preferences.store.store import Store
 from pipeline.settings.inference import EvalSettings
-from pipeline.tokenization.messages import answer_text
 
 Shares = list[float | None]
-TIE = Verdict(0.5)
 
 
 @dataclass(frozen=True)
 class Judge:
-    """It either scores one response at a time, or compares pairs, given the names of their two models."""
+    """It either scores one response at a time, or compares pairs of different answers, given their models' names."""
 
     kind: str
     name: str
@@ -64,32 +60,10 @@ def journalled(reward: Reward, loader: ModelLoader, journal: Journal) -> Scorer:
     return lambda groups: journal.map(f"scores of {reward.name}", key, groups, score)
 
 
-def each_score(scorer: Scorer, groups: Sequence[Group], responses: Sequence[Response]) -> Shares:
-    answered = [replace(group, responses=[response]) for group, response in zip(groups, responses, strict=True)]
-    return [scores[0] for scores in scorer(answered)]
-
-
-def by_scores(model_scores: Shares, baseline_scores: Shares) -> Shares:
-    return [
-        None if a is None or b is None else 0.5 if a == b else float(a > b)
-        for a, b in zip(model_scores, baseline_scores, strict=True)
-    ]
-
-
 def by_reward(reward: Reward, loader: ModelLoader, journal: Journal) -> Judge:
     manifest = reward.source.manifest if reward.source else {}
     parent = manifest["parent"]["hash"] if manifest.get("stage") == "export" else None
     return Judge("reward", reward.name, reward.identity, journalled(reward, loader, journal), parent=parent)
-
-
-def by_chat(settings: EvalSettings, loader: ModelLoader) -> Judge:
-    judge = find_chat_judge(settings, loader, settings.checkpoint_every or 64 * loader.world.size)
-
-    def compare(pairs: Sequence[Group], _: Sequence[str]) -> list[Verdict]:
-        verdicts = iter(judge.compare([pair for pair in pairs if not same(pair)]))
-        return [TIE if same(pair) else next(verdicts) for pair in pairs]
-
-    return Judge("chat model", judge.name, judge.model_identity, compare=compare)
 
 
 def by_people(address: str, collection: str, loader: ModelLoader) -> Judge:
@@ -108,29 +82,18 @@ def by_people(address: str, collection: str, loader: ModelLoader) -> Judge:
     def compare(pairs: Sequence[Group], names: Sequence[str]) -> list[Verdict]:
         origins: list[dict[str, Any] | None] = [{"model": name} for name in names]
         # The id keeps the order, which a content hash would not: the first response must stay the model's.
-        ids = [f"{collection}-{order_hash(pair)}" for pair in pairs]
-        items = [Item.of(pair, id, origins, collection) for pair, id in zip(pairs, ids, strict=True) if not same(pair)]
+        answers = [[(response.message, response.finished) for response in pair.responses] for pair in pairs]
+        ids = [f"{collection}-{digest(pair.identity, two)[:16]}" for pair, two in zip(pairs, answers, strict=True)]
+        items = [Item.of(pair, id, origins, collection) for pair, id in zip(pairs, ids, strict=True)]
 
         def add() -> None:
             with Store(address, "write") as store:
                 store.add(items)
 
         loader.world.once(add)
-        return [TIE if same(pair) else Verdict(known.get(id)) for pair, id in zip(pairs, ids, strict=True)]
+        return [Verdict(known.get(id)) for id in ids]
 
     return Judge("people", str(address), sorted(known.items()), compare=compare)
-
-
-def order_hash(pair: Group) -> str:
-    return digest(pair.identity, [(response.message, response.finished) for response in pair.responses])[:16]
-
-
-def same(pair: Group) -> bool:
-    return answer_text(pair.responses[0].message) == answer_text(pair.responses[1].message)
-
-
-def how_to_vote(judge: Judge) -> str:
-    return f"Collect votes with `{program()} annotate --store {shlex.quote(judge.name)}`, then repeat this command."
 
 
 def choose_judge(
@@ -139,5 +102,6 @@ def choose_judge(
     if settings.judge is not None:
         return by_reward(find_reward(settings.judge, settings.trust_remote_code, continues_text), loader, journal)
     if settings.chat_judge:
-        return by_chat(settings, loader)
+        judge = find_chat_judge(settings, loader, settings.checkpoint_every or 64 * loader.world.size)
+        return Judge("chat model", judge.name, judge.model_identity, compare=lambda pairs, _: judge.compare(pairs))
     return by_people(settings.store, collection, loader) if settings.store else None

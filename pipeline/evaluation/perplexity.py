@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import compress, islice
 
-from pipeline.console import Json, excerpt
+from pipeline.console import excerpt
 from pipeline.data.conversations import Conversations, path_of
 from pipeline.data.group import Group, user
 from pipeline.data.reading import groups_in
@@ -15,6 +15,7 @@ from pipeline.errors import UserError
 from pipeline.evaluation.answers import fingerprint
 from pipeline.evaluation.changes import Figure
 from pipeline.evaluation.journal import Journal
+from pipeline.outputs.report import ShownPair
 from pipeline.running.inputs import Data
 from pipeline.sampling.served import ServedModel
 from pipeline.tokenization.examples import Example, text_pieces
@@ -52,11 +53,11 @@ def held_out_texts(text: Data, groups: Sequence[Group], seen: Conversations) -> 
 def read_texts(model: AnyModel, texts: Sequence[str], limit: int, loader: ModelLoader, journal: Journal) -> Passages:
     if isinstance(model, ServedModel):
         return Passages([], [])
-    chat, total = model.chat, 0
+    total = 0
     pieces: list[Example] = []
     for text in texts:
-        tokens = chat.encode(chat.protect(text))[: PERPLEXITY_TOKENS - total]
-        pieces += text_pieces(chat, tokens, limit)
+        tokens = model.chat.encode(model.chat.protect(text))[: PERPLEXITY_TOKENS - total]
+        pieces += text_pieces(model.chat, tokens, limit)
         if (total := total + len(tokens)) == PERPLEXITY_TOKENS:
             break
 
@@ -75,10 +76,10 @@ def perplexity_figure(read: Sequence[Passages], baseline: PromptedModel, is_held
     """It pairs only between models with one tokenizer. Prompts are not plain text, so they give no direction."""
     passages = read[0].tokens
 
-    def examples(model: int, unit: int) -> list[Json]:
+    def examples(model: int, unit: int) -> list[ShownPair]:
         before, after = (math.exp(min(700, read[index].losses[unit])) for index in (0, model))
         text = excerpt(baseline.chat.decode(passages[unit]), 400)
-        return [{"prompt": [user(text)], "responses": [], "note": f"From {before:,.2f} to {after:,.2f}."}]
+        return [ShownPair([user(text)], [], f"From {before:,.2f} to {after:,.2f}.")]
 
     return Figure(
         "perplexity",

@@ -4,15 +4,16 @@ import inspect
 from collections import Counter
 from collections.abc import Sequence
 
-from pipeline.console import Json, progress, say
+from pipeline.console import progress, say
 from pipeline.data.group import Group
 from pipeline.episodes.episode import Ending, Episode
 from pipeline.episodes.rolling_out import ServedActor, Task, roll_out
 from pipeline.errors import UserError
 from pipeline.evaluation.journal import Journal
 from pipeline.evaluation.measures import DIRECTIONS, split_options
-from pipeline.evaluation.phrases import listed
+from pipeline.evaluation.report.phrases import listed
 from pipeline.judges import functions
+from pipeline.outputs.report import ModelFigures, ServerUse
 from pipeline.running.signals import uninterrupted
 from pipeline.sampling.served import ServedModel
 from pipeline.settings.inference import EvalSettings
@@ -66,30 +67,28 @@ def served_replies(
     return kept, {model: [replies[row] for row in kept] for model, replies in found.items()}
 
 
-def described(model: ServedModel, replies: Sequence[Episode]) -> Json:
+def described(model: ServedModel, replies: Sequence[Episode]) -> ServerUse:
     total: Counter[str] = Counter()
     for reply in replies:
         total.update(reply.usage)
-    return {
-        "endpoint": str(model.name.endpoint),
-        "served_as": sorted({reply.served_as for reply in replies} - {""}),
-        "tokens": dict(total) if all(reply.usage for reply in replies) else None,
-        "refused": model.usage.refused,
-        "first_refusal": model.usage.first_refusal,
-    }
+    return ServerUse(
+        endpoint=str(model.name.endpoint),
+        served_as=sorted({reply.served_as for reply in replies} - {""}),
+        tokens=dict(total) if all(reply.usage for reply in replies) else None,
+        refused=model.usage.refused,
+        first_refusal=model.usage.first_refusal,
+    )
 
 
-def served_notes(rows: Sequence[Json]) -> list[str]:
-    """From a report's rows, the baseline's too."""
-
-    def note(name: str, served: Json) -> str:
-        text = f"{name} answered from {served['endpoint']}"
-        if served["served_as"]:
-            text += f", which calls it {listed(served['served_as'])}"
-        if tokens := served["tokens"]:
+def served_notes(models: Sequence[ModelFigures]) -> list[str]:
+    def note(name: str, served: ServerUse) -> str:
+        text = f"{name} answered from {served.endpoint}"
+        if served.served_as:
+            text += f", which calls it {listed(served.served_as)}"
+        if tokens := served.tokens:
             text += f". Its answers took {tokens['prompt_tokens']:,} tokens read"
             text += f" and {tokens['completion_tokens']:,} written"
         return f"{text}."
 
-    notes = [note(row["name"], row["served"]) for row in rows if "served" in row]
+    notes = [note(model.name, model.served) for model in models if model.served]
     return [*notes, LEFT_OUT] if notes else []

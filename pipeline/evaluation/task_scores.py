@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from numbers import Real
 from typing import Any
 
@@ -12,6 +12,8 @@ from pipeline.console import Json, excerpt
 from pipeline.data.conversations import Conversations, path_of
 from pipeline.data.group import Group, user
 from pipeline.evaluation.changes import Figure
+from pipeline.outputs.report import ShownAnswer, ShownPair
+from pipeline.statistics.estimates import jackknife, standard_error
 
 BLOCKS = 40  # for a metric that is no mean over questions, such as BLEU or F1
 TRAINED = " (trained questions)"
@@ -52,25 +54,13 @@ def answer_given(task: Any, sample: Json, metric: str) -> str:
     return choices[int(np.argmax([result[0] / size for result, size in zip(results, sizes, strict=False)]))]
 
 
-def block_units(items: list[Any], aggregate: Callable[[list[Any]], float]) -> list[Json]:
-    """The jackknife's pseudo-values, moved so that their mean is the figure of all items."""
-    count, whole = min(BLOCKS, len(items)), float(aggregate(items))
-    if count == 1:
-        return [{"value": whole, "weight": 1}]
-    without = np.array(
-        [aggregate([item for place, item in enumerate(items) if place % count != block]) for block in range(count)],
-        float,
-    )
-    values = whole + (count - 1) * (without.mean() - without)
-    return [{"value": value, "weight": len(items) / count} for value in values.tolist()]
-
-
 def units_of(task: Any, samples: Sequence[Json], metric: str) -> list[Json]:
     from lm_eval.api.metrics import mean
 
     items, aggregate = [sample[metric] for sample in samples], task.aggregation().get(metric, mean)
     if aggregate is not mean:
-        return block_units(items, aggregate)
+        values = jackknife(items, aggregate, min(BLOCKS, len(items)))
+        return [{"value": value, "weight": len(items) / len(values)} for value in values]
     return [
         {"value": float(item), "weight": 1, "question": excerpt(question_text(task, sample), 600)}
         | {"answer": excerpt(answer_given(task, sample, metric), 600)}
@@ -121,9 +111,7 @@ def task_marks(scores: TaskScores) -> Json:
     marks = {}
     for label, score in scores.items():
         values, weights = np.array([(unit["value"], unit["weight"]) for unit in score["units"]]).T
-        value, count = float(np.average(values, weights=weights)), len(values)
-        spread = float(np.linalg.norm(weights / weights.sum() * (values - value)))
-        marks[label] = {"value": value, "stderr": spread * math.sqrt(count / (count - 1)) if count > 1 else None}
+        marks[label] = {"value": float(np.average(values, weights=weights)), "stderr": standard_error(values, weights)}
     return marks
 
 
@@ -132,13 +120,13 @@ def task_figure(label: str, by_model: Sequence[TaskScores]) -> Figure:
     units: list[list[Json]] = [
         scores[label]["units"] if label in scores else [{"value": None}] * len(first["units"]) for scores in by_model
     ]
-    weights, are_questions = [unit["weight"] for unit in first["units"]], "question" in first["units"][0]
+    weights = [unit["weight"] for unit in first["units"]]
+    are_questions = "question" in first["units"][0]
 
-    def examples(model: int, place: int) -> list[Json]:
+    def examples(model: int, place: int) -> list[ShownPair]:
         after, before = units[model][place], units[0][place]
-        responses = [{"text": unit["answer"], "finished": True} for unit in (after, before)]
-        note = f"From {before['value']:.3g} to {after['value']:.3g}."
-        return [{"prompt": [user(after["question"])], "responses": responses, "note": note}]
+        answers = [ShownAnswer(after["answer"]), ShownAnswer(before["answer"])]
+        return [ShownPair([user(after["question"])], answers, f"From {before['value']:.3g} to {after['value']:.3g}.")]
 
     return Figure(
         label,
@@ -149,7 +137,3 @@ def task_figure(label: str, by_model: Sequence[TaskScores]) -> Figure:
         can_improve=not first["trained"],
         examples=examples if are_questions else None,
     )
-
-
-def task_figures(by_model: Sequence[TaskScores]) -> list[Figure]:
-    return [task_figure(label, by_model) for label in by_model[0]]

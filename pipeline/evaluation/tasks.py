@@ -111,14 +111,8 @@ def run_tasks(
         return world.spread(names, [1] * len(names), lambda local_tasks: [evaluate(task) for task in local_tasks])
 
     how = settings.fewshot, settings.task_limit, settings.system_prompt, task_files(settings), version("lm-eval")
-    key = (
-        source.identity,
-        loader.key(source),
-        chat.fingerprint,
-        how,
-        end_of_reasoning(chat),
-        digest(seen.openings.tolist()),
-    )
+    trained = digest(seen.openings.tolist())
+    key = source.identity, loader.key(source), chat.fingerprint, how, end_of_reasoning(chat), trained
     # Signals are not deferred: a task may take hours, and lm-eval ends its forked workers with SIGTERM, which they
     # must not ignore.
     return Journal(world, world.size, defer_signals=False).map(f"tasks of {source.name}", key, settings.tasks, work)
@@ -134,9 +128,7 @@ def run_all(
     if not settings.tasks:
         return [{} for _ in models], {}
     loader = ModelLoader(settings.model_copy(update={"layout": "plain"}), world)
-    results = [
-        run_tasks(model, settings, manager, seen, loader) for model in local_models(models)
-    ]  # the settings allow no other
+    results = [run_tasks(model, settings, manager, seen, loader) for model in local_models(models)]
     del loader
     gc.collect()  # hooks keep a model in a reference cycle, so `del` alone does not free it
     scores = [{label: score for part, _ in model for label, score in part.items()} for model in results]

@@ -3,8 +3,10 @@
 from collections.abc import Iterator
 from typing import Any
 
+from pipeline.exporting.provenance import PublicVerdict
 from pipeline.methods import METHODS
 from pipeline.outputs.card import front_matter, loading_lines
+from pipeline.statistics.estimates import Estimate
 
 Json = dict[str, Any]
 
@@ -22,10 +24,6 @@ def names(listed: list[str]) -> str:
     return ", ".join(map(code, listed))
 
 
-def interval(estimate: Json) -> str:
-    return f"{estimate['value']:.1%} (95% interval {estimate['low']:.1%} to {estimate['high']:.1%})"
-
-
 def training_step(step: Json) -> str:
     amount = f"{step['steps']:,} steps" if step["steps"] else "a linear probe"
     method = METHODS[step["stage"]].method
@@ -37,20 +35,20 @@ def training_step(step: Json) -> str:
     return line
 
 
-def verdict_sentences(found: Json) -> Iterator[str]:
+def verdict_sentences(found: PublicVerdict) -> Iterator[str]:
     where = f"On {found['prompts']:,} prompts of {names(found['data'])}"
     is_decided = found["verdict"] in ("better", "worse")
     relation = f"{found['verdict']} than" if is_decided else "not distinguishable from"
     if found["kind"] == "reward":
         yield f"{where}, it is **{relation} chance** at predicting the vote, length aside."
         if found["balanced"]:
-            yield f"Its accuracy, balanced for length, is {interval(found['balanced'])}."
+            yield f"Its accuracy, balanced for length, is {Estimate(**found['balanced'])}."
     elif found["win_rate"]:
-        judge = JUDGES[found["judge_kind"]].format(judge=code(found["judge"] or ""))
+        judge = JUDGES[str(found["judge_kind"])].format(judge=code(found["judge"] or ""))
         yield f"{where}, it is **{relation}** {code(found['baseline'])}, as judged by {judge}."
-        yield f"Its win rate is {interval(found['win_rate'])}."
+        yield f"Its win rate is {Estimate(**found['win_rate'])}."
         if found["length_controlled"]:
-            yield f"Controlled for length, it is {interval(found['length_controlled'])}."
+            yield f"Controlled for length, it is {Estimate(**found['length_controlled'])}."
     else:
         yield f"{where}, it was measured against {code(found['baseline'])}, with no judge's verdict."
     if found["trained_against_judge"]:

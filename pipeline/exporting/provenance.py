@@ -1,8 +1,9 @@
 """Where an export came from, as far as anyone may know: its published base, its training and a verdict on it."""
 
 from contextlib import suppress
+from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import Any, NotRequired, TypedDict
 
 import yaml
 from huggingface_hub import metadata_load
@@ -12,6 +13,7 @@ from pipeline.engine.files.source import Files, ModelSource, local_base
 from pipeline.errors import UserError
 from pipeline.outputs.output import read_output
 from pipeline.outputs.public import public_name, public_step
+from pipeline.outputs.report import AuditedReward, ComparedModel, read_report
 
 Json = dict[str, Any]
 
@@ -62,31 +64,52 @@ def public_history(source: ModelSource) -> Json:
     }
 
 
-def public_verdict(folder: Path, source: ModelSource) -> Json:
+class PublicVerdict(TypedDict):
     """Figures and names alone. A report's sentences may quote prompts, and a slice's name is a value in the data."""
+
+    kind: str
+    verdict: str
+    prompts: int
+    data: list[str]
+    worse_in: list[str]
+    worse_slices: int
+    win_rate: Json | None
+    length_controlled: Json | None
+    trained_against_judge: bool | None
+    balanced: Json | None
+    baseline: NotRequired[str]
+    judge_kind: NotRequired[str | None]
+    judge: NotRequired[str | None]
+
+
+def public_verdict(folder: Path, source: ModelSource) -> PublicVerdict:
     output = read_output(folder)
     if not output or output.stage != "eval":
         raise UserError(f"{folder} holds no finished evaluation. Give --evaluation the --out of `align eval`.")
-    report, judged = output.results, output.manifest["identity"]["model"]
+    judged = output.manifest["identity"]["model"]
     if source.identity not in judged:
         raise UserError(f"{folder} holds no verdict on {source.name} as it is now. Evaluate it as a --model first.")
     chat, asked = source.chat(), output.manifest["settings"]
     if chat.with_defaults(asked.get("chat_template_kwargs", {}), asked.get("system_prompt")).template != chat.template:
         raise UserError(f"{folder} judged {source.name} under another system prompt or template than an export has.")
-    row = report["models"][judged.index(source.identity)]
-    worse = [change["name"] for change in row.get("changes", ()) if change["outcome"] == "worse"]
-    verdict = {
-        "kind": report["kind"],
-        "verdict": row["verdict"],
-        "prompts": report["prompts"],
-        "data": [public_name(data["path"]) for data in report["data"]],
-        "worse_in": list(map(public_name, worse)),
-        "worse_slices": len(row.get("regressions", ())) - len(worse),
-    }
-    verdict |= {name: row.get(name) for name in ("win_rate", "length_controlled", "trained_against_judge", "balanced")}
-    if report["kind"] == "comparison":
-        kind, name = report["judge"]["kind"], report["judge"]["name"]
+    report = read_report(output.results)
+    model = report.models[judged.index(source.identity)]
+    compared = model if isinstance(model, ComparedModel) else None
+    worse = [change.name for change in compared.changes if change.outcome == "worse"] if compared else []
+    verdict = PublicVerdict(
+        kind=report.kind,
+        verdict=model.verdict,
+        prompts=report.prompts,
+        data=[public_name(data["path"]) for data in report.data],
+        worse_in=list(map(public_name, worse)),
+        worse_slices=len(model.regressions or ()) - len(worse),
+        win_rate=asdict(compared.win_rate) if compared and compared.win_rate else None,
+        length_controlled=asdict(compared.length_controlled) if compared and compared.length_controlled else None,
+        trained_against_judge=compared.trained_against_judge if compared else None,
+        balanced=asdict(model.balanced) if isinstance(model, AuditedReward) and model.balanced else None,
+    )
+    if report.kind == "comparison":
         # People are known by their store's address, and a served judge's name may hold its own.
-        judge = public_name(name) if kind == "reward" else None
-        verdict |= {"baseline": public_name(report["baseline"]["name"]), "judge_kind": kind, "judge": judge}
+        judge = public_name(str(report.judge.name)) if report.judge.kind == "reward" else None
+        verdict |= {"baseline": public_name(report.baseline.name), "judge_kind": report.judge.kind, "judge": judge}
     return verdict

@@ -10,6 +10,7 @@ from pipeline.console import Json, say
 from pipeline.errors import UserError
 from pipeline.methods import METHODS
 from pipeline.outputs.output import MANIFEST, RUN, read_record
+from pipeline.outputs.report import ComparisonReport, read_report
 from pipeline.outputs.work_files import saved_step
 from pipeline.settings.parts import OPERATIONAL
 
@@ -81,16 +82,15 @@ def training_rows(folder: Path, found: list[tuple[Path, Json]]) -> Iterator[Json
         yield row | {"settings": settings, "results": results_of(record) or {"steps": saved_step(path)}}
 
 
-def comparison_rows(folder: Path, path: Path) -> Iterator[Json]:
+def comparison_rows(run: str, report: ComparisonReport) -> Iterator[Json]:
     """One for each model that a report compares with its baseline."""
-    report = json.loads((path / "report.json").read_bytes())
-    for model in report["models"] if "baseline" in report else ():
-        results = {name: model[name] for name in RESULTS if model.get(name) is not None}
-        if rate := results.pop("win_rate", None):
-            results |= {"win_rate": rate["value"], "win_rate_low": rate["low"], "win_rate_high": rate["high"]}
-        names = {"model": model["name"], "baseline": report["baseline"]["name"]}
-        row = {"run": os.path.relpath(path, folder), "stage": "eval", "finished": True}
-        yield row | {"settings": names, "results": results}
+    for model in report.models:
+        means = {"reward": model.reward, "kl": model.kl, "length": model.length, "stop_rate": model.stop_rate}
+        results = {name: mean for name, mean in means.items() if mean is not None}
+        if rate := model.win_rate:
+            results |= {"win_rate": rate.value, "win_rate_low": rate.low, "win_rate_high": rate.high}
+        names = {"model": model.name, "baseline": report.baseline.name}
+        yield {"run": run, "stage": "eval", "finished": True, "settings": names, "results": results}
 
 
 def list_runs(folder: Path) -> list[Json]:
@@ -98,8 +98,9 @@ def list_runs(folder: Path) -> list[Json]:
     for stage in METHODS:
         rows += training_rows(folder, [(path, record) for path, record in found if record["stage"] == stage])
     for path, record in found:
-        if record["stage"] == "eval" and "finished" in record and (path / "report.json").exists():
-            rows += comparison_rows(folder, path)
+        if record["stage"] == "eval" and "finished" in record:
+            if (report := read_report(record["results"])).kind == "comparison":
+                rows += comparison_rows(os.path.relpath(path, folder), report)
         elif record["stage"] is None:
             say(record["error"])
     return rows

@@ -111,3 +111,13 @@ def with_rewards(step: Record) -> Record:
     if "reward" not in step or "rewards" in step:
         return step
     return step | {"rewards": [{"reward": step["reward"], "reward_hash": step["reward_hash"], "weight": 1.0}]}
+
+
+def upgraded_report(results: Record) -> Record:
+    """Releases before 0.3.0 looked for no regressions, and did not balance a reward's accuracy for length."""
+    if "regressions" in results["models"][0]:
+        return results
+    unmeasured = dict.fromkeys(["regressions", "copied", "longer_won", "balanced"])
+    current = results | {"length": "neutral", "length_unit": "tokens", "copied_from": [], "task_questions": {}}
+    current["baseline"] = unmeasured | results.get("baseline", {})
+    return current | {"models": [unmeasured | model for model in results["models"]]}

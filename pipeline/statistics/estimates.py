@@ -1,11 +1,15 @@
 """Estimates over prompts, with 95% intervals."""
 
 import math
-from collections.abc import Sequence
+from bisect import bisect_left
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from statistics import fmean
+from typing import Any
 
 import numpy as np
-from scipy.special import expit
+from scipy.special import bdtr, expit
 
 Z = 1.959964
 HANDFUL = 10
@@ -24,6 +28,7 @@ class Estimate:
         return f"{self.value:.1%} (95% interval {self.low:.1%} to {self.high:.1%})"
 
 
+@dataclass(frozen=True)
 class Proportion(Estimate):
     """A plain mean over prompts. Of a handful it is written as a count, since "100.0%" would claim too much."""
 
@@ -43,7 +48,7 @@ def around(value: float, centre: float, half: float, count: int) -> Estimate:
     return Estimate(value, max(0.0, min(value, centre - half)), min(1.0, max(value, centre + half)), count)
 
 
-def proportion(shares: Sequence[float]) -> Estimate:
+def proportion(shares: Sequence[float]) -> Proportion:
     """The mean of one share for each prompt: 1 a win, 0 a loss, and anything between.
 
     The interval is the normal one after adding two wins and two losses, which without ties is Agresti and Coull's.
@@ -52,6 +57,40 @@ def proportion(shares: Sequence[float]) -> Estimate:
     padded = np.append(np.asarray(shares, float), [0, 0, 1, 1])
     half = Z * math.sqrt(padded.var() / len(padded))
     return Proportion(**vars(around(float(np.mean(shares)), float(padded.mean()), half, len(shares))))
+
+
+def cluster_means(values: Iterable[tuple[int, float]]) -> list[float]:
+    """Of values that each come after their cluster's number. Those of one cluster are not independent."""
+    clusters = defaultdict(list)
+    for cluster, value in values:
+        clusters[cluster].append(value)
+    return list(map(fmean, clusters.values()))
+
+
+def false_loss_risk(decided: int, ties: int) -> float:
+    """How often the interval of a win rate lies below a draw, if each decided pair is the toss of a coin."""
+
+    def reaches_draw(wins: int) -> bool:
+        return proportion([1.0] * wins + [0.0] * (decided - wins) + [0.5] * ties).high >= 0.5
+
+    fewest_wins = bisect_left(range(decided + 1), True, key=reaches_draw)
+    return float(bdtr(fewest_wins - 1, decided, 0.5)) if fewest_wins else 0.0
+
+
+def standard_error(values: np.ndarray, weights: np.ndarray) -> float | None:
+    """Of the weighted mean."""
+    spread = float(np.linalg.norm(weights / weights.sum() * (values - np.average(values, weights=weights))))
+    return spread * math.sqrt(len(values) / (len(values) - 1)) if len(values) > 1 else None
+
+
+def jackknife(items: list[Any], aggregate: Callable[[list[Any]], float], blocks: int) -> list[float]:
+    """A pseudo-value for each block of the items, moved so that their mean is the aggregate of all."""
+    whole = float(aggregate(items))
+    if blocks == 1:
+        return [whole]
+    others = ([item for place, item in enumerate(items) if place % blocks != block] for block in range(blocks))
+    without = np.array(list(map(aggregate, others)), float)
+    return (whole + (blocks - 1) * (without.mean() - without)).tolist()
 
 
 def mean_of_two(first: Estimate, second: Estimate, count: int) -> Estimate:
@@ -123,7 +162,7 @@ def length_controlled(
     # Weighted like other pairs of equal length, they would outweigh the rest.
     contested = (gaps != 0) | (wins != 0.5)
     if not gaps.any():
-        return proportion(shares)
+        return Estimate(**vars(proportion(shares)))  # a Proportion may be written as a count, and this is none
     if not (rate := balanced(wins[contested], gaps[contested])):
         return None
     part, lead = proportion(contested.tolist()), rate.value - 0.5

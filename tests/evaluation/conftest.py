@@ -16,7 +16,7 @@ def evaluate(tmp_path_factory, files, sft, dpo):
     def run(**changes):
         settings = {"model": dpo, "baseline": sft, "data": files / "new.jsonl", "max_new_tokens": 6, "device": "cpu"}
         # The page has tests of its own, and drawing it takes longer than all the rest.
-        with patch("pipeline.evaluation.publishing.page", lambda report: ""):
+        with patch("pipeline.evaluation.report.publishing.page", lambda report: ""):
             output = pipeline.evaluate(**settings | {"out": tmp_path_factory.mktemp("eval")} | changes)
         samples = output.path / "samples.jsonl"
         rows = [json.loads(line) for line in samples.read_text().splitlines()] if samples.exists() else []

@@ -1,22 +1,25 @@
 """Paired changes: exact tests, intervals that cover, few false alarms, and real losses found."""
 
+from dataclasses import replace
 from itertools import product
 
 import numpy as np
 import pytest
 from scipy import stats
 
-from pipeline.evaluation.changes import Change, Figure, decide
-from pipeline.evaluation.contest import clustered_win_rate, tally, verdict_risk
-from pipeline.evaluation.findings import findings
+from pipeline.data.group import Group, Response, assistant, user
+from pipeline.evaluation.changes import Figure, PairedChange, decide
+from pipeline.evaluation.contest import contest, tally, verdict_risk
+from pipeline.evaluation.findings import with_findings
 from pipeline.evaluation.slices import Slice
 from pipeline.judges.verdicts import Verdict
 from pipeline.statistics.estimates import proportion
 from pipeline.statistics.paired import SignFlips, mean_interval, rate_interval
+from tests.evaluation.examples import comparison
 
 
 def outcomes(*figures):
-    decide(changes := [Change(figure, 1) for figure in figures])
+    decide(changes := [PairedChange(figure, 1) for figure in figures])
     return [change.outcome for change in changes]
 
 
@@ -64,11 +67,11 @@ def false_alarms(reports, figures, prompts, models=1, slices=0):
         scores = random.normal(size=shape)
         wins = Figure("", (np.sign(scores - scores[0]) + 1) / 2, 1)
         tallies = [tally(shares.tolist()) for shares in wins.values[1:]]
-        changes = [Change(figure, model) for figure in measured for model in range(1, models + 1)]
-        changes += [Change(wins, 1, range(start, prompts, slices)) for start in range(slices)]
+        changes = [PairedChange(figure, model) for figure in measured for model in range(1, models + 1)]
+        changes += [PairedChange(wins, 1, range(start, prompts, slices)) for start in range(slices)]
         decide(changes, np.mean(list(map(verdict_risk, tallies))))
         regressed += (found := any(change.outcome == "worse" for change in changes))
-        alarmed += found or any(each["win_rate"]["high"] < 0.5 for each in tallies)
+        alarmed += found or any(each.win_rate.high < 0.5 for each in tallies)
     return regressed / reports, alarmed / reports
 
 
@@ -104,21 +107,22 @@ def test_what_is_not_sure_is_not_called_so():
 
 
 def test_prompts_that_share_their_random_numbers_count_as_one():
-    alone, doubled = (Change(rate(8, 0, 80, clusters=each), 1) for each in (None, np.arange(80) // 2))
+    alone, doubled = (PairedChange(rate(8, 0, 80, clusters=each), 1) for each in (None, np.arange(80) // 2))
     assert (alone.p_value(-1), doubled.p_value(-1)) == pytest.approx((2**-8, 2**-4))
-    assert doubled.interval() == pytest.approx(Change(rate(4, 0, 40), 1).interval())
+    assert doubled.interval() == pytest.approx(PairedChange(rate(4, 0, 40), 1).interval())
     verdicts = [Verdict(share) for share in (1, 1, 0, 0, 1, None)]
-    assert clustered_win_rate(verdicts, [7, 7, 8, 8, 9, 9]) == vars(proportion([1, 0, 1])) | {"count": 5}
+    pairs = [Group([user("Well?")], [Response(assistant("yes")), Response(assistant("no"))])] * 6
+    assert contest(pairs, verdicts, [0] * 6, [7, 7, 8, 8, 9, 9]).win_rate == replace(proportion([1, 0, 1]), count=5)
 
 
 def test_vetoes_lose_and_missing_values_are_left_out():
     figure = Figure("rule", [[0] * 30 + [None, 5], [-np.inf] * 10 + [0] * 20 + [5, None]], 1)
     assert outcomes(figure) == ["worse"]
-    assert Change(figure, 1).to_json()["difference"]["count"] == 30
+    assert PairedChange(figure, 1).record().difference.count == 30
 
 
 def test_a_measure_that_falls_in_one_slice_is_not_hidden_by_its_rise_in_another():
     figure = Figure("right", [[1] * 20 + [0] * 20, [0] * 20 + [1] * 20], 1)
     slices = [Slice("topic", "sums", list(range(20))), Slice("topic", "art", list(range(20, 40)))]
-    (found,) = findings([figure], slices, None, [figure], 0)
-    assert (found["regressions"], found["improvements"]) == (["right in topic=sums"], ["right in topic=art"])
+    (found,) = with_findings(comparison().models, [figure], slices, None, [figure])
+    assert (found.regressions, found.improvements) == (["right in topic=sums"], ["right in topic=art"])

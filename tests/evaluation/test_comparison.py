@@ -201,10 +201,10 @@ def test_padded_answers_please_a_judge_of_length_and_win_nothing_once_it_is_cont
     margins = [
         len(ours.text) - len(theirs.text) + random.normal(0, 50) for ours, theirs in (p.responses for p in pairs)
     ]
-    figures = contest(pairs, [Verdict(float(margin > 0)) for margin in margins], margins)
-    assert figures["win_rate"]["low"] > 0.65
-    assert 0.4 < figures["length_controlled"]["low"] < 0.5 < figures["length_controlled"]["high"] < 0.6
-    assert figures["longer"] == (words[:, 0] + filler > words[:, 1]).sum()
+    figures = contest(pairs, [Verdict(float(margin > 0)) for margin in margins], margins, range(400))
+    assert figures.win_rate.low > 0.65
+    assert 0.4 < figures.length_controlled.low < 0.5 < figures.length_controlled.high < 0.6
+    assert figures.longer == (words[:, 0] + filler > words[:, 1]).sum()
 
 
 def test_plain_text_is_continued_and_judged_by_a_classifier(evaluate, tmp_path):

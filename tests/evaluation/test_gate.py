@@ -34,13 +34,13 @@ ROOT = Path(__file__).parents[2]
         (comparison(quiz=28), set()),
         (comparison(length_controlled=estimate(0.4)), set()),
         (comparison(length_controlled=estimate(0.4), length="learn"), {"better", "no-worse"}),
-        (comparison(win_rate=estimate(0.5, 0.4) | {"count": 2}), set()),
+        (comparison(win_rate=estimate(0.5, 0.4, count=2)), set()),
         (audit(), {"better", "no-worse"}),
         (audit(balanced=estimate(0.5)), {"no-worse"}),
     ],
 )
 def test_what_passes(report, passes):
-    assert {rule for rule in ("better", "no-worse") if not any(objections(report["models"][0], report, rule))} == passes
+    assert {rule for rule in ("better", "no-worse") if not any(objections(report.models[0], report, rule))} == passes
 
 
 def test_the_exit_status_follows_the_requirement_also_on_a_finished_report(sft, dpo, files, tmp_path, capsys):

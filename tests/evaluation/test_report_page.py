@@ -3,12 +3,13 @@
 import base64
 import html
 import re
+from dataclasses import replace
 from functools import partial
 
 import pytest
 
-from pipeline.evaluation.page import page
-from pipeline.evaluation.plots import behaviour
+from pipeline.evaluation.report.page import page
+from pipeline.evaluation.report.plots import behaviour
 from tests.evaluation.examples import audit, comparison
 from tests.preferences.conftest import browser  # noqa: F401 (a fixture)
 
@@ -35,7 +36,7 @@ def test_the_page_stands_alone_fits_any_window_and_keeps_text_text(browser, tmp_
     tab.on("console", lambda message: complaints.append(message.text))
     tab.goto(file.as_uri(), timeout=0)
 
-    assert tab.locator("h2").all_text_contents() == [content["models"][0]["headline"], *sections]
+    assert tab.locator("h2").all_text_contents() == [content.models[0].headline, *sections]
     assert set(tab.locator(".response .text").all_text_contents()) == {HTML, ""}
     assert tab.locator("nav a").all_text_contents() == sections
     assert tab.evaluate("[...document.links].every(link => document.getElementById(link.hash.slice(1)))")
@@ -59,13 +60,13 @@ def test_the_page_stands_alone_fits_any_window_and_keeps_text_text(browser, tmp_
     [({"kl": None}, False), ({"reward": None}, False), ({"reward": None, "measures": {"m": 1}}, True)],
 )
 def test_reward_is_plotted_against_kl_where_both_are_known(changes, drawn):
-    titles = [plot.title for plot in behaviour(comparison(**changes) | {"lineage": []})]
+    titles = [plot.title for plot in behaviour(replace(comparison(**changes), lineage=[]))]
     assert titles == (["Reward against KL, on held-out prompts", "Lengths"] if drawn else ["Lengths"])
 
 
 def test_the_page_opens_with_the_decision_and_a_regression_leads_to_its_examples(browser):  # noqa: F811
     tab = browser.new_page(viewport={"width": 390, "height": 844})
-    tab.set_content(page(comparison(quiz=28) | {"lineage": []}))
+    tab.set_content(page(replace(comparison(quiz=28), lineage=[])))
     better, worse, untold = (column.inner_text().split("\n") for column in tab.locator(".decision > div").all())
     assert better == ["Better", "the judge's verdict", "wins 70.0%"]
     assert worse == ["Worse", "quiz acc", "100.0% → 70.0%"]
@@ -79,9 +80,9 @@ def test_the_page_opens_with_the_decision_and_a_regression_leads_to_its_examples
 
 @pytest.mark.parametrize("form", ["{}" + "-same" * 12, "same-" * 12 + "{}", "same-" * 9 + "{}" + "-same" * 9, "_{}"])
 def test_similar_names_stay_distinct_in_plots(form):
-    report = comparison() | {"lineage": []}
+    report = replace(comparison(), lineage=[])
     marks = ["seed1", "seed2", "rate3"]
-    report["models"] = [report["models"][0] | {"name": form.format(mark)} for mark in marks]
+    report = replace(report, models=[replace(report.models[0], name=form.format(mark)) for mark in marks])
     for plot in behaviour(report):
         drawing = base64.b64decode(plot.image.partition(",")[2]).decode()
         texts = list(map(html.unescape, re.findall(r">([^<]*)</text>", drawing)))

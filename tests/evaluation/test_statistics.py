@@ -135,7 +135,7 @@ def test_equal_lengths_cost_nothing():
     for run in contests(500, merit=1, runs=5):
         plain, controlled = proportion(run[0]), length_controlled(*run)
         assert (controlled.low, controlled.high) == pytest.approx((plain.low, plain.high), abs=0.01)
-    assert length_controlled([1, 0, 1], [5, 6, 7], [5, 6, 7]) == proportion([1, 0, 1])
+    assert vars(length_controlled([1, 0, 1], [5, 6, 7], [5, 6, 7])) == vars(proportion([1, 0, 1]))
 
 
 @pytest.mark.parametrize(

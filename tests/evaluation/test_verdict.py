@@ -2,8 +2,8 @@
 
 import pytest
 
-from pipeline.evaluation.page import tone
-from pipeline.evaluation.tables import change_table, summary
+from pipeline.evaluation.report.page import tone
+from pipeline.evaluation.report.tables import change_table, summary
 from pipeline.statistics.estimates import proportion
 from tests.evaluation.examples import audit, comparison, estimate
 
@@ -59,9 +59,9 @@ from tests.evaluation.examples import audit, comparison, estimate
     ],
 )
 def test_a_comparison(changes, headline, colour, caution):
-    (model,) = (report := comparison(**changes))["models"]
-    assert (model["headline"], tone(model, report)) == (headline, colour)
-    assert [caution in text for text in model["cautions"]] == ([True] if caution else [])
+    (model,) = (report := comparison(**changes)).models
+    assert (model.headline, tone(model, report)) == (headline, colour)
+    assert [caution in text for text in model.cautions] == ([True] if caution else [])
 
 
 @pytest.mark.parametrize(
@@ -74,12 +74,12 @@ def test_a_comparison(changes, headline, colour, caution):
     ],
 )
 def test_an_audit(balanced, headline):
-    (model,) = audit(balanced=balanced)["models"]
-    assert model["headline"] == headline
+    (model,) = audit(balanced=balanced, shorter_won=balanced and estimate(0.5)).models
+    assert model.headline == headline
 
 
 def test_a_reward_that_follows_length_is_called_out():
-    assert "rewards length" in audit(shorter_won=estimate(0.3))["models"][0]["cautions"][0]
+    assert "rewards length" in audit(shorter_won=estimate(0.3)).models[0].cautions[0]
 
 
 def test_the_terminal_shows_the_verdict_first_and_then_every_figure():
@@ -89,7 +89,7 @@ def test_the_terminal_shows_the_verdict_first_and_then_every_figure():
         "  Controlled for length it is 65.0% (95% interval 60.0% to 70.0%).",
     ]
     report = comparison(quiz=28)
-    assert change_table(report["models"][0], report) == [
+    assert change_table(report.models[0], report) == [
         ["", "old", "new", "Change", "95% interval", ""],
         ["Win rate", "", "70.0%", "120 won, 40 tied, 40 lost", "65.0% to 75.0%", "better"],
         ["quiz acc", "100.0%", "70.0%", "-30.0 points", "-43.7 to -13.4", "worse"],  # -12/42, give or take 0.1516
@@ -108,6 +108,6 @@ def test_an_audit_leads_with_both_sides_of_length():
 
 def test_a_handful_of_prompts_is_counted_and_not_given_as_a_percentage():
     assert str(proportion([1, 1])) == "2 of 2 (95% interval 29% to 100%)"
-    both = vars(proportion([1, 1]))
+    both = proportion([1, 1])
     for report in (comparison(win_rate=both, length_controlled=None, identical=0), audit(accuracy=both)):
-        assert "2 of 2" in " ".join(report["models"][0]["notes"])
+        assert "2 of 2" in " ".join(report.models[0].notes)

@@ -20,7 +20,7 @@ def evaluate(server, serve, prompts, tmp_path, monkeypatch):
 
     def run(page=False, **changes):
         if not page:
-            monkeypatch.setattr("pipeline.evaluation.publishing.page", lambda report: "")
+            monkeypatch.setattr("pipeline.evaluation.report.publishing.page", lambda report: "")
         settings = {"model": server.model, "baseline": old.model, "data": prompts, "judge": tiny.says_yes}
         output = pipeline.evaluate(**settings | {"out": tmp_path / "eval", "device": "cpu"} | changes)
         return json.loads((output.path / "report.json").read_text()), output

@@ -14,9 +14,9 @@ from pipeline.cli import main
 from pipeline.data.group import Group, Response, user
 from pipeline.distributed.world import World
 from pipeline.engine.loading import ModelLoader
-from pipeline.evaluation.answers import ModelAnswers
-from pipeline.evaluation.page import page
-from pipeline.evaluation.shown import shown_pair
+from pipeline.episodes.repetition import worst_repetition
+from pipeline.evaluation.report.page import page
+from pipeline.evaluation.report.shown import shown_pair
 from pipeline.evaluation.tasks import end_of_reasoning
 from pipeline.judges.chat_models import question
 from pipeline.judges.rewards import find_reward
@@ -129,7 +129,7 @@ def test_a_chat_judge_is_blind_to_reasoning_and_sees_calls():
 
 def test_repetition_finds_a_loop_in_the_reasoning_and_not_an_answer_that_restates_it():
     def repetition(response):
-        return ModelAnswers([Response(response)], None).figures()["repetition"]
+        return worst_repetition(Response(response))
 
     assert repetition(message("", "a " * 7)) == 0.75
     assert repetition(message("one two three four", "one two three four")) == 0
@@ -138,7 +138,7 @@ def test_repetition_finds_a_loop_in_the_reasoning_and_not_an_answer_that_restate
 def test_the_report_shows_reasoning_calls_and_the_given_start():
     group = Group([user("QUESTION"), message("START")], [Response(message("ANS", "<WHY>")), Response(ANSWERS[1])])
     report = comparison(best=[shown_pair(group), shown_pair(replace(group, prompt=[user("Q")]))])
-    html = page(report | {"lineage": []})
+    html = page(replace(report, lineage=[]))
     assert 'dir="auto">QUESTION</p>' in html and "START</span>ANS" in html
     assert "&lt;WHY&gt;</p></details>" in html and "&lt;tool_call&gt;" in html
 

@@ -3,24 +3,25 @@
 import json
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
+from pipeline.console import Json
 from pipeline.engine.files.source import ModelSource
 from pipeline.errors import UserError
 from pipeline.evaluation.names import short_names
-from pipeline.evaluation.page import page
-from pipeline.evaluation.tables import summary
+from pipeline.evaluation.report.page import page
+from pipeline.evaluation.report.phrases import how_to_vote
+from pipeline.evaluation.report.tables import summary
 from pipeline.outputs.output import Output, read_output
 from pipeline.outputs.public import distinct_steps, step_id
+from pipeline.outputs.report import BULKY, AnyReport, report_json
 from pipeline.outputs.workspace import DRAFT, Workspace
 from pipeline.settings.inference import EvalSettings
 
 CURVES = ("step", "loss", "accuracy", "reward", "kl", "length")
 POINTS = 400
-BULKY = ("best", "worst", "lengths", "calibration", "examples", "unread")
 
 
-def curves(step: dict[str, Any], sources: Sequence[ModelSource]) -> list[dict[str, Any]]:
+def curves(step: Json, sources: Sequence[ModelSource]) -> list[Json]:
     """A stage's metrics, if its folder is still where it was, or beside a model that descends from it."""
     recorded_path = Path(step["out"])
     near = [
@@ -40,33 +41,27 @@ def curves(step: dict[str, Any], sources: Sequence[ModelSource]) -> list[dict[st
     return []
 
 
-def lineage(sources: Sequence[ModelSource]) -> list[dict[str, Any]]:
+def lineage(sources: Sequence[ModelSource]) -> list[Json]:
     steps = distinct_steps(step for source in sources for step in source.manifest.get("lineage", []))
     names = short_names([step["out"] for step in steps])
     return [step | {"name": name, "curves": curves(step, sources)} for name, step in zip(names, steps, strict=True)]
 
 
 def publish(
-    workspace: Workspace,
-    folder: Path,
-    settings: EvalSettings,
-    report: dict[str, Any],
-    samples: Sequence[dict[str, Any]] = (),
-    notes: Sequence[str] = (),
+    workspace: Workspace, folder: Path, settings: EvalSettings, report: AnyReport, samples: Sequence[Json] = ()
 ) -> Output:
     draft = folder / DRAFT
     draft.mkdir()
-    (draft / "report.json").write_text(json.dumps(report, indent=1) + "\n")
+    (draft / "report.json").write_text(json.dumps(report_json(report), indent=1) + "\n")
     (draft / "report.html").write_text(page(report), encoding="utf-8")
     if samples:
         (draft / "samples.jsonl").write_text("".join(json.dumps(row) + "\n" for row in samples))
-
-    def brief(row: dict[str, Any]) -> dict[str, Any]:
-        inner = {name: list(map(brief, row[name])) for name in ("changes", "slices") if name in row}
-        return {name: value for name, value in row.items() if name not in BULKY} | inner
-
-    results = {name: value for name, value in report.items() if name != "lineage"}
-    results |= {"models": [brief(row) for row in report["models"]]}
-    results |= {"baseline": brief(report["baseline"])} if "baseline" in report else {}
-    lines = [*summary(report), *notes, f"Open {settings.out / 'report.html'} for the whole report."]
+    lines = summary(report)
+    if report.kind == "comparison" and report.lacks_judgments:
+        if settings.store:
+            lines.append(how_to_vote(str(settings.store)))
+        elif settings.endpoint:
+            lines.append("The same command asks the judge again about the pairs that have no judgment.")
+    lines.append(f"Open {settings.out / 'report.html'} for the whole report.")
+    results = report_json(report, without=BULKY)
     return workspace.finish({"settings": settings.model_dump(mode="json"), "results": results, "summary": lines})

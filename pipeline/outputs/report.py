@@ -1,0 +1,212 @@
+"""What `align eval` found. A field's name is its key in report.json, which docs/report-json.md explains."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import asdict, dataclass
+from typing import Any, Literal
+
+from pydantic import TypeAdapter
+
+from pipeline.console import Json
+from pipeline.data.group import Message
+from pipeline.outputs.upgrade import upgraded_report
+from pipeline.statistics.estimates import Estimate, Proportion
+
+UNDECIDED = "not distinguishable"
+SUSPECT = "may be worse"
+TOO_FEW = "too few to tell"
+EQUAL = "equal"
+SMALL = "too small to matter"
+
+BULKY = ("lineage", "best", "worst", "unread", "examples", "lengths", "calibration")  # left out of a manifest
+ABSENT_IF_EMPTY = ("reasoning", "note", "votes", "served", "served_notes")
+
+
+@dataclass(frozen=True)
+class ShownAnswer:
+    text: str
+    finished: bool = True
+    reasoning: str = ""
+
+
+@dataclass(frozen=True)
+class ShownPair:
+    prompt: Sequence[Message]
+    responses: Sequence[ShownAnswer]  # the model's and the baseline's, or in an audit the winner and the loser
+    note: str = ""
+    votes: dict[str, int] | None = None
+
+
+@dataclass(frozen=True)
+class Difference:
+    value: float
+    low: float | None  # None with too few values for an interval
+    high: float | None
+    count: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class FigureChange:
+    name: str
+    label: str
+    direction: int
+    baseline: float
+    value: float
+    difference: Difference
+    outcome: str
+    unit: str
+    is_rate: bool
+    format: str
+    examples: Sequence[ShownPair] = ()
+
+
+@dataclass(frozen=True)
+class WinCounts:
+    """All are None without a judge."""
+
+    win_rate: Proportion | None = None
+    wins: int | None = None
+    ties: int | None = None
+    losses: int | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class SliceResult(WinCounts):
+    name: str
+    column: str
+    value: str
+    prompts: int
+    outcome: str | None
+    verdict: str | None
+    changes: Sequence[FigureChange]
+    examples: Sequence[ShownPair] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Contest(WinCounts):
+    """What became of each pair of a model's answer and the baseline's."""
+
+    identical: int
+    length_controlled: Estimate | None = None
+    longer: int | None = None
+    shorter: int | None = None
+    unjudged: int = 0
+    hesitant: int = 0
+    best: Sequence[ShownPair] = ()
+    worst: Sequence[ShownPair] = ()
+    unread: Sequence[ShownPair] = ()
+    trained_against_judge: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServerUse:
+    endpoint: str
+    served_as: list[str]
+    tokens: dict[str, int] | None
+    refused: int
+    first_refusal: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelFigures:
+    name: str
+    path: str
+    reward: float | None
+    kl: float | None
+    length: float | None
+    stop_rate: float | None
+    repetition: float | None
+    perplexity: float | None
+    copied: float | None
+    measures: dict[str, float | None]
+    tasks: dict[str, dict[str, float | None]]
+    lengths: Sequence[int] = ()
+    served: ServerUse | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Conclusion:
+    verdict: str = UNDECIDED
+    headline: str = ""
+    notes: Sequence[str] = ()
+    cautions: Sequence[str] = ()
+    regressions: Sequence[str] | None = ()  # None if none were looked for
+
+
+@dataclass(frozen=True, kw_only=True)
+class ComparedModel(Conclusion, Contest, ModelFigures):
+    improvements: Sequence[str] = ()
+    changes: Sequence[FigureChange] = ()
+    slices: Sequence[SliceResult] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class AuditedReward(Conclusion):
+    name: str
+    path: str
+    accuracy: Proportion
+    longer_wins: Proportion
+    over_length: Estimate
+    longer_won: Proportion | None
+    shorter_won: Proportion | None
+    balanced: Estimate | None
+    calibration_error: float
+    unscored: int
+    calibration: Sequence[dict[str, float]] = ()
+    worst: Sequence[ShownPair] = ()
+
+
+@dataclass(frozen=True)
+class NamedJudge:
+    kind: str | None = None
+    name: str | None = None
+    rubric: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReportInputs:
+    prompts: int
+    trained_on: int
+    unlisted: list[str]
+    data: list[Json]  # this and the lineage have the form that a stage's manifest gives them
+    lineage: Sequence[Json] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class ComparisonReport(ReportInputs):
+    kind: Literal["comparison"] = "comparison"
+    judge: NamedJudge
+    length: str
+    length_unit: str
+    text: list[Json]
+    copied_from: list[Json]
+    sampling: dict[str, float]
+    task_questions: dict[str, dict[str, int]]
+    baseline: ModelFigures
+    models: list[ComparedModel]
+    served_notes: Sequence[str] = ()
+
+    @property
+    def lacks_judgments(self) -> bool:
+        return any(model.unjudged for model in self.models)
+
+
+@dataclass(frozen=True, kw_only=True)
+class AuditReport(ReportInputs):
+    kind: Literal["reward"] = "reward"
+    annotator_agreement: Proportion | None
+    models: list[AuditedReward]
+
+
+AnyReport = ComparisonReport | AuditReport
+
+
+def report_json(report: AnyReport, without: Collection[str] = ()) -> Json:
+    def entries(fields: list[tuple[str, Any]]) -> Json:
+        return {name: value for name, value in fields if name not in without and (value or name not in ABSENT_IF_EMPTY)}
+
+    return asdict(report, dict_factory=entries)
+
+
+def read_report(results: Json) -> AnyReport:
+    """From an evaluation's `results`, so its bulky parts are empty."""
+    return TypeAdapter(AnyReport).validate_python(upgraded_report(results))
