@@ -8,17 +8,16 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
+from pipeline import internals
 from pipeline.engine import memory
 from pipeline.engine.adapters.coverage import describe_coverage
-from pipeline.engine.backbone import replaced
-from pipeline.engine.checking.self_check import SelfCheck, Verdict
+from pipeline.engine.checking.self_check import PathCheck, SelfCheck
 from pipeline.engine.files.source import DEFAULT_LENGTH
 from pipeline.engine.model import Model
 from pipeline.engine.paths import STOCK, FastPath, Paths
 from pipeline.outputs.workspace import versions
+from pipeline.patching import replaced
 from pipeline.sampling.local import LocalSampler
 from pipeline.sampling.sampler import Decoding, Request
 from pipeline.tokenization.rows import TokenRow
@@ -85,7 +84,7 @@ def machine_facts() -> dict[str, Any]:
     }
 
 
-class TensorPeak(TorchDispatchMode):
+class TensorPeak(internals.TorchDispatchMode):
     """The most bytes held at once in tensors made meanwhile. Only CUDA keeps such a count by itself."""
 
     def __init__(self) -> None:
@@ -97,10 +96,9 @@ class TensorPeak(TorchDispatchMode):
 
     def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = function(*args, **kwargs or {})
-        if all(output.alias_info is None for output in function._schema.returns):  # neither a view nor in place
-            for tensor in tree_leaves(result):
-                is_real = type(tensor) is torch.Tensor and not tensor.is_meta
-                if is_real and function is not torch.ops.aten._unsafe_view.default:
+        if internals.allocates(function):
+            for tensor in result if isinstance(result, tuple | list) else [result]:
+                if type(tensor) is torch.Tensor and not tensor.is_meta:
                     storage = tensor.untyped_storage()
                     self.live += storage.nbytes()
                     weakref.finalize(storage, self.free, storage.nbytes())
@@ -184,7 +182,7 @@ def figures(model: Model, paths: Paths, newest: FastPath | None) -> dict[str, An
     return found
 
 
-def path_reports(model: Model, verdicts: dict[FastPath, Verdict]) -> list[PathReport]:
+def path_reports(model: Model, verdicts: dict[FastPath, PathCheck]) -> list[PathReport]:
     reports, accepted = [PathReport("stock model", **figures(model, STOCK, None))], STOCK
     for path, verdict in verdicts.items():
         errors = verdict.errors or (None, None)

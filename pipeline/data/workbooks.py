@@ -13,6 +13,7 @@ import openpyxl
 from babel.numbers import format_decimal
 from openpyxl.utils import range_boundaries
 
+from pipeline import internals
 from pipeline.data import limits
 from pipeline.data.tables import Cells, HeaderRule, opening_rows, under_header
 from pipeline.data.text_files import LeftOut, Rows, malformed, open_binary
@@ -80,7 +81,7 @@ def merged_down(sheet: Any) -> dict[int, dict[int, int]]:
 
 
 def xml_blocks(sheet: Any) -> Iterator[bytes]:
-    with sheet._get_source() as xml:
+    with internals.sheet_xml(sheet) as xml:
         text = b""
         while block := xml.read(1 << 20):
             yield (text := text[-200:] + block)  # a tag may lie across two blocks

@@ -1,7 +1,7 @@
 """FSDP2 over a model's layers, and keeping the processes in step while they make unequal numbers of passes."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from pipeline.distributed.world import World
+from pipeline.patching import replaced
 
 
 def local(tensor: Tensor) -> Tensor:
@@ -24,22 +25,15 @@ def whole(tensor: Tensor) -> Tensor:
 @contextmanager
 def placeholders(model: nn.Module) -> Iterator[None]:
     """Stands ordinary tensors of the same shapes in for sharded weights, for code that cannot handle those."""
-    sharded = [
-        (module, name, weight)
-        for module in model.modules()
-        for name, weight in module.named_parameters(recurse=False)
-        if isinstance(weight, DTensor)
-    ]
-    for module, name, weight in sharded:
-        one_value = torch.ones((), dtype=weight.dtype, device=weight.device)
-        is_matrix = isinstance(module, nn.Linear) and name == "weight"  # which may be packed in 4 bits
-        shape: Any = (module.out_features, module.in_features) if is_matrix else weight.shape
-        setattr(module, name, nn.Parameter(one_value.expand(shape), requires_grad=False))
-    try:
+    with ExitStack() as changes:
+        for module in model.modules():
+            for name, weight in list(module.named_parameters(recurse=False)):
+                if isinstance(weight, DTensor):
+                    is_matrix = isinstance(module, nn.Linear) and name == "weight"  # which may be packed in 4 bits
+                    shape: Any = (module.out_features, module.in_features) if is_matrix else weight.shape
+                    ones = torch.ones((), dtype=weight.dtype, device=weight.device).expand(shape)
+                    changes.enter_context(replaced(module, name, nn.Parameter(ones, requires_grad=False)))
         yield
-    finally:
-        for module, name, weight in sharded:
-            setattr(module, name, weight)
 
 
 class Collective:
@@ -74,7 +68,8 @@ class Sharding:
         from torch.distributed.device_mesh import init_device_mesh
         from torch.distributed.fsdp import MixedPrecisionPolicy
 
-        self.world, self.mesh = world, init_device_mesh(world.device.type, (world.size,))
+        self.world = world
+        self.mesh = init_device_mesh(world.device.type, (world.size,))
         # Autocast alone would keep its 16-bit copy of every gathered layer, which is the whole model on each device.
         self.policy = MixedPrecisionPolicy(computed, stored) if stored != computed else MixedPrecisionPolicy()
         self.layers: list[Any] = []

@@ -8,13 +8,13 @@ from pipeline.errors import UserError, first_line
 
 
 @dataclass(frozen=True)
-class Step:
+class SlurmStep:
     nodes: int
     node: int  # this one, from 0
     port: int  # it follows from the job's number, so that two jobs can share a node
 
 
-def current_step() -> Step | None:
+def current_step() -> SlurmStep | None:
     """None unless `srun` started several tasks."""
     if (tasks := int(os.environ.get("SLURM_STEP_NUM_TASKS", 1))) == 1:
         return None
@@ -23,7 +23,7 @@ def current_step() -> Step | None:
             "Slurm started several tasks on one node, and `align run` starts a node's processes itself. "
             "Use --ntasks-per-node=1."
         )
-    return Step(tasks, int(os.environ["SLURM_NODEID"]), 20000 + int(os.environ["SLURM_JOB_ID"]) % 10000)
+    return SlurmStep(tasks, int(os.environ["SLURM_NODEID"]), 20000 + int(os.environ["SLURM_JOB_ID"]) % 10000)
 
 
 def first_node() -> str:

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 import torch
 from accelerate.utils import reduce
 
+from pipeline import internals
 from pipeline.distributed.launch import check_launch, connect, launched_with
 from pipeline.errors import UserError
 from pipeline.settings.parts import Hardware
@@ -79,7 +80,7 @@ class World:
             bucket.append(piece)
             sizes = [part.numel() for part in bucket]
             if piece is pieces[-1] or sum(sizes) >= BUCKET:
-                torch._foreach_copy_(bucket, self.sum(torch.cat(bucket)).split(sizes))
+                internals.foreach_copy_(bucket, self.sum(torch.cat(bucket)).split(sizes))
                 bucket = []
 
     def any(self, flag: bool) -> bool:
@@ -109,11 +110,13 @@ class World:
         """The result of `work` as done by the main process."""
         return self.together(lambda: [work()] if self.is_main else [])[0][0]
 
-    def in_turns(self, work: Callable[[], object]) -> None:
-        """Every process does `work`, but on each machine only one at a time."""
+    def in_turns(self, work: Callable[[], T]) -> T:
+        """Every process does `work` and keeps its own result, but on each machine only one works at a time."""
         turn = int(os.environ.get("LOCAL_RANK", 0))
+        results: list[T] = []
         for current in range(max(self.gather(turn)) + 1):
-            self.together(work if current == turn else lambda: None)
+            self.together((lambda: results.append(work())) if current == turn else lambda: None)
+        return results[0]
 
     def share(self, costs: Sequence[int]) -> list[int]:
         """The indices of this process's items: the costliest item left goes to the least loaded process."""

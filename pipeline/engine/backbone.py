@@ -11,7 +11,9 @@ from peft.tuners.lora import LoraLayer
 from peft.tuners.trainable_tokens import TrainableTokensLayer
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
+from transformers import AttentionInterface
 
+from pipeline import internals
 from pipeline.distributed.sharding import Sharding
 from pipeline.distributed.world import World
 from pipeline.engine import cpu_layers, cpu_tuning, structure
@@ -26,22 +28,9 @@ from pipeline.engine.head import Head, picked
 from pipeline.engine.memory import MemoryPlan, MemoryUse, packed_experts
 from pipeline.engine.memory.placement import Placement
 from pipeline.engine.paths import STOCK, FastPath, Paths, usable
+from pipeline.patching import replaced
 from pipeline.tensors import to_device
 from pipeline.tokenization.rows import TokenRow, Tokens
-
-
-@contextmanager
-def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
-    """Sets an attribute for a while. If it was the class's, it is the class's again afterwards."""
-    inherited, earlier = name not in vars(owner) and callable(getattr(owner, name)), getattr(owner, name)
-    setattr(owner, name, value)
-    try:
-        yield
-    finally:
-        if inherited:
-            delattr(owner, name)
-        else:
-            setattr(owner, name, earlier)
 
 
 class Backbone:
@@ -70,6 +59,7 @@ class Backbone:
         self.paths, self.patches = STOCK, ExitStack()
         self.plan = MemoryPlan(token_budget=256, checkpointing=False, cache_tokens=1)  # until it is measured
         self.memory_use: MemoryUse | None = None
+        AttentionInterface.register(tree.ATTENTION, tree.dispatch)
         self.use(STOCK)
 
     @property
@@ -158,7 +148,7 @@ class Backbone:
     def replacements(self) -> Iterator[tuple[Any, str, Any]]:
         """All that the current paths change in the model: an object, its attribute and the new value."""
         if self.shared:
-            yield self.config, "_attn_implementation", tree.ATTENTION
+            yield self.config, internals.ATTENTION_SETTING, tree.ATTENTION
         for name, module in self.experts.items():
             outermost = self.model.get_submodule(name)  # PEFT's wrapper, if there is one
             if FastPath.EXPERTS in self.paths and experts.is_groupable(module):

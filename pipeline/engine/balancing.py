@@ -5,7 +5,6 @@ probability. Only the second has a gradient. So once the first is known, the los
 taken pass by pass and process by process.
 """
 
-import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -13,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from pipeline import internals
 from pipeline.console import say
 from pipeline.engine import structure
 
@@ -66,8 +66,7 @@ def model_balancing(model: Any, router_logits: Callable[[], Any]) -> Balancing |
     `router_logits` makes a short pass, on which our loss is compared with the model's own.
     """
     stack = structure.decoder(model)
-    code = [sys.modules.get(kind.__module__) for kind in type(stack).__mro__]  # FSDP puts a class of its own first
-    defined = next(filter(None, (getattr(file, "load_balancing_loss_func", None) for file in code)), None)
+    defined = internals.own_balancing_loss(stack)
     coefficient = next((getattr(stack.config, name) for name in COEFFICIENTS if hasattr(stack.config, name)), 0)
     if not (defined and coefficient and structure.has_experts(stack.config)):
         return None

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from pipeline import internals
 from pipeline.engine.adapters.token_rows import unwrapped
 from pipeline.engine.head import Head
 
@@ -23,9 +24,14 @@ DEEP = 256  # tokens before the average query
 HAS_ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
 KEEPING = ContextVar("keeping pages", default=False)
 
-# oneDNN keeps the code for 1,024 shapes, at over half a megabyte each, and nearly every pass has new shapes.
-for cache_size in ("LRU_CACHE_CAPACITY", "ONEDNN_PRIMITIVE_CACHE_CAPACITY"):
-    os.environ.setdefault(cache_size, "128")
+
+def limit_onednn_caches() -> None:
+    """oneDNN keeps the code for 1,024 shapes, at over half a megabyte each, and nearly every pass has new shapes.
+
+    It reads these variables once, at its first product.
+    """
+    os.environ.setdefault("LRU_CACHE_CAPACITY", "128")
+    os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "128")
 
 
 def product(left: Tensor, right: Tensor) -> Tensor:
@@ -36,7 +42,7 @@ def product(left: Tensor, right: Tensor) -> Tensor:
     if not HAS_ONEDNN or not left.numel() or not right.numel():
         return left @ right.T
     right = right if right.T.is_contiguous() else right.contiguous()  # any other order is hundreds of times slower
-    result: Tensor = torch.ops.mkldnn._linear_pointwise(left, right, None, "none", [], "")
+    result: Tensor = internals.onednn_linear(left, right, None, "none", [], "")
     return result
 
 

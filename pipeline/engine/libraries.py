@@ -9,11 +9,12 @@ from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
-from unittest.mock import patch
 
 import transformers
 
+from pipeline import internals
 from pipeline.console import is_main_process
+from pipeline.patching import replaced, replaced_entry
 
 
 @contextmanager
@@ -23,26 +24,24 @@ def without_messages(logger: logging.Logger, *phrases: str) -> Iterator[None]:
     def is_wanted(record: logging.LogRecord) -> bool:
         return not any(phrase in record.getMessage() for phrase in phrases)
 
-    places: list[logging.Filterer] = [logger, *logger.handlers]  # a child logger's messages pass only the handlers
-    for place in places:
-        place.addFilter(is_wanted)
-    try:
+    with ExitStack() as filters:
+        for place in (logger, *logger.handlers):  # a child logger's messages pass only the handlers
+            place.addFilter(is_wanted)
+            filters.callback(place.removeFilter, is_wanted)
         yield
-    finally:
-        for place in places:
-            place.removeFilter(is_wanted)
 
 
 @contextmanager
 def progress_bars_on_a_terminal() -> Iterator[None]:
-    hidden = transformers.logging.is_progress_bar_enabled() and not (sys.stderr.isatty() and is_main_process())
-    if hidden:
-        transformers.logging.disable_progress_bar()
-    try:
+    with ExitStack() as changes:
+        if transformers.logging.is_progress_bar_enabled() and not (sys.stderr.isatty() and is_main_process()):
+            transformers.logging.disable_progress_bar()
+            changes.callback(transformers.logging.enable_progress_bar)
         yield
-    finally:
-        if hidden:
-            transformers.logging.enable_progress_bar()
+
+
+def refuse_kernel(*_: Any, **__: Any) -> None:
+    raise FileNotFoundError("align fetches no kernel")
 
 
 @contextmanager
@@ -50,9 +49,9 @@ def no_hub_kernels() -> Iterator[None]:
     """Some modules download and run a kernel as they are imported or built, whatever `use_kernels` says."""
     with ExitStack() as patches:
         if find_spec("kernels"):
-            import_module("transformers.integrations.hub_kernels")  # which would otherwise keep the stand-in for good
-            patches.enter_context(patch("kernels.get_kernel", side_effect=FileNotFoundError("align fetches no kernel")))
-        patches.enter_context(patch.dict(os.environ, USE_HUB_KERNELS="0"))
+            _ = internals.hub_kernels  # imported first, since it would keep the stand-in for good
+            patches.enter_context(replaced(import_module("kernels"), "get_kernel", refuse_kernel))
+        patches.enter_context(replaced_entry(os.environ, "USE_HUB_KERNELS", "0"))
         yield
 
 

@@ -8,9 +8,10 @@ import torch
 from safetensors.torch import load_file
 from torch import Tensor
 
+from pipeline import internals
 from pipeline.console import say
 from pipeline.distributed.world import World
-from pipeline.engine import structure
+from pipeline.engine import cpu_tuning, structure
 from pipeline.engine.adapters.coverage import describe_coverage
 from pipeline.engine.adapters.new_adapters import new_adapter, unlearnt, with_rows
 from pipeline.engine.adapters.switching import attach_for_merging, merge_within
@@ -31,6 +32,7 @@ from pipeline.tokenization.renderer import Chat
 
 class ModelLoader:
     def __init__(self, hardware: Hardware, world: World) -> None:
+        cpu_tuning.limit_onednn_caches()
         self.hardware, self.world = hardware, world
         self.placements = placements(hardware, world)
         self.backbones: dict[tuple[str, ...], Backbone] = {}  # those that adapters share
@@ -47,8 +49,7 @@ class ModelLoader:
     def frozen(self, source: ModelSource) -> Model:
         """The model as it is. Adapters on one base share a backbone."""
         if source.identity not in self.models:
-            model = self.checked(lambda: self.load_frozen(source), trained=False)
-            self.models[source.identity] = model
+            self.models[source.identity] = self.checked(lambda: self.load_frozen(source), trained=False)
         return self.models[source.identity]
 
     def reference(self, source: ModelSource, settings: Adapting) -> Model:
@@ -124,24 +125,30 @@ class ModelLoader:
 
     def load_backbone(self, source: ModelSource, full: bool = False, classifier: bool = False) -> Backbone:
         quantize = "none" if full else source.quantization(self.hardware.quantize)
-        sharded, placement = self.world.sharded and source.form == "decoder", self.placement
+        placement = self.placement
+        sharded = self.world.sharded and source.form == "decoder"
         if self.world.sharded and not sharded:
             say(f"{source.base.name} has an encoder, so it is not sharded: each process holds all of it.")
         require_loadable(source, placement, full, quantize, sharded)
-        merged, sharding = read_adapter(source)[0] if full and source.has_adapter else None, None
+        merged = read_adapter(source)[0] if full and source.has_adapter else None
+        sharding = None
         if sharded:
-            model, sharding = load_sharded(source, self.world, placement, classifier, full, quantize, merged)
+            model, sharding = load_sharded(
+                source, self.world, placement, classifier=classifier, full=full, quantize=quantize, merged=merged
+            )
         else:
             dtype = torch.float32 if full else placement.dtype
             model = load_model(source, placement.device, classifier, dtype, quantize)
             if merged:
                 attach_for_merging(model, merged, source.name)
                 merge_within(model)
-        if placement.precision == "fp16" and source.form != "decoder" and model._keep_in_fp32_modules:
+        if placement.precision == "fp16" and source.form != "decoder" and internals.overflowing_in_fp16(model):
             raise Overflow(
                 f"{source.base.name} overflows in fp16. Pass --precision fp32, or bf16 where the GPU has it."
             )
-        return BACKBONES[source.form](model, source, self.world, placement, full, quantize, sharding)
+        return BACKBONES[source.form](
+            model, source, self.world, placement, full=full, quantize=quantize, sharding=sharding
+        )
 
     def placed(self, work: Callable[[], Any]) -> Any:
         """Does work that loads a model. If it fails on a device or in a precision that we chose, tries the next."""
@@ -149,9 +156,8 @@ class ModelLoader:
             try:
                 return work()
             except Exception as error:  # what MPS lacks shows as errors of many kinds
-                if len(self.placements) == 1 or not (
-                    isinstance(error, Overflow) or self.placement.device.type == "mps"
-                ):
+                may_run_elsewhere = isinstance(error, Overflow) or self.placement.device.type == "mps"
+                if len(self.placements) == 1 or not may_run_elsewhere:
                     raise
                 cause = first_line(error).partition(". ")[0].rstrip(".")
             failed = self.placements.pop(0)
@@ -191,7 +197,8 @@ class ModelLoader:
                 rejected.add(path)
                 say(f"Self-check: going without {path}, since that {verdict.failure}.")
         accepted = frozenset(verdicts.keys() - rejected)
-        return self.choose_paths(model, trained) if backbone.stand_ins(accepted) - candidates - rejected else accepted
+        untried = backbone.stand_ins(accepted) - candidates - rejected
+        return self.choose_paths(model, trained) if untried else accepted
 
     def describe(self, backbone: Backbone) -> str:
         place = str(backbone.placement)

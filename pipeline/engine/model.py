@@ -121,16 +121,18 @@ class Model:
             except (RuntimeError, MemoryError) as error:
                 if not memory.is_exhausted(error):
                     raise
-            if not results:
+            failed = not results
+            if failed:
                 gc.collect()
                 replay.release_memory()
-            if sharding and not results and not sharding.recovers:
-                # Not a UserError: the other processes are inside a collective, and only an exit frees them.
-                raise SystemExit(f"align: {memory.sharded_advice(backbone.plan, backbone.world.rank)}")
             if sharding:
-                sharding.finish(self.idle_pass, failed=not results)
-            # Shards' gradients are summed during each pass, so one failure spoils the work of all processes.
-            if not (backbone.world.any(not results) if sharding else not results):
+                if failed and not sharding.recovers:
+                    # Not a UserError: the other processes are inside a collective, and only an exit frees them.
+                    raise SystemExit(f"align: {memory.sharded_advice(backbone.plan, backbone.world.rank)}")
+                sharding.finish(self.idle_pass, failed=failed)
+                # Shards' gradients are summed during each pass, so one failure spoils the work of all processes.
+                failed = backbone.world.any(failed)
+            if not failed:
                 return results[0]
             if not backbone.plan.shrink():
                 raise UserError(f"Out of memory on a single prompt. Lower --max-length. Or: {memory.SMALLER_WEIGHTS}")

@@ -7,6 +7,7 @@ import transformers
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
+from pipeline import internals
 from pipeline.errors import UserError, suggest
 
 ALL_LINEAR, EXPERTS = "all-linear", "experts"  # targets that name a kind of layer
@@ -67,7 +68,7 @@ def blocks(model: Any) -> dict[str, nn.Module]:
     found: dict[str, nn.Module] = {}
     for name, module in model.named_modules():
         kind = type(module).__name__.removeprefix("FSDP")
-        if kind in (model._no_split_modules or ()) and module in inside:
+        if kind in (internals.block_classes(model) or ()) and module in inside:
             found[name] = module
             inside -= set(module.modules())
     return found
@@ -149,7 +150,7 @@ def only_attends(model: Any) -> bool:
     stack = decoder(model)
     kinds = set(getattr(stack.config, "layer_types", None) or ())
     is_hybrid = any(isinstance(module, nn.Conv1d) for module in stack.modules())
-    return bool(stack._supports_attention_backend and kinds <= ATTENTION_LAYERS and not is_hybrid)
+    return bool(stack.is_backend_compatible() and kinds <= ATTENTION_LAYERS and not is_hybrid)
 
 
 def embeddings(model: Any) -> dict[str, Any]:

@@ -13,7 +13,6 @@ from typing import Any
 from pipeline.console import Json
 from pipeline.data.conversations import Conversations
 from pipeline.distributed.world import World
-from pipeline.engine.backbone import replaced
 from pipeline.engine.libraries import without_messages
 from pipeline.engine.loading import ModelLoader
 from pipeline.episodes.models import AnyModel, PromptedModel, local_models
@@ -21,6 +20,7 @@ from pipeline.errors import UserError, first_line, suggest
 from pipeline.evaluation.journal import Journal
 from pipeline.evaluation.task_scores import TaskScores, task_scores
 from pipeline.hashing import digest, digest_files
+from pipeline.patching import replaced
 from pipeline.settings.inference import EvalSettings
 from pipeline.tokenization.renderer import Chat
 

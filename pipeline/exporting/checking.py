@@ -2,7 +2,6 @@
 
 from contextlib import closing
 from pathlib import Path
-from unittest.mock import patch
 
 import torch
 from torch import Tensor
@@ -18,6 +17,7 @@ from pipeline.engine.model import Model
 from pipeline.engine.paths import FastPath
 from pipeline.exporting.lazy_model import LazyModel
 from pipeline.exporting.merging import attach
+from pipeline.patching import replaced
 from pipeline.settings.parts import Hardware
 from pipeline.tokenization.renderer import Chat
 from pipeline.tokenization.rows import TokenRow
@@ -45,7 +45,7 @@ def probe_logits(source: ModelSource, chat: Chat, device: torch.device, scratch:
     places = range(len(chat.prompt(PROBE[:1])) - 1 if source.form == "encoder-decoder" else 0, len(tokens))
     rows = [TokenRow(tokens, [at]) for at in places] if source.form == "encoder" else [TokenRow(tokens, places)]
     lazy.make_callable()
-    with closing(lazy), patch.object(experts, "grouped", by_expert):
+    with closing(lazy), replaced(experts, "grouped", by_expert):
         return backbone.own_logits(rows) if score is None else Model(backbone, score=score).scores(rows)
 
 

@@ -3,26 +3,18 @@
 Most are only named differently. A mixture's experts lie apart on disk, and are stacked and fused in the model.
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from copy import deepcopy
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from torch import Tensor
-from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import (
-    Transpose,
-    WeightConverter,
-    WeightRenaming,
-    dot_natural_key,
-    rename_source_key,
-    revert_weight_conversion,
-)
+from transformers import WeightConverter
 
-from pipeline.exporting.tensor_files import StoredTensor
+from pipeline import internals
+from pipeline.engine.files.tensor_files import StoredTensor
 
 
 @dataclass(eq=False)
@@ -56,15 +48,15 @@ class Conversion:
         """From the model's weights to the tensors on disk."""
         if self.converter is None:
             return dict(zip(self.stored, weights.values(), strict=True))
-        with patch.object(self.model, "_weight_conversions", [self.converter], create=True):
-            made = revert_weight_conversion(self.model, {self.weights[name]: weights[name] for name in weights})
+        named = {self.weights[name]: weight for name, weight in weights.items()}
+        made = internals.revert_one_conversion(self.model, self.converter, named)
         return {name: made[converted] for name, (converted, _) in self.inputs.items()}
 
 
 def settled(converter: Any, is_as_in_model: bool) -> Any:
     """A rule that transposes only where the shape asks for it has no reverse. This one always does, or never."""
     step, *others = converter.operations
-    if others or not (isinstance(step, Transpose) and step.check_dims):
+    if others or not (isinstance(step, internals.Transpose) and step.check_dims):
         return converter
     if is_as_in_model:
         return None
@@ -75,17 +67,17 @@ def settled(converter: Any, is_as_in_model: bool) -> Any:
 
 def conversions(model: Any, stored: Mapping[str, StoredTensor]) -> list[Conversion]:
     """A tensor that the model has no place for is in none of them."""
-    rules, weights = get_model_conversion_mapping(model), model.state_dict()
-    renamings = [rule for rule in rules if isinstance(rule, WeightRenaming)]
+    rules, weights = internals.conversion_rules(model), model.state_dict()
+    renamings = [rule for rule in rules if isinstance(rule, internals.WeightRenaming)]
     converters = [rule for rule in rules if isinstance(rule, WeightConverter)]
 
     def in_model(name: str) -> str:
         """A checkpoint may be of the model's body alone, or the other way round."""
-        return str(rename_source_key(name, [], [], model.base_model_prefix, weights)[0])
+        return str(internals.rename_source_key(name, [], [], model.base_model_prefix, weights)[0])
 
     found: dict[str, Conversion] = {}
-    for name in sorted(stored, key=dot_natural_key):
-        renamed = rename_source_key(name, renamings, [])[0]
+    for name in sorted(stored, key=internals.dot_natural_key):
+        renamed = internals.rename_source_key(name, renamings, [])[0]
         matches = ((rule, *rule.rename_source_key(renamed)) for rule in converters)
         converter, target, pattern = next((match for match in matches if match[2]), (None, renamed, ""))
         if in_model(target) not in weights and name in weights:
@@ -99,7 +91,3 @@ def conversions(model: Any, stored: Mapping[str, StoredTensor]) -> list[Conversi
         for name, blank in conversion.convert(blanks).items():
             conversion.weights[in_model(name)], conversion.shapes[in_model(name)] = name, tuple(blank.shape)
     return list(found.values())
-
-
-def by_weight(found: Iterable[Conversion]) -> dict[str, Conversion]:
-    return {name: conversion for conversion in found for name in conversion.weights}

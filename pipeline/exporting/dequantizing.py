@@ -7,20 +7,18 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers.core_model_loading import revert_weight_conversion
-from transformers.integrations.finegrained_fp8 import Fp8Dequantize
-from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 from transformers.pytorch_utils import Conv1D
-from transformers.quantizers.auto import AutoHfQuantizer
+from transformers.quantizers import AutoHfQuantizer
 
+from pipeline import internals
 from pipeline.engine import structure
 from pipeline.engine.files.architecture import empty_model
 from pipeline.engine.files.source import LINEAR_ONLY, ModelSource
+from pipeline.engine.files.tensor_files import SINGLE, StoredTensor, stored_tensors
 from pipeline.engine.files.weights import load_model
 from pipeline.engine.libraries import bitsandbytes, loading_weights
 from pipeline.engine.memory import packed_experts, quantization
 from pipeline.errors import UserError
-from pipeline.exporting.tensor_files import SINGLE, StoredTensor, stored_tensors
 
 Tensors = dict[str, StoredTensor]
 
@@ -41,7 +39,7 @@ def from_8_bits(codes: StoredTensor, scales: StoredTensor) -> Tensor:
 
 
 def from_fp8(codes: StoredTensor, scales: StoredTensor) -> Tensor:
-    weight: Tensor = Fp8Dequantize(None)._dequantize_one(codes.load(), scales.load(), torch.float32)
+    weight: Tensor = internals.unpack_fp8(codes.load(), scales.load(), torch.float32)
     return weight
 
 
@@ -49,7 +47,7 @@ def from_mxfp4(blocks: StoredTensor, scales: StoredTensor, dtype: torch.dtype) -
     experts, outputs, groups, width = blocks.shape
     stack = torch.empty(experts, 2 * groups * width, outputs, dtype=dtype)
     for expert, parts in enumerate(zip(blocks.load().split(1), scales.load().split(1), strict=True)):
-        stack[expert] = convert_moe_packed_tensors(*parts)[0]
+        stack[expert] = internals.unpack_mxfp4(*parts)[0]
     return stack
 
 
@@ -110,7 +108,7 @@ def plain_tensors(source: ModelSource) -> Tensors:
     model = load_model(source, None, False, torch.bfloat16, "none")  # only transformers unpacks it, and only whole
     return {
         name: StoredTensor(SINGLE, tuple(tensor.shape), tensor.dtype, partial(tensor.to, copy=True))
-        for name, tensor in revert_weight_conversion(model, model.state_dict()).items()
+        for name, tensor in internals.revert_weight_conversion(model, model.state_dict()).items()
     }
 
 
@@ -139,7 +137,7 @@ def roundings(source: ModelSource, auto_class: str, device: torch.device) -> dic
     layers: dict[str, nn.Module] = dict(model.named_modules())
     config = quantization.loading_options(source, auto_class, quantize, torch.float32)["quantization_config"]
     with loading_weights():  # transformers chooses the layers, as it did in training
-        AutoHfQuantizer.from_config(config, pre_quantized=False)._process_model_before_weight_loading(model, None)
+        AutoHfQuantizer.from_config(config, pre_quantized=False).preprocess_model(model, device_map=None)
     how: dict[str, Any] = {"bits": quantize.removesuffix(LINEAR_ONLY), "device": device}
     found: dict[str, Callable[[Tensor], Tensor]] = {
         f"{name}.weight": partial(rounded_layer, **how, is_transposed=isinstance(layer, Conv1D))

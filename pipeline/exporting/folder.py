@@ -23,7 +23,7 @@ from pipeline.exporting.card import UNKNOWN_LICENCE, export_card
 from pipeline.exporting.checking import probe_logits, relative_error
 from pipeline.exporting.dequantizing import plain_tensors
 from pipeline.exporting.lazy_model import LazyModel
-from pipeline.exporting.merging import Merger, attach
+from pipeline.exporting.merging import MergedWeights, attach
 from pipeline.exporting.modelfile import modelfile
 from pipeline.exporting.provenance import first_base
 from pipeline.outputs.output import trained_prompts, write_prompts
@@ -68,9 +68,10 @@ class ExportFolder:
         """Returns the share of the adapter's update that the dtype keeps."""
         with closing(LazyModel(self.source, self.device)) as lazy, TemporaryDirectory(dir=self.draft) as scratch:
             attach(lazy, Path(scratch))
-            (merger := Merger(lazy, dtype)).write(self.draft)
+            weights = MergedWeights(lazy, dtype)
+            weights.write(self.draft)
         side_files.write_config(self.source, self.chat, lazy.model, dtype, self.draft)
-        return merger.rounding.kept
+        return weights.rounding.kept
 
     def write_model(self, asked: str) -> Written:
         source, draft = self.source, self.draft

@@ -9,18 +9,16 @@ from functools import partial
 from typing import Any
 
 import torch
-import transformers
-from accelerate import init_empty_weights
 from torch import Tensor, nn
 
+from pipeline import internals
 from pipeline.engine import structure
 from pipeline.engine.adapters import experts
-from pipeline.engine.files.architecture import CLASSIFIER, model_class, needed_attention
+from pipeline.engine.files.architecture import CLASSIFIER, empty_model, model_class, needed_attention
 from pipeline.engine.files.source import ModelSource
 from pipeline.engine.files.weights import OUR_HEADS
-from pipeline.engine.libraries import loading_weights
-from pipeline.errors import UserError, first_line
-from pipeline.exporting.conversions import by_weight, conversions
+from pipeline.errors import UserError
+from pipeline.exporting.conversions import conversions
 from pipeline.exporting.dequantizing import plain_tensors, roundings
 
 GLIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
@@ -36,16 +34,7 @@ def skeleton(source: ModelSource, auto_class: str) -> Any:
     vars(config).pop("quantization_config", None)
     if auto_class == CLASSIFIER:
         config.num_labels = 1
-    options = {"attn_implementation": needed_attention(source), "experts_implementation": None}
-    try:
-        with loading_weights(), init_empty_weights(include_buffers=False):
-            model = getattr(transformers, auto_class).from_config(
-                config, dtype=torch.float32, trust_remote_code=source.trust_remote_code, **options
-            )
-    except (ImportError, ValueError) as error:
-        raise UserError(f"{source.base.name} does not load: {first_line(error)}") from error
-    if hasattr(model, "pooler"):
-        model.pooler = None
+    model = empty_model(source, auto_class, config, dtype=torch.float32, attn_implementation=needed_attention(source))
     for module in model.modules():
         for name, weight in list(module.named_parameters(recurse=False)):
             setattr(module, name, nn.Parameter(stand_in(weight), requires_grad=False))
@@ -76,7 +65,7 @@ class LazyModel:
         self.model = skeleton(source, self.auto_class)
         self.stored = plain_tensors(source)
         self.conversions = conversions(self.model, self.stored)
-        self.conversion_of = by_weight(self.conversions)
+        self.conversion_of = {name: conversion for conversion in self.conversions for name in conversion.weights}
         self.roundings = roundings(source, self.auto_class, device)
         # Stacks are by far the largest weights, and are used an expert at a time, so they need not be widened whole.
         stacks = structure.expert_stacks(self.model)
@@ -92,7 +81,7 @@ class LazyModel:
                 raise UserError(f"{source.base.name} does not load: its {name} has another shape than its config says.")
             self.readers[self.weight(name)] = partial(self.read, name)
         missing = (name for name in self.places if self.weight(name) not in self.readers)
-        ignored = (*OUR_HEADS, *(self.model._keys_to_ignore_on_load_missing or ()))
+        ignored = (*OUR_HEADS, *(internals.optional_weights(self.model) or ()))
         if lacking := next((name for name in missing if not name.startswith(ignored)), None):
             raise UserError(f"{source.base.name} lacks weights, such as {lacking}. Give a whole checkpoint.")
         for weight in list(self.readers):
@@ -155,5 +144,5 @@ class LazyModel:
                 return forward(*inputs, **options)
 
         for module in self.model.modules():
-            module._parameters = Announcing(module._parameters, self.fetch)
+            internals.wrap_parameter_table(module, partial(Announcing, announce=self.fetch))
             module.forward = partial(scoped, module.forward)

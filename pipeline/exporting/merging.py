@@ -1,33 +1,31 @@
 """An adapter merged into its base, one weight at a time, under the base's own names and in its own shards."""
 
 from collections.abc import Iterator
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 from uuid import uuid4
 
 import torch
-from peft import LoraModel
-from peft.tuners.lora.layer import ParamWrapper
+from peft.tuners.lora import ParamWrapper
 from peft.tuners.trainable_tokens import TrainableTokensLayer
 from peft.tuners.tuners_utils import BaseTunerLayer
-from peft.utils.other import ModulesToSaveWrapper
+from peft.utils import ModulesToSaveWrapper
 from safetensors.torch import save_file
 from torch import Tensor
-from transformers.core_model_loading import revert_weight_conversion
 
+from pipeline import internals
 from pipeline.console import progress
 from pipeline.engine import structure
 from pipeline.engine.adapters import token_rows
 from pipeline.engine.adapters.switching import attach_for_merging
 from pipeline.engine.files.adapter_files import SCORE, read_adapter
 from pipeline.engine.files.architecture import CLASSIFIER, empty_model
+from pipeline.engine.files.tensor_files import CHUNK, ShardWriter, TensorSpec, read_safetensor
 from pipeline.errors import UserError
 from pipeline.exporting.lazy_model import LazyModel
-from pipeline.exporting.tensor_files import CHUNK, ShardWriter, TensorSpec, read_safetensor
 
 
 def attach(lazy: LazyModel, scratch: Path) -> None:
@@ -42,19 +40,18 @@ def attach(lazy: LazyModel, scratch: Path) -> None:
     if not adapter.is_ordinary and any(name.startswith(f"{end}.") for name in adapter.weights for end in ends):
         for end in ends:  # PEFT may copy them, or overwrite them from the adapter's file
             lazy.keep(model.get_submodule(end).weight)
-    wrap = LoraModel._create_and_replace
 
-    def wrap_and_set_aside(tuner: Any, config: Any, name: str, layer: Any, *more: Any, **options: Any) -> None:
+    @contextmanager
+    def read_and_set_aside(layer: Any) -> Iterator[None]:
         with lazy.scope() as fetched:
             for weight in layer.parameters():
                 lazy.fetch(weight)
-            wrap(tuner, config, name, layer, *more, **options)
+            yield
             for weight in fetched:
                 save_file({"weight": weight.data.contiguous()}, path := scratch / uuid4().hex)
                 fetched[weight] = partial(read_safetensor, path, "weight", weight.dtype)
 
-    rewriting = patch.object(LoraModel, "_create_and_replace", wrap_and_set_aside)
-    with rewriting if adapter.rewrites_base else nullcontext():
+    with internals.around_adapting(read_and_set_aside) if adapter.rewrites_base else nullcontext():
         attach_for_merging(model, adapter, source.name)
     if score is not None and lazy.auto_class == CLASSIFIER:
         lazy.keep(lazy.weight(SCORE))
@@ -84,7 +81,7 @@ class Rounding:
         return self.along / self.whole if self.whole else 1.0
 
 
-class Merger:
+class MergedWeights:
     """For a model that its adapter is attached to."""
 
     def __init__(self, lazy: LazyModel, dtype: torch.dtype) -> None:
@@ -122,10 +119,11 @@ class Merger:
         (adapter,) = layer.active_adapters
         down = layer.lora_A[adapter].weight.unflatten(0, (len(stack), -1))
         up = layer.lora_B[adapter].weight.unflatten(1, (-1, len(stack)))
+        is_transposed = getattr(layer.get_base_layer(), "is_transposed", False)
         result = stack if stack.dtype == self.dtype else torch.empty(stack.shape, dtype=self.dtype)
         for expert, weight in enumerate(stack):
             update = up[..., expert] @ down[expert] * layer.scaling[adapter]
-            after = weight + (update if layer._did_swap_in_out_features else update.T)
+            after = weight + (update.T if is_transposed else update)
             self.rounding.add(weight.float(), after)
             result[expert] = after
         return result
@@ -151,14 +149,16 @@ class Merger:
         return [name for name in lazy.stored if name not in used and str(head) not in name.split(".")]
 
     def stored_name(self, name: str) -> str:
-        (renamed,) = [name] if name == SCORE else revert_weight_conversion(self.lazy.model, {name: torch.empty(0)})
+        if name == SCORE:
+            return name
+        (renamed,) = internals.revert_weight_conversion(self.lazy.model, {name: torch.empty(0)})
         return str(renamed)
 
     def specs(self) -> dict[str, TensorSpec]:
         lazy = self.lazy
         # Some small weights, such as a router's bias, are published in fp32 since 16 bits would change the model.
         is_mixed = any(tensor.dtype in (torch.bfloat16, torch.float16) for tensor in lazy.stored.values())
-        delicate = tuple(lazy.model._keep_in_fp32_modules_strict or ())
+        delicate = tuple(internals.always_in_fp32(lazy.model) or ())
 
         def spec(name: str) -> TensorSpec:
             stored = lazy.stored[name]

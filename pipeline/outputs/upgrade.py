@@ -93,7 +93,7 @@ def from_format_1(record: Record) -> Record:
         stores = re.findall(r" ?(.+?)(?:,\w+=[^,]*?)*?,until=(\d+)", reminder.removeprefix("It read"))
         current["votes_until"] = {public(path): int(until) for path, until in stores}
     if record.get("base", {}).get("quantize", "none") != "none":  # only linear modules were quantised
-        current["base"] = record["base"] | {"whole_experts": True}
+        current["base"] = record["base"] | {"quantize": record["base"]["quantize"] + " linear"}
     if "lineage" in record:
         current["lineage"] = [without_secrets(with_rewards(step)) for step in record["lineage"]]
     if isinstance(reward := record.get("settings", {}).get("reward"), str):

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from pipeline import internals
 from pipeline.distributed import slurm
 from pipeline.distributed.machines import Place
 from pipeline.errors import UserError, suggest
@@ -32,7 +33,7 @@ def require_whole_numbers(values: Options) -> None:
             raise UserError(f"The launch's {name} must be a whole number from {least} up, not {value!r}.")
 
 
-def under_slurm(options: Options, step: slurm.Step) -> Options:
+def under_slurm(options: Options, step: slurm.SlurmStep) -> Options:
     """Slurm decides the machines. A config file was written for others, unless it has as many."""
     given = {"num_machines": step.nodes, "machine_rank": step.node}
     for name, value in given.items():
@@ -81,9 +82,7 @@ def place_of(options: Options) -> Place:
 
 
 def launcher(options: Options) -> list[str]:
-    from accelerate.commands.launch import launch_command_parser
-
-    known = vars(launch_command_parser().parse_args(["script"]))
+    known = vars(internals.launch_command_parser().parse_args(["script"]))
     flags = []
     for name, value in options.items():
         if name not in known:

@@ -8,8 +8,8 @@ from typing import Any
 
 import jinja2
 from jinja2.meta import find_undeclared_variables
-from transformers.utils import chat_template_utils
 
+from pipeline import internals
 from pipeline.data.group import Message, Unusable, assistant, user
 from pipeline.data.stats import TEMPLATE
 from pipeline.errors import UserError, first_line
@@ -67,11 +67,10 @@ class ChatTemplate:
             self.arguments_as_text = bool(self.after_question(CALL))  # unless it fails for another reason
 
     def shortcut(self) -> Callable[..., str] | None:
-        """Call the compiled template directly. On short rows, most of `apply_chat_template`'s time is overhead."""
-        compile_template = getattr(chat_template_utils, "_compile_jinja_template", None)
-        if compile_template is None or not self.tokenizer.apply_chat_template.__module__.endswith("utils_base"):
+        """The compiled template, which is faster than `apply_chat_template`, if the two are sure to agree."""
+        if not self.tokenizer.apply_chat_template.__module__.endswith("utils_base"):  # the tokenizer has its own
             return None
-        render = partial(compile_template(self.text).render, tools=None, documents=None)
+        render = partial(internals.compile_chat_template(self.text).render, tools=None, documents=None)
         direct = partial(render, **self.tokenizer.special_tokens_map)
         return direct if direct(messages=PROBE, add_generation_prompt=True) == self.opening else None
 

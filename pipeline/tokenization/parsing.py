@@ -15,7 +15,7 @@ from pipeline.tokenization.tool_calls import CallFormat, loosely
 from pipeline.tokenization.vocabulary import BREAK, Vocabulary
 
 
-class Parser:
+class ResponseParser:
     """Texts are protected here: a whole spelling of a control token is one that the model really wrote."""
 
     def __init__(

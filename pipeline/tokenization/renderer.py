@@ -16,7 +16,7 @@ from pipeline.hashing import digest
 from pipeline.tokenization import templates
 from pipeline.tokenization.chat_template import CALL, MARK, RESULT, VALUE, ChatTemplate, Kwargs, Tools
 from pipeline.tokenization.chat_template import PROBE as PROBE
-from pipeline.tokenization.parsing import Parser
+from pipeline.tokenization.parsing import ResponseParser
 from pipeline.tokenization.reasoning import find_marks
 from pipeline.tokenization.system_prompt import split_system_prompt, with_system_prompt
 from pipeline.tokenization.template_kwargs import split_defaults, with_defaults
@@ -227,12 +227,12 @@ class Chat:
         return tokens[:stop] + (ending if response.finished else [])
 
     @cached_property
-    def parser(self) -> Parser:
+    def parser(self) -> ResponseParser:
         def write(message: Message) -> tuple[str, str]:
             ((prompt, tokens, _),) = self.turns([user("a")], [Response(message)])
             return self.decode(prompt), self.vocabulary.decode_protected(prompt, tokens[:-1])
 
-        return Parser(self.tokenizer, self.vocabulary, self.reasoning_marks, write)
+        return ResponseParser(self.tokenizer, self.vocabulary, self.reasoning_marks, write)
 
     def response(self, prompt: Sequence[int], tokens: Sequence[int], group: Group | None = None) -> Response:
         """Sampled tokens as a message. `group` gives the start of the answer, if any, and the tools' schemas."""

@@ -42,7 +42,7 @@ class Gap(NamedTuple):
     starts_call: bool
 
 
-class Step(NamedTuple):
+class ReadSlot(NamedTuple):
     """One slot as read, and the gap after it."""
 
     position: int  # where the gap ends
@@ -104,7 +104,7 @@ class CallFormat:
 
     def read(self, text: str, tools: Tools) -> tuple[str, list[dict[str, Any]]] | None:
         """The answer and the calls, if the whole text fits the format."""
-        path: list[Step] = []
+        path: list[ReadSlot] = []
         choices, tried = [self.steps(text, "start", 0)], set()
         while choices:  # depth first, since a value may itself hold what looks like punctuation
             del path[len(choices) - 1 :]
@@ -119,7 +119,7 @@ class CallFormat:
                 choices.append(self.steps(text, step.gap.slot, step.position))
         return None
 
-    def steps(self, text: str, slot: str, position: int) -> Iterator[Step]:
+    def steps(self, text: str, slot: str, position: int) -> Iterator[ReadSlot]:
         """Each way to read a slot that starts at `position`, shortest first."""
         if slot == OTHER and self.quote and text.startswith(self.quote, position):
             return
@@ -140,7 +140,7 @@ class CallFormat:
                 value = self.value(slot, text[position:end])
             except (ValueError, SyntaxError, Malformed):
                 continue
-            yield from (Step(-negative_end, gap, slot, value) for _, negative_end, gap in following)
+            yield from (ReadSlot(-negative_end, gap, slot, value) for _, negative_end, gap in following)
             if not (tries := tries - 1):
                 return
 
@@ -170,7 +170,7 @@ class CallFormat:
             raise ValueError("a string")
         return value
 
-    def assemble(self, path: list[Step], tools: Tools) -> tuple[str, list[dict[str, Any]]] | None:
+    def assemble(self, path: list[ReadSlot], tools: Tools) -> tuple[str, list[dict[str, Any]]] | None:
         answer, key = "", ""
         calls: list[dict[str, Any]] = []
         for step in path:

@@ -11,6 +11,7 @@ from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
+from pipeline import internals
 from pipeline.console import say
 from pipeline.distributed.launch import accelerate_state
 from pipeline.errors import UserError, first_line
@@ -31,12 +32,10 @@ def require_trackers(names: Sequence[str]) -> None:
 
 
 def start_tracker(name: str, settings: TrainingSettings, done: int) -> Any:
-    from accelerate.tracking import LOGGER_TYPE_TO_CLASS
-
     os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
     os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
     accelerate_state(settings.device == "cpu")
-    kind = LOGGER_TYPE_TO_CLASS[name]
+    kind = internals.TRACKERS[name]
     try:
         if name == "tensorboard":  # it hides the points of lost steps, and would show settings as a run of their own
             tracker = kind(name, settings.out, purge_step=done + 1)

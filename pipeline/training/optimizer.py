@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
+from pipeline import internals
 from pipeline.console import say
 from pipeline.distributed.sharding import local
 from pipeline.engine.files.adapter_files import ROWS
@@ -94,16 +95,16 @@ class Optimizer:
             weight.grad = torch.zeros_like(weight) if weight.grad is None else weight.grad
         whole, sharded = ([local(weight.grad) for weight in part.values()] for part in (self.whole, self.sharded))  # type: ignore[arg-type]
         self.world.sum_in_place(whole)
-        torch._foreach_div_(whole, units)
+        internals.foreach_div_(whole, units)
         if sharded:
-            torch._foreach_mul_(sharded, self.world.size / units)  # FSDP has averaged these over the processes
+            internals.foreach_mul_(sharded, self.world.size / units)  # FSDP has averaged these over the processes
         for part in self.parts:
             self.scaler.unscale_(part)
         norm = float(torch.nn.utils.get_total_norm(whole))
         if sharded:
             norm = math.hypot(norm, *self.world.gather(float(torch.nn.utils.get_total_norm(sharded))))
         if norm > self.max_norm:
-            torch._foreach_mul_(whole + sharded, self.max_norm / (norm + 1e-6))
+            internals.foreach_mul_(whole + sharded, self.max_norm / (norm + 1e-6))
         return norm
 
     def drop(self, cause: str, remedy: str) -> None:

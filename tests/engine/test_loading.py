@@ -205,3 +205,10 @@ def test_a_mac_tries_its_gpu_and_takes_the_cpu_if_that_fails(base, monkeypatch, 
         assert [placement.device.type for placement in placements(hardware, World(hardware))] == expected
     assert trainable(base, device="auto").backbone.device.type == "cpu"
     assert "Using cpu in fp32, since mps in fp32 failed" in capsys.readouterr().err
+
+
+def test_onednns_caches_are_limited_before_a_model_loads_unless_the_user_has_chosen(base, monkeypatch):
+    monkeypatch.delenv("LRU_CACHE_CAPACITY", raising=False)
+    monkeypatch.setenv("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "7")
+    trainable(base)
+    assert (os.environ["LRU_CACHE_CAPACITY"], os.environ["ONEDNN_PRIMITIVE_CACHE_CAPACITY"]) == ("128", "7")

@@ -10,7 +10,8 @@ from safetensors.torch import save_file
 
 import pipeline
 from pipeline import UserError
-from pipeline.exporting import folder, lazy_model, tensor_files
+from pipeline.engine.files import tensor_files
+from pipeline.exporting import folder, lazy_model
 from tests import tiny
 from tests.engine.published import as_published, publish
 from tests.engine.test_loading import in_fp8, in_mxfp4

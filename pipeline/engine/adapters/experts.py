@@ -5,13 +5,12 @@ sampled token, and in 16 bits it rounds a small update away. Here each expert's 
 """
 
 from typing import Any
-from unittest.mock import patch
 
 import torch
-from peft.tuners.lora.layer import ParamWrapper
+from peft.tuners.lora import ParamWrapper
 from torch import Tensor, nn
-from transformers.integrations import moe
 
+from pipeline import internals
 from pipeline.engine.memory.packed_experts import Packing, packings
 from pipeline.engine.memory.placement import Placement
 from pipeline.tensors import reused
@@ -21,7 +20,7 @@ RANK_MULTIPLE = 8  # a grouped product needs rows of a multiple of 16 bytes
 
 def grouped(inputs: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
     """inputs [S, I], sorted by expert, times weights [experts, I, O]. Expert e's rows end at ends[e]."""
-    result: Tensor = moe._grouped_mm(inputs, weights, ends)
+    result: Tensor = internals.grouped_mm(inputs, weights, ends)
     return result
 
 
@@ -85,5 +84,4 @@ def grouped_forward(module: Any, *inputs: Any, **options: Any) -> Any:
         result: Tensor = output if bias is None else output + bias
         return result
 
-    with patch.object(moe, "_grouped_linear", product):
-        return moe.grouped_mm_experts_forward(module, *inputs, **options)
+    return internals.grouped_experts_forward(product, module, *inputs, **options)

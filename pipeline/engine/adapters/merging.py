@@ -12,9 +12,11 @@ from peft.tuners import lora
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
+from pipeline import internals
 from pipeline.engine.adapters.switching import NO_ADAPTER
-from pipeline.engine.backbone import Backbone, replaced
+from pipeline.engine.backbone import Backbone
 from pipeline.engine.paths import FastPath
+from pipeline.patching import replaced
 
 
 def mergeable(backbone: Backbone) -> list[Any]:
@@ -37,5 +39,5 @@ def merged(layers: list[Any]) -> Iterator[None]:
             weight = layer.base_layer.weight
             changes.callback(setattr, weight, "data", weight.data)
             weight.data = layer.get_delta_weight(layer.active_adapters[0]).contiguous().add_(weight.data)
-            changes.enter_context(replaced(layer, "_active_adapter", [NO_ADAPTER]))
+            changes.enter_context(replaced(layer, internals.ACTIVE_ADAPTERS, [NO_ADAPTER]))
         yield

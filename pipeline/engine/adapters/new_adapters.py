@@ -102,7 +102,9 @@ def with_rows(adapter: StoredAdapter, embeddings: Mapping[str, Any], wanted: Seq
     reached = any(name.startswith(f"{module}.") for name in others for module in embeddings)
     if reached or set(wanted) <= set(adapter.tokens):
         return adapter
-    tokens, earlier, rows = sorted({*wanted, *adapter.tokens}), adapter.config.trainable_token_indices, {}
+    tokens = sorted({*wanted, *adapter.tokens})
+    earlier = adapter.config.trainable_token_indices
+    rows = {}
     for name, module in embeddings.items():
         rows[name + ROWS] = module.weight[tokens].float().cpu()
         if name + ROWS in held:

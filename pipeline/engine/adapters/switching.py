@@ -8,9 +8,10 @@ import torch
 from peft import LoraModel
 from peft.functional import get_peft_model_state_dict, set_adapter, set_peft_model_state_dict
 from peft.tuners.tuners_utils import BaseTunerLayer
-from peft.utils.other import AuxiliaryTrainingWrapper
+from peft.utils import AuxiliaryTrainingWrapper
 from torch import Tensor, nn
 
+from pipeline import internals
 from pipeline.distributed.sharding import placeholders
 from pipeline.engine import structure
 from pipeline.engine.files.adapter_files import StoredAdapter
@@ -123,11 +124,10 @@ class Adapters:
         return sorted(kinds if matched == set(layers) and is_safe else layers)
 
     def activate(self, adapter: Adapter | None) -> None:
-        """On a GPU, `set_adapter` over a whole model takes as long as a pass. All that LoRA needs of it is the name."""
         if adapter is not self.active:
             name = adapter.name if adapter else NO_ADAPTER
             for layer in self.tuner_layers:
-                layer._active_adapter = [name]
+                setattr(layer, internals.ACTIVE_ADAPTERS, [name])
             for wrapper in self.wrappers:
                 set_adapter(wrapper, name, inference_mode=True)
             self.active = adapter

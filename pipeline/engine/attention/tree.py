@@ -4,7 +4,6 @@ A common prompt is computed once, and nothing is padded. A token's position is i
 ancestors.
 """
 
-import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -13,8 +12,8 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
-from transformers import AttentionInterface
 
+from pipeline import internals
 from pipeline.engine import cpu_tuning
 from pipeline.engine.attention import kernels
 from pipeline.tensors import to_device
@@ -58,14 +57,11 @@ def dispatch(
 
 def configured_window(module: Any) -> int | None:
     """Some models put their window only into the mask. Others have one in their config that their code never reads."""
-    if not hasattr(sys.modules[type(module).__module__], "create_sliding_window_causal_mask"):
+    if not internals.builds_sliding_masks(module):
         return None
     kinds = getattr(module.config, "layer_types", None)
     slides = not kinds or kinds[module.layer_idx] == "sliding_attention"
     return getattr(module.config, "sliding_window", None) if slides else None
-
-
-AttentionInterface.register(ATTENTION, dispatch)
 
 
 def attention(query: Tensor, key: Tensor, value: Tensor, bias: Tensor, options: AttentionOptions) -> Tensor:

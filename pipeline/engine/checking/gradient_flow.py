@@ -30,7 +30,7 @@ def gated_inputs(model: nn.Module) -> Iterator[dict[str, Tensor]]:
 
     with ExitStack() as hooks:
         for name, module in model.named_modules():
-            holds_weights = next(module.parameters(), None) is not None or next(module.buffers(), None) is not None
+            holds_weights = is_layer(module) or next(module.buffers(), None) is not None
             is_leaf = holds_weights and not any(map(is_layer, module.children()))
             # A rotary embedding reads only its input's dtype, and a router that is sure of its choice has no slope.
             is_exempt = "rotary" in name or "Router" in type(module).__name__ or ".lora_" in name

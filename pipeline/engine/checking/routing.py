@@ -8,10 +8,11 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from torch import Tensor
+
+from pipeline.patching import replaced
 
 TOPK = torch.topk
 
@@ -28,7 +29,7 @@ def choosing(choose: Callable[[Tensor, Tensor], Tensor]) -> Iterator[None]:
         indices = choose(scores, found.indices.reshape(-1, k)).view(found.indices.shape)
         return torch.return_types.topk((input.gather(-1, indices), indices))
 
-    with patch.object(torch, "topk", topk), patch.object(Tensor, "topk", topk):
+    with replaced(torch, "topk", topk), replaced(Tensor, "topk", topk):
         yield
 
 
@@ -46,7 +47,12 @@ class Routing:
     def repeating(self) -> Any:
         """For a pass over the same rows in the same layout, whatever its scores are."""
         choices = (indices for _, indices in self.calls)
-        return choosing(lambda _, found: recorded if (recorded := next(choices, found)).shape == found.shape else found)
+
+        def repeat(_: Tensor, found: Tensor) -> Tensor:
+            recorded = next(choices, found)
+            return recorded if recorded.shape == found.shape else found
+
+        return choosing(repeat)
 
     def matching(self) -> Any:
         """For a pass in any layout. A token is known by its scores, which rounding hardly moves."""

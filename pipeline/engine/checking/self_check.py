@@ -19,7 +19,7 @@ from pipeline.distributed.sharding import local
 from pipeline.engine import memory
 from pipeline.engine.adapters import merging
 from pipeline.engine.attention import kernels
-from pipeline.engine.backbone import Backbone, replaced
+from pipeline.engine.backbone import Backbone
 from pipeline.engine.checking import gradient_flow
 from pipeline.engine.checking.routing import Routing
 from pipeline.engine.decoding import key_value_cache
@@ -29,6 +29,7 @@ from pipeline.engine.head import picked
 from pipeline.engine.model import Model
 from pipeline.engine.paths import STOCK, FastPath, Paths, usable
 from pipeline.errors import UserError, first_line
+from pipeline.patching import replaced
 from pipeline.tensors import reusing, to_device
 from pipeline.tokenization.rows import TokenRow, Tokens
 
@@ -76,7 +77,7 @@ class Outcome:
 
 
 @dataclass(frozen=True)
-class Verdict:
+class PathCheck:
     errors: Errors | None  # None if it did not run
     failure: str = ""
 
@@ -151,7 +152,8 @@ class SelfCheck:
 
     def __init__(self, model: Model, trained: bool) -> None:
         self.model, self.backbone, self.trained = model, model.backbone, trained
-        self.rows, self.routing, self.loss_scale = probe_rows(model), Routing(), 1.0
+        self.rows = probe_rows(model)
+        self.routing, self.loss_scale = Routing(), 1.0  # both are settled by `stock`
         self.base_tolerance = FP32_TOLERANCE if self.backbone.placement.precision == "fp32" else HALF_TOLERANCE
 
     def values(self) -> Tensor:
@@ -165,13 +167,12 @@ class SelfCheck:
     def decoded(self, paths: Paths) -> Tensor | None:
         if self.model.score is not None or not paths & {FastPath.DECODING, FastPath.PADDED_DECODING}:
             return None
-        cut = [(row.tokens[:end], row.tokens[end : end + DECODED]) for row, end in zip(self.rows, PROMPTS, strict=True)]
+        prompts = [row.tokens[:end] for row, end in zip(self.rows, PROMPTS, strict=True)]
+        forced = np.array([row.tokens[end : end + DECODED] for row, end in zip(self.rows, PROMPTS, strict=True)])
         decode = decode_shared if FastPath.DECODING in paths else decode_padded
         running = self.backbone.running(self.model.adapter)
         with running, reusing(), merging.merged(merging.mergeable(self.backbone)[:MERGED_LAYERS]):
-            return decode(
-                self.backbone, [prompt for prompt, _ in cut], np.array([rest for _, rest in cut]).T
-            ).T.flatten()
+            return decode(self.backbone, prompts, forced.T).T.flatten()
 
     def outcome(self, paths: Paths, routing: AbstractContextManager[None]) -> Outcome:
         weights = list(self.model.parameters().values()) if self.trained else []
@@ -269,18 +270,19 @@ class SelfCheck:
             failure = first_line(error)
         return max(self.backbone.world.gather(failure))
 
-    def verdict(self, paths: Paths) -> Verdict:
+    def verdict(self, paths: Paths) -> PathCheck:
         expected, found = self.stock, []
         # A kernel may fail on one machine only. Within a sharded pass, that would leave the others waiting.
         failure = self.failure_of(lambda: kernels.try_out(paths, self.backbone.placement))
-        if failure := failure or self.failure_of(lambda: found.append(self.outcome(paths, self.routing.matching()))):
-            return Verdict(None, f"does not run ({failure})")
+        failure = failure or self.failure_of(lambda: found.append(self.outcome(paths, self.routing.matching())))
+        if failure:
+            return PathCheck(None, f"does not run ({failure})")
         errors = self.errors(found[0], expected)
         if errors.within(self.base_tolerance) or errors.within(self.tolerance):
-            return Verdict(errors)
-        return Verdict(errors, f"differs from the stock model, in {errors}")
+            return PathCheck(errors)
+        return PathCheck(errors, f"differs from the stock model, in {errors}")
 
-    def one_by_one(self, candidates: Paths) -> dict[FastPath, Verdict]:
+    def one_by_one(self, candidates: Paths) -> dict[FastPath, PathCheck]:
         """Each path's verdict, together with those before it that passed."""
         accepted, verdicts = STOCK, {}
         for path in FastPath:

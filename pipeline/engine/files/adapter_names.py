@@ -4,38 +4,37 @@ As PEFT loads an adapter, it renames the weights by the rules that transformers 
 a few families those rules garble a name that is right already, and PEFT would then leave that layer out.
 """
 
-from collections.abc import Iterable
-from contextlib import AbstractContextManager
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from peft import LoraConfig
-from peft.utils import transformers_weight_conversion as conversion
-from transformers.conversion_mapping import get_checkpoint_conversion_mapping, get_model_conversion_mapping
-from transformers.core_model_loading import WeightRenaming, rename_source_key
+
+from pipeline.internals import WeightRenaming, checkpoint_rules, conversion_rules, peft_conversion, rename_source_key
+from pipeline.patching import replaced
 
 PREFIX = "base_model.model."
 
 
 def has_rules(config: Any) -> bool:
-    return get_checkpoint_conversion_mapping(config.model_type) is not None
+    return checkpoint_rules(config.model_type) is not None
 
 
-def without_conversion() -> AbstractContextManager[Any]:
+@contextmanager
+def without_conversion() -> Iterator[None]:
     """For an adapter whose names are known to be the model's. PEFT would also read `down_proj` as the fused experts."""
-    return patch.multiple(
-        conversion,
-        convert_peft_config_for_transformers=lambda *_, **__: None,
-        convert_peft_adapter_state_dict_for_transformers=lambda adapter_state_dict, **_: adapter_state_dict,
-    )
+    same_config = replaced(peft_conversion, "convert_peft_config_for_transformers", lambda *_, **__: None)
+    converts_weights = "convert_peft_adapter_state_dict_for_transformers"
+    with same_config, replaced(peft_conversion, converts_weights, lambda adapter_state_dict, **_: adapter_state_dict):
+        yield
 
 
 def as_peft_reads(names: Iterable[str], model: Any) -> dict[str, str]:
     """Of each name in a file, the weight that PEFT takes it for. Empty if PEFT does more than rename them."""
     marks = {name: torch.zeros(1, 1) for name in names}
     try:
-        found = conversion.convert_peft_adapter_state_dict_for_transformers(
+        found = peft_conversion.convert_peft_adapter_state_dict_for_transformers(
             model, LoraConfig(), {PREFIX + name: mark for name, mark in marks.items()}
         )
     except (ValueError, RuntimeError):  # it tried to fuse the weights of separate experts
@@ -46,6 +45,6 @@ def as_peft_reads(names: Iterable[str], model: Any) -> dict[str, str]:
 
 def spelled_for_peft(names: list[str], model: Any) -> dict[str, str]:
     """How to write each name so that PEFT reads it rightly: as it is, or else as the publisher's checkpoint would."""
-    rules = [rule for rule in get_model_conversion_mapping(model, add_legacy=False) if type(rule) is WeightRenaming]
+    rules = [rule for rule in conversion_rules(model, add_legacy=False) if type(rule) is WeightRenaming]
     backwards, read = [rule.reverse_transform() for rule in reversed(rules)], as_peft_reads(names, model)
     return {name: name if read.get(name, name) == name else rename_source_key(name, backwards, [])[0] for name in names}

@@ -15,12 +15,20 @@ from pipeline.errors import UserError, first_line
 WITH_ENCODER = {"encoder": "AutoModel", "encoder-decoder": "AutoModelForSeq2SeqLM"}
 TEXT_ONLY, WITH_TOWER = "AutoModelForCausalLM", ("AutoModelForImageTextToText", "AutoModelForMultimodalLM")
 CLASSIFIER = "AutoModelForSequenceClassification"
+MAPPINGS = {
+    TEXT_ONLY: "MODEL_FOR_CAUSAL_LM_MAPPING",
+    "AutoModelForImageTextToText": "MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING",
+    "AutoModelForMultimodalLM": "MODEL_FOR_MULTIMODAL_LM_MAPPING",
+    CLASSIFIER: "MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING",
+}
+# A model's config may name a kernel on the Hub as its attention or its experts. None is transformers' own choice.
+STOCK_LAYERS = {"attn_implementation": None, "experts_implementation": None}
 
 
 def built_class(auto_class: str, config: Any) -> Any:
     """The class that an auto class makes of a config, or None."""
     with loading_weights():  # looking it up imports its module, which may try to fetch a kernel
-        return getattr(transformers, auto_class)._model_mapping.get(type(config), None)
+        return getattr(transformers, MAPPINGS[auto_class]).get(type(config), None)
 
 
 def generator_class(source: ModelSource) -> str:
@@ -35,15 +43,13 @@ def generator_class(source: ModelSource) -> str:
     return next(iter(named or known), TEXT_ONLY)
 
 
-def empty_model(source: ModelSource, auto_class: str | None = None) -> Any:
-    """The model's layers, without reading or holding any weights."""
+def empty_model(source: ModelSource, auto_class: str | None = None, config: Any = None, **options: Any) -> Any:
+    """The model's layers, without reading or holding any weights. `options` are for `from_config`."""
     loader = getattr(transformers, auto_class or model_class(source, classifier=False))
-    options = {"attn_implementation": None, "experts_implementation": None}
+    config = copy.deepcopy(source.config) if config is None else config
     try:
-        with loading_weights(), init_empty_weights():
-            model = loader.from_config(
-                copy.deepcopy(source.config), trust_remote_code=source.trust_remote_code, **options
-            )
+        with loading_weights(), init_empty_weights(include_buffers=False):
+            model = loader.from_config(config, trust_remote_code=source.trust_remote_code, **STOCK_LAYERS | options)
     except (ImportError, ValueError) as error:  # a tower may need a library of its own, as Gemma 3n's needs timm
         raise UserError(f"{source.base.name} does not load: {first_line(error)}") from error
     if hasattr(model, "pooler"):

@@ -3,11 +3,12 @@
 import hashlib
 import os
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from pathlib import Path, PurePath
 
 from pipeline.cache import file_hash
 from pipeline.hashing import digest
+from pipeline.patching import replaced_entry
 
 BASES = "ALIGN_BASES"  # a list like PATH, of bases and of folders that hold bases
 DOWNLOAD_NOTES = ".cache/huggingface/download"  # where `hf download --local-dir` notes each file's commit and hash
@@ -43,15 +44,10 @@ def holding_models(folders: Iterable[Path]) -> list[Path]:
     return list(dict.fromkeys(folder.resolve() for folder in folders if os.path.isfile(folder / "config.json")))
 
 
-@contextmanager
-def also_listing(folders: Iterable[str]) -> Iterator[None]:
+def also_listing(folders: Iterable[str]) -> AbstractContextManager[None]:
     """For this process and those that it starts."""
-    before = os.environ.get(BASES, "")
-    os.environ[BASES] = os.pathsep.join([*map(os.path.abspath, folders), before])
-    try:
-        yield
-    finally:
-        os.environ[BASES] = before
+    entries = [*map(os.path.abspath, folders), os.environ.get(BASES, "")]
+    return replaced_entry(os.environ, BASES, os.pathsep.join(entries))
 
 
 def is_download(file: Path, commit: str) -> bool:

@@ -51,9 +51,9 @@ def save(model: Model, chat: Chat, folder: Path) -> None:
     score = model.score if model.score is not None and has_stock_classifier(source) else None
     if model.adapter:
         stored = model.adapter.stored
-        write_adapter(
-            folder, stored if score is None else stored.without_module(backbone.adapters.head_name), source, score
-        )
+        if score is not None:
+            stored = stored.without_module(backbone.adapters.head_name)
+        write_adapter(folder, stored, source, score)
         chat.tokenizer.save_pretrained(folder)
     else:
         if model.score is not None:

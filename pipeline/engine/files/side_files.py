@@ -12,8 +12,8 @@ from typing import Any
 
 import torch
 import transformers
-from transformers.dynamic_module_utils import get_relative_imports
 
+from pipeline import internals
 from pipeline.engine import structure
 from pipeline.engine.files.source import Files, ModelSource
 from pipeline.tokenization.renderer import Chat
@@ -61,12 +61,6 @@ def copy_licence(files: Files, folder: Path) -> None:
             shutil.copyfile(path, folder / name)
 
 
-def copy_files(files: Files, names: tuple[str, ...], folder: Path) -> None:
-    for name in names:
-        if path := files.find(name):
-            shutil.copyfile(path, folder / name)
-
-
 def copy_code(files: Files, settings: Json, folder: Path) -> None:
     """The modules that a model with code of its own names, and those that they import."""
     pending = re.findall(r'"(\w+)\.\w+"', json.dumps(settings.get("auto_map", {})))
@@ -74,7 +68,7 @@ def copy_code(files: Files, settings: Json, folder: Path) -> None:
         name = f"{pending.pop()}.py"
         if not (folder / name).exists() and (path := files.find(name)):
             shutil.copyfile(path, folder / name)
-            pending += get_relative_imports(path)
+            pending += internals.relative_imports(path)
 
 
 def sections(config: Json) -> Iterator[Json]:
@@ -163,8 +157,11 @@ def bos_settings(chat: Chat) -> dict[str, bool]:
 
 def write_tokenizer(source: ModelSource, chat: Chat, folder: Path, for_serving: bool) -> None:
     """`for_serving` makes EOS the token that ends a turn, which is the only one that many servers stop at."""
-    files, tokenizer, template = tokenizer_files(source, chat), chat.tokenizer, chat.template
-    copy_files(files, (*VOCABULARY_FILES, *map(str, tokenizer.vocab_files_names.values())), folder)
+    files = tokenizer_files(source, chat)
+    tokenizer, template = chat.tokenizer, chat.template
+    for name in (*VOCABULARY_FILES, *map(str, tokenizer.vocab_files_names.values())):
+        if path := files.find(name):
+            shutil.copyfile(path, folder / name)
     if not (folder / "tokenizer.json").exists():
         (folder / "tokenizer.json").write_text(chat.backend.to_str(), encoding="utf-8")
     tokens = {"eos_token": tokenizer.eos_token, "pad_token": tokenizer.pad_token}

@@ -14,13 +14,13 @@ from typing import Any, Literal
 
 import numpy as np
 import transformers
-from transformers.utils import cached_file
 
 from pipeline.cache import file_hash
 from pipeline.engine.files import base_search
 from pipeline.engine.structure import has_experts
 from pipeline.errors import UserError, first_line, suggest
 from pipeline.hashing import digest
+from pipeline.internals import cached_file
 from pipeline.outputs.output import RUN, Output, read_output
 from pipeline.tokenization.renderer import Chat, give_two_parts
 
@@ -49,7 +49,7 @@ class Files:
     def find(self, file: str) -> Path | None:
         if self.revision is None:
             return path if (path := Path(self.name, file)).is_file() else None
-        found = cached_file(self.name, file, revision=self.revision, _raise_exceptions_for_missing_entries=False)
+        found = cached_file(self.name, file, revision=self.revision, required=False)
         return Path(found) if found else None
 
     def find_if_reachable(self, file: str) -> Path | None:
@@ -182,10 +182,9 @@ class ModelSource:
         return max_length or min(self.context or DEFAULT_LENGTH, DEFAULT_LENGTH)
 
     def quantization(self, choice: str) -> str:
-        base = self.manifest.get("base", {})
-        trained_with = str(base.get("quantize", "none"))
-        if base.get("whole_experts") and has_experts(self.config):
-            trained_with += LINEAR_ONLY
+        trained_with = str(self.manifest.get("base", {}).get("quantize", "none"))
+        if trained_with.endswith(LINEAR_ONLY) and not has_experts(self.config):  # it had none to leave whole
+            trained_with = trained_with.removesuffix(LINEAR_ONLY)
         return trained_with if choice in ("auto", trained_with.removesuffix(LINEAR_ONLY)) else choice
 
     def require_generator(self) -> "ModelSource":
@@ -292,7 +291,7 @@ def find_files(name: str, revision: str | None = None) -> Files:
     problem = ""
     for file in ("config.json", ADAPTER_CONFIG):
         try:
-            commit = Path(cached_file(name, file, revision=revision)).parent.name
+            commit = Path(cached_file(name, file, revision=revision, required=True)).parent.name
         except (OSError, ValueError) as error:
             problem = problem or first_line(error).partition(". ")[0].rstrip(".")
         else:

@@ -1,38 +1,35 @@
 """Reading a model's weights: whole, quantised, or a layer at a time into shards."""
 
-import json
 from collections.abc import Iterable
 from typing import Any
 
 import torch
 import transformers
 from accelerate import init_empty_weights
-from safetensors import SafetensorError, safe_open
 from torch import nn
 from torch.distributed.tensor import DTensor
-from transformers.utils.output_capturing import _CAN_RECORD_REGISTRY
 
+from pipeline import internals
 from pipeline.console import say
 from pipeline.distributed.sharding import Sharding
-from pipeline.distributed.world import World
+from pipeline.distributed.world import DTYPES, World
 from pipeline.engine import memory, structure
 from pipeline.engine.adapters.switching import attach_for_merging, merge_within
 from pipeline.engine.files.adapter_files import StoredAdapter
-from pipeline.engine.files.architecture import CLASSIFIER, empty_model, model_class, needed_attention
+from pipeline.engine.files.architecture import CLASSIFIER, STOCK_LAYERS, empty_model, model_class, needed_attention
 from pipeline.engine.files.source import Files, ModelSource
+from pipeline.engine.files.tensor_files import INDEX, SINGLE, stored_tensors
 from pipeline.engine.libraries import loading_weights
 from pipeline.engine.memory import quantization
 from pipeline.engine.memory.placement import Placement
 from pipeline.errors import UserError
 
-STORED = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
 OUR_HEADS = ("score.", "pooler.")  # a checkpoint may lack these, since we make or drop them
 
 
 def from_pretrained(source: ModelSource, loader: Any, optional: tuple[str, ...] = (), **options: Any) -> Any:
     """With transformers' own layers: by default it would download kernels, some of which have no backward pass."""
-    # A model's config may name a kernel on the Hub as its attention or its experts.
-    options = {"attn_implementation": None, "experts_implementation": None} | options
+    options = STOCK_LAYERS | options
     try:
         with loading_weights():
             model, report = source.load(loader, source.base, use_kernels=False, output_loading_info=True, **options)
@@ -76,23 +73,17 @@ def load_model(
 
 
 def stored_dtype(files: Files) -> torch.dtype | None:
-    """The one dtype in which the weights lie on disk, if there is one. A config may claim another."""
-    kinds = set()
-    try:
-        index = files.find("model.safetensors.index.json")
-        for name in set(json.loads(index.read_bytes())["weight_map"].values()) if index else ["model.safetensors"]:
-            with safe_open(files.find(name) or "", "pt") as file:
-                kinds |= {file.get_slice(key).get_dtype() for key in file.keys()}  # noqa: SIM118 (it is no dict)
-    except (OSError, ValueError, KeyError, SafetensorError):
+    """The one dtype in which the weights lie in safetensors files, if there is one. A config may claim another."""
+    if not (files.find(SINGLE) or files.find(SINGLE + INDEX)):
         return None
-    kinds &= STORED.keys()
-    return STORED[kinds.pop()] if len(kinds) == 1 else None
+    kinds = {tensor.dtype for tensor in stored_tensors(files).values()} & set(DTYPES.values())
+    return kinds.pop() if len(kinds) == 1 else None
 
 
 def recompute_buffers(model: Any, dtype: torch.dtype) -> None:
     """Those that a model computes, such as rotary frequencies, were rounded to the dtype that it was loaded in."""
     with loading_weights(), init_empty_weights(include_buffers=False):
-        blank = type(model)._from_config(model.config, dtype=dtype)
+        blank = internals.rebuilt(model, dtype)
     stored = model.state_dict().keys()
     for name, buffer in blank.named_buffers():
         owner, _, attribute = name.rpartition(".")
@@ -104,6 +95,7 @@ def load_sharded(
     source: ModelSource,
     world: World,
     placement: Placement,
+    *,
     classifier: bool,
     full: bool,
     quantize: str,
@@ -114,44 +106,34 @@ def load_sharded(
     Where transformers must copy them instead, as when it stacks experts, those processes take turns.
     """
     dtype = torch.float32 if full else placement.dtype
-    sharding, loaded = Sharding(world, dtype, placement.dtype), []
+    sharding = Sharding(world, dtype, placement.dtype)
+    as_stored = stored_dtype(source.base)
 
-    def load() -> None:
-        loaded.append(read_shards(source, sharding, placement, classifier, full, quantize, merged))
+    def load() -> Any:
+        model = load_model(source, None, classifier, as_stored or dtype, "none")
+        if not structure.blocks(model):
+            raise UserError(f"{source.name} does not name its layers, so it cannot be sharded. Launch with DDP.")
+        recompute_buffers(model, dtype)
+        if merged:
+            attach_for_merging(model, merged, source.name)
+        shard(model, sharding, placement.device, dtype, full=full, quantize=quantize)
+        return model
 
-    if stored_dtype(source.base) and not structure.expert_stacks(empty_model(source)):
-        load()
-    else:
-        world.in_turns(load)
-    (model,) = loaded
+    are_views = as_stored and not structure.expert_stacks(empty_model(source))
+    model = load() if are_views else world.in_turns(load)
     with torch.no_grad(), placement.computing():  # FSDP's first pass fixes the dtype of trainable weights' gradients
         structure.body(model)(input_ids=torch.zeros(1, 1, dtype=torch.long, device=placement.device), use_cache=False)
     return model.requires_grad_(False), sharding
 
 
-def read_shards(
-    source: ModelSource,
-    sharding: Sharding,
-    placement: Placement,
-    classifier: bool,
-    full: bool,
-    quantize: str,
-    merged: StoredAdapter | None,
-) -> Any:
+def shard(model: Any, sharding: Sharding, device: torch.device, dtype: torch.dtype, full: bool, quantize: str) -> None:
     """One layer at a time is copied to the device, converted and cut up. It needs no other process."""
-    dtype = torch.float32 if full else placement.dtype
-    model = load_model(source, None, classifier, stored_dtype(source.base) or dtype, "none")
-    if not (blocks := structure.blocks(model)):
-        raise UserError(f"{source.name} does not name its layers, so it cannot be sharded. Launch with DDP.")
-    recompute_buffers(model, dtype)
-    if merged:
-        attach_for_merging(model, merged, source.name)
 
     def place(weights: Iterable[nn.Parameter]) -> None:
         for weight in weights:
-            weight.data = weight.data.to(placement.device, dtype, copy=True)
+            weight.data = weight.data.to(device, dtype, copy=True)
 
-    for block in blocks.values():
+    for block in structure.blocks(model).values():
         place(block.parameters())
         merge_within(block)
         if quantize != "none":
@@ -160,8 +142,6 @@ def read_shards(
     place(weight for weight in model.parameters() if not isinstance(weight, DTensor))
     merge_within(model)
     for buffer in model.buffers():
-        buffer.data = buffer.data.to(placement.device)
+        buffer.data = buffer.data.to(device)
     sharding.add_root(root := structure.body(model))
-    # transformers finds a model's routers by the name of its class, which FSDP has just changed.
-    _CAN_RECORD_REGISTRY.update({str(type(root)): root._can_record_outputs or {}})
-    return model
+    internals.keep_recording_outputs(root)

@@ -4,19 +4,19 @@ A packed stack's parameter holds its codes, and its module's `packed_stacks` hol
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
-from transformers.core_model_loading import ConversionOps
-from transformers.quantizers.auto import AUTO_QUANTIZER_MAPPING
+from transformers import ConversionOps
 
 from pipeline.engine import structure
 from pipeline.engine.libraries import bitsandbytes
+from pipeline.internals import QUANTIZERS
+from pipeline.patching import replaced, replaced_entry
 
 LARGEST_PART = 1 << 30  # values that are packed at once; bitsandbytes counts them in 32 bits
 
@@ -80,14 +80,12 @@ def packings(module: nn.Module) -> dict[str, Packing]:
 @contextmanager
 def standing_in(model: nn.Module, make: Callable[[Packing, Tensor], Tensor]) -> Iterator[None]:
     """For a while, every packed stack is what `make` makes of its codes."""
-    held = [(module, name, getattr(module, name)) for module in model.modules() for name in packings(module)]
-    try:
-        for module, name, codes in held:
-            setattr(module, name, nn.Parameter(make(module.packed_stacks[name], codes), requires_grad=False))  # type: ignore[index, arg-type]
+    with ExitStack() as changes:
+        for module in model.modules():
+            for name, packing in packings(module).items():
+                stand_in = nn.Parameter(make(packing, getattr(module, name)), requires_grad=False)
+                changes.enter_context(replaced(module, name, stand_in))
         yield
-    finally:
-        for module, name, codes in held:
-            setattr(module, name, codes)
 
 
 def with_unpacked(module: nn.Module, forward: Callable[..., Any], *inputs: Any, **options: Any) -> Any:
@@ -98,15 +96,6 @@ def with_unpacked(module: nn.Module, forward: Callable[..., Any], *inputs: Any, 
 def only_shape(packing: Packing, codes: Tensor) -> Tensor:
     """All that PEFT reads of a weight when it adds an adapter."""
     return torch.ones((), dtype=packing.dtype, device=codes.device).expand(packing.shape)
-
-
-def unpack_for_good(model: nn.Module) -> None:
-    """Into the host's memory, since a device that needed them packed has no room for them."""
-    for module in model.modules():
-        for name, packing in packings(module).items():
-            setattr(module, name, nn.Parameter(packing.unpack(getattr(module, name)).cpu(), requires_grad=False))
-        if vars(module).pop("packed_stacks", None):
-            del module.forward
 
 
 class PackStacks(ConversionOps):
@@ -125,14 +114,13 @@ class PackStacks(ConversionOps):
         }
 
 
-@contextmanager
-def packing_on_load(bits: str, dtype: torch.dtype) -> Iterator[None]:
+def packing_on_load(bits: str, dtype: torch.dtype) -> AbstractContextManager[None]:
     """Each stack is packed as soon as it is read, so that a mixture is never held whole in 16 bits."""
     method = f"bitsandbytes_{bits}"
 
-    class Quantizer(AUTO_QUANTIZER_MAPPING[method]):
-        def _process_model_before_weight_loading(self, model: Any, *given: Any, **options: Any) -> None:
-            super()._process_model_before_weight_loading(model, *given, **options)
+    class Quantizer(QUANTIZERS[method]):
+        def preprocess_model(self, model: Any, *given: Any, **options: Any) -> None:
+            super().preprocess_model(model, *given, **options)
             self.stacks = structure.expert_stacks(model)
 
         def param_needs_quantization(self, model: Any, param_name: str, **options: Any) -> bool:
@@ -141,5 +129,4 @@ def packing_on_load(bits: str, dtype: torch.dtype) -> Iterator[None]:
         def get_quantize_ops(self) -> PackStacks:
             return PackStacks(super().get_quantize_ops(), self.stacks, bits, dtype)
 
-    with patch.dict(AUTO_QUANTIZER_MAPPING, {method: Quantizer}):
-        yield
+    return replaced_entry(QUANTIZERS, method, Quantizer)

@@ -8,20 +8,21 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.multiprocessing.reductions import StorageWeakRef
 
+from pipeline import internals
 from pipeline.distributed.launch import launched_with
 from pipeline.distributed.sharding import local
 from pipeline.engine import memory, structure
 from pipeline.engine.adapters import experts
 from pipeline.engine.attention import tree
-from pipeline.engine.backbone import Backbone, replaced
+from pipeline.engine.backbone import Backbone
 from pipeline.engine.decoding import replay
 from pipeline.engine.decoding.key_value_cache import KeyValueCache
 from pipeline.engine.files.source import DEFAULT_LENGTH
 from pipeline.engine.memory import Footprint, MemoryUse
 from pipeline.engine.model import Model
 from pipeline.engine.paths import STOCK, FastPath
+from pipeline.patching import replaced
 from pipeline.tokenization.rows import TokenRow
 
 TYPICAL_ROW = 256  # tokens, over which a recurrent layer's fixed state is spread
@@ -32,13 +33,14 @@ def row_of(backbone: Backbone, length: int) -> TokenRow:
 
 
 @contextmanager
-def counting_saved_tensors() -> Iterator[dict[StorageWeakRef, int]]:
+def counting_saved_tensors() -> Iterator[dict[object, int]]:
     """Yields the bytes of each storage that autograd is asked to keep, other than weights. None is really kept."""
-    sizes: dict[StorageWeakRef, int] = {}
+    sizes: dict[object, int] = {}
 
     def count(tensor: Tensor) -> None:
-        if not isinstance(tensor if tensor._base is None else tensor._base, nn.Parameter):
-            sizes[StorageWeakRef(tensor.untyped_storage())] = tensor.untyped_storage().nbytes()
+        viewed = internals.viewed_tensor(tensor)
+        if not isinstance(tensor if viewed is None else viewed, nn.Parameter):
+            sizes[internals.StorageWeakRef(tensor.untyped_storage())] = tensor.untyped_storage().nbytes()
 
     with torch.autograd.graph.saved_tensors_hooks(count, lambda _: torch.empty(0)):
         yield sizes

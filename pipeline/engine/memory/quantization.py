@@ -9,9 +9,8 @@ import torch
 import transformers
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
-from transformers.quantizers.auto import AUTO_QUANTIZATION_CONFIG_MAPPING
-from transformers.quantizers.base import get_keys_to_not_convert
 
+from pipeline import internals
 from pipeline.distributed.sharding import whole
 from pipeline.engine import structure
 from pipeline.engine.files.architecture import empty_model
@@ -30,7 +29,7 @@ def stored_format(source: ModelSource) -> str | None:
         return None
     if settings.get("load_in_4bit") or settings.get("load_in_8bit"):
         return "bitsandbytes"
-    if (method := settings.get("quant_method")) not in AUTO_QUANTIZATION_CONFIG_MAPPING:
+    if (method := settings.get("quant_method")) not in internals.QUANTIZATION_CONFIGS:
         raise UserError(f"{source.base.name} is stored in an unknown format, {method}. Use its 16-bit original.")
     return str(method)
 
@@ -67,7 +66,7 @@ def kept_whole(model: Any) -> list[str] | None:
     """Those, the head, and a tower, which must reach an export unchanged. None stands for the head alone."""
     kept = fragile_layers(model) | set(structure.tower_modules(model).values())
     names = [name for name, layer in model.named_modules() if layer in kept and type(layer) is nn.Linear]
-    return [*names, *get_keys_to_not_convert(model)] if names else None
+    return [*names, *internals.never_quantized(model)] if names else None
 
 
 def packing_experts(source: ModelSource, quantize: str, dtype: torch.dtype) -> AbstractContextManager[None]:

@@ -8,17 +8,18 @@ from dataclasses import dataclass
 from functools import cache, lru_cache, partial
 from pathlib import Path
 from pickle import UnpicklingError
+from zipfile import is_zipfile
 
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
-from transformers.modeling_utils import load_state_dict, str_to_torch_dtype
 
+from pipeline import internals
 from pipeline.engine.files.source import Files
 from pipeline.errors import UserError, first_line
 
 SINGLE, INDEX = "model.safetensors", ".index.json"
-DTYPES: dict[str, torch.dtype] = str_to_torch_dtype | {"F8_E8M0": torch.float8_e8m0fnu}
+DTYPES: dict[str, torch.dtype] = internals.SAFETENSORS_DTYPES | {"F8_E8M0": torch.float8_e8m0fnu}
 DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 CHUNK = 1 << 23  # values that are converted at once
 
@@ -72,7 +73,7 @@ def safetensors_in(path: Path) -> dict[str, StoredTensor]:
 
 def pickled_in(paths: Iterable[Path]) -> dict[str, StoredTensor]:
     """PyTorch's own format, of which one file at a time is held."""
-    opened = lru_cache(1)(lambda path: load_state_dict(str(path)))
+    opened = lru_cache(1)(lambda path: torch.load(path, "cpu", weights_only=True, mmap=is_zipfile(path)))
 
     def read(path: Path, name: str, dtype: torch.dtype) -> Tensor:
         tensor: Tensor = opened(path)[name].to(dtype, copy=True)
