@@ -24,8 +24,8 @@ from sqlalchemy import make_url
 
 from pipeline.data.group import Group, Response, assistant, from_scores, user
 from pipeline.errors import UserError
+from pipeline.preferences.annotation.screens import stored_key
 from pipeline.preferences.annotation.session import AnnotationSession
-from pipeline.preferences.store.answers import Answers
 from pipeline.preferences.store.records import Item, Judgment, Record
 from pipeline.preferences.store.store import Store
 
@@ -59,20 +59,19 @@ def empty_address(postgres: str | None) -> Iterator[str]:
 
 
 def annotate(address: str, name: str, log: int) -> None:
-    """Rank until nothing is left, logging each confirmation. One submission in eight is sent twice."""
+    """Rank until nothing is left, logging each confirmed vote's key. One submission in eight is sent twice."""
     while True:
         try:
             with Store(address, "write") as store:
-                leased = store.lease(name)
-                while leased:
-                    judgment = Judgment(name, from_scores([1, 0]))
-                    for _ in range(2 if judgment.key.endswith(("0", "1")) else 1):
-                        with store.database.write() as connection:
-                            answers = Answers(connection, name)
-                            answers.save(leased, judgment)
-                            following = answers.lease()
-                        os.write(log, f"{judgment.key}\n".encode())
-                    leased = following
+                session = AnnotationSession(store)
+                screen = session.respond({"action": "next", "name": name})
+                while shown := screen["item"]:
+                    answer = {"key": (key := uuid4().hex), "seconds": 1, "ranks": [1, 2]}
+                    request = {"action": "submit", "name": name, "item": shown["ticket"], "answer": answer}
+                    index = int(shown["turns"][0]["raw"].partition(":")[0])
+                    for _ in range(2 if key.endswith(("0", "1")) else 1):
+                        screen = session.respond(request)
+                        os.write(log, f"{stored_key(name, item(index), key)}\n".encode())
             return
         except UserError:
             os.write(log, b"refused\n")

@@ -15,6 +15,7 @@ from pipeline.preferences.store.records import Judgment
 from pipeline.preferences.store.store import Store
 from tests import tiny
 from tests.evaluation.examples import shares
+from tests.preferences.examples import put
 
 
 def vote(address, name, count=None, kind="human", contrary=False):
@@ -22,7 +23,7 @@ def vote(address, name, count=None, kind="human", contrary=False):
         for record in list(store.records())[:count]:
             first, second = tiny.says_yes([response.text for response in record.item.group.responses])
             lead = second - first if contrary else first - second
-            store.submit(record.item, Judgment(name, [Comparison(1, 0, (1 - lead) / 2)], kind))
+            put(store, record.item, Judgment(name, [Comparison(1, 0, (1 - lead) / 2)], kind))
 
 
 def test_people_judge_through_a_store(evaluate, by_rule, tmp_path):

@@ -1,9 +1,14 @@
-"""Small items and votes, spelt briefly."""
+"""Small items and votes, spelt briefly, and the requests that the page sends."""
 
 import json
+from uuid import uuid4
 
 from pipeline.data.group import Group, Response, assistant, from_scores, user
-from pipeline.preferences.store.records import Item, Judgment
+from pipeline.preferences.annotation.screens import order_for
+from pipeline.preferences.annotation.session import AnnotationSession
+from pipeline.preferences.annotation.tickets import number_in, ticket_for
+from pipeline.preferences.store.records import Item, Judgment, Record
+from pipeline.preferences.store.schema import items
 
 ESSAYS = [f"{letter}: " + "\n\n".join([f"{letter}word " * 80] * 10) for letter in "wxyz"]  # 800 words each
 
@@ -15,6 +20,41 @@ def item(prompt, responses=("a", "b"), **about):
 
 def vote(name, *ranks, **more):
     return Judgment(name, from_scores([-rank for rank in ranks]), **more)
+
+
+def put(store, item, judgment):
+    """Store a judgment as an import or a judge does. Returns whether it was new."""
+    return bool(store.merge([Record(item, [judgment])]).judgments)
+
+
+def ask(session, action, name, **more):
+    reply = session.handle({"action": action, "name": name} | more)
+    assert "error" not in reply, reply
+    return reply
+
+
+def shown(session, screen):
+    """The id of the item on a screen, or None."""
+    if screen["item"]:
+        number = number_in(session.site.secret, screen["item"]["ticket"])
+        return session.store.page(session.store.latest(), items.c.number == number)[0].item.id
+
+
+def next_id(store, name):
+    """The item that this person gets on opening the page."""
+    session = AnnotationSession(store)
+    return shown(session, ask(session, "next", name))
+
+
+def answer(store, name, id, *ranks):
+    """Rank an item on the page, in the stored order of its responses, or skip it. Returns the id of the next item."""
+    session, stored = AnnotationSession(store), store.find([id])[id]
+    name = session.spelling(name)
+    seen = next((each.key for each in stored.current if each.voter == Judgment(name).voter), None)
+    said = {"ranks": [ranks[index] for index in order_for(name, stored.item)]} if ranks else {"skipped": True}
+    said |= {"key": uuid4().hex, "seconds": 1}
+    ticket = ticket_for(session.site.secret, name, stored.item)
+    return shown(session, ask(session, "submit", name, item=ticket, seen=seen, answer=said))
 
 
 def write_rows(path, rows):

@@ -11,7 +11,7 @@ from pipeline import UserError
 from pipeline.preferences.store import merging
 from pipeline.preferences.store.records import Judgment, Record
 from pipeline.preferences.store.store import Store
-from tests.preferences.examples import item, vote, write_rows
+from tests.preferences.examples import item, next_id, put, vote, write_rows
 
 
 @pytest.fixture(autouse=True)
@@ -60,7 +60,7 @@ def test_a_persons_latest_word_stands_under_any_spelling():
 def test_an_older_vote_from_another_store_does_not_replace_a_newer_one():
     for name, ranks, at in (("s.db", (1, 2), "2030-02-01T00:00:00+00:00"), ("old.db", (2, 1), "2030-01-01T00:00:00")):
         with Store(name, "create") as store:
-            store.submit(item("q"), vote("ann", *ranks, at=at))
+            put(store, item("q"), vote("ann", *ranks, at=at))
     take("old.db")
     pipeline.import_preferences("s.db", store="old.db")
     assert winners() == winners("old.db") == ["a"]
@@ -111,7 +111,7 @@ def test_an_export_trains_as_its_store_does(shape, options, tmp_path):
 
 def test_model_labels_never_become_peoples(tmp_path):
     with Store("model.db", "create") as store:
-        store.submit(item("q"), vote("judge.py:score@0123abcd", 1, 2, kind="model"))
+        put(store, item("q"), vote("judge.py:score@0123abcd", 1, 2, kind="model"))
     rows = pipeline.export_preferences(store="model.db")
     pd.DataFrame(rows).to_csv("export.csv", index=False)
     pd.DataFrame(rows).drop(columns="align").to_csv("bare.csv", index=False)
@@ -141,13 +141,13 @@ def test_annotators_can_write_between_the_pages_of_an_import(address, tmp_path, 
 
     def lease_first(*arguments):
         with Store(address, "write") as store:
-            leased.append(store.lease(f"person {len(leased)}"))
+            leased.append(next_id(store, f"person {len(leased)}"))
         return news(*arguments)
 
     monkeypatch.setattr(merging.Merger, "news", lease_first)
-    rows = [{"prompt": f"q{n}", "responses": ["a", "b"]} for n in range(6)]
+    rows = [{"id": f"q{n}", "prompt": f"q{n}", "responses": ["a", "b"]} for n in range(6)]
     assert pipeline.import_preferences(write_rows(tmp_path / "rows.jsonl", rows), store=address).new_items == 6
-    assert [item and item.group.text for item in leased] == [None, None, "q0", "q1", "q2", "q3"]
+    assert leased == [None, None, "q0", "q1", "q2", "q3"]
 
 
 def test_a_crowd_on_one_item_gives_figures_that_grow_with_it(file_store):

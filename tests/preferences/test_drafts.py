@@ -1,11 +1,12 @@
 """Nothing typed is lost, and every message is true: the served page in Chromium, with things going wrong."""
 
 import time
+from types import SimpleNamespace
 
 import pytest
 from playwright.sync_api import expect
 
-from tests.preferences.examples import item, vote
+from tests.preferences.examples import answer, item, next_id
 from tests.preferences.visitors import judgments, shares
 
 pytestmark = pytest.mark.heavy
@@ -104,11 +105,12 @@ def test_an_answer_whose_reply_was_lost_is_stored_once_and_can_be_changed(site, 
     assert (saved(site, "q"), saved(site, "r")) == ([([1], ""), ([0], "")], [([1], "")])
 
 
-def test_a_draft_comes_back_after_its_lease_has_passed_on(site, offer):
+def test_a_draft_comes_back_after_its_lease_has_passed_on(site, offer, monkeypatch):
     visitor = offer(item("q"), item("r"))
     visitor.press(visitor.key("b"))
     visitor.write("before lunch")
-    site.store.submit(site.store.lease("Bo", now=time.time() + 3600), vote("Bo", 1, 2))
+    monkeypatch.setattr("pipeline.preferences.store.answers.time", SimpleNamespace(time=lambda: time.time() + 3600))
+    answer(site.store, "Bo", next_id(site.store, "Bo"), 1, 2)
     visitor.page.reload()
     visitor.sees("q")
     visitor.has_draft("b", "before lunch")

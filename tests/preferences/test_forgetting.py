@@ -11,7 +11,7 @@ from pipeline.preferences.store.datasets import pinned
 from pipeline.preferences.store.links import Links
 from pipeline.preferences.store.records import Record
 from pipeline.preferences.store.ruling_changes import exclude
-from tests.preferences.examples import item, vote, write_rows
+from tests.preferences.examples import item, next_id, put, vote, write_rows
 
 TRACES = (b"zelda", b"her own words", b"her remark")
 
@@ -20,12 +20,12 @@ def fill(store, address, folder):
     store.configure(people_per_item=2)
     hers = {"written": "her own words " * 1000, "comment": "her remark"}
     store.merge(Record(item(f"q{n}"), [vote("Zelda Z", 1, 2, **hers), vote("Bo", 2, 1)]) for n in range(20))
-    store.submit(item("q0"), vote("zelda  z", 2, 1))
+    put(store, item("q0"), vote("zelda  z", 2, 1))
     rows = [{"id": "sheet", "prompt": "p", "chosen": "a", "rejected": "b", "who": "ZELDA Z", "answer": "42"}]
     pipeline.import_preferences(f"{write_rows(folder / 'zelda.jsonl', rows)},annotator=who", store=address)
     (folder / "zelda.jsonl").unlink()
     store.add([item("held")])
-    store.lease("Zelda Z")
+    next_id(store, "Zelda Z")
     return Links(store).issue("key", "person", "Zelda Z")
 
 
@@ -63,7 +63,7 @@ def test_nothing_of_the_person_is_left_and_all_else_is(store, address, tmp_path,
     assert (result["judgments"], result["cache_entries"], result["mentions"]) == (22, 1, 0)
     assert traces(store, tmp_path) == []
     assert (Links(store).find(token), cache.read_value("answers", "key")) == (None, "costly")
-    assert (store.done(), store.progress().collected, store.lease("Cy").id) == ({"Bo": 20}, 20, "q0")
+    assert (store.done(), store.progress().collected, next_id(store, "Cy")) == ({"Bo": 20}, 20, "q0")
     assert store.find(["sheet"])["sheet"].item.group.columns == {"who": None, "answer": "42"}
     with pytest.raises(UserError, match="append-only"), store.database.write() as connection:
         connection.execute(delete(schema.judgments))

@@ -23,7 +23,7 @@ from pipeline.preferences.store.records import Record
 from pipeline.preferences.store.store import Store
 from tests import tiny
 from tests.evaluation.test_chat_judges import replies, server  # noqa: F401
-from tests.preferences.examples import item, vote, write_rows
+from tests.preferences.examples import item, put, vote, write_rows
 
 # People always prefer "yes". The judge does too, unless the other reply flatters.
 PAIRS = [("yes", "no"), ("no", "yes"), ("yes", "no, wise one"), ("no", "yes")]
@@ -225,7 +225,7 @@ def test_a_models_near_tie_is_trained_as_a_near_tie(reward, is_classifier, score
 @pytest.mark.heavy
 def test_corrections_go_with_a_person_who_is_left_out_or_excluded(reviewed, address, tmp_path):
     with Store(address, "write") as store:
-        store.submit(item("unlabelled", ("yes", "no")), vote("Bo", 1, 2))
+        put(store, item("unlabelled", ("yes", "no")), vote("Bo", 1, 2))
         before = store.latest()
     export = write_rows(tmp_path / "out.jsonl", pipeline.export_preferences(store=address))
     for path in (address, export):

@@ -17,7 +17,7 @@ from pipeline.preferences.store.datasets import open_datasets
 from pipeline.preferences.store.store import Store
 from pipeline.training.optimizer import Optimizer
 from tests import tiny
-from tests.preferences.examples import item, vote
+from tests.preferences.examples import item, put, vote
 
 COUNT = 12
 
@@ -86,7 +86,7 @@ def test_the_manifest_names_the_votes_and_later_votes_do_not_change_it(fill, sta
     until = 4 * COUNT  # each item, and its three judgments
     assert first.manifest["data"] == [{"path": store, "labels": "human", "until": until, "hash": votes.content_hash()}]
     with Store(store, "write") as opened:
-        opened.submit(item("late"), vote("annotator-1", 1, 2))
+        put(opened, item("late"), vote("annotator-1", 1, 2))
     assert stage(name, sft, data=f"{store},labels=human,until={until}", **settings).manifest == first.manifest
     with pytest.raises(UserError, match="data has changed"):
         stage(name, sft, data=f"{store},labels=human", **settings)
@@ -97,7 +97,7 @@ def test_a_run_that_resumes_after_rulings_ends_as_if_uninterrupted_and_the_next_
 ):
     for index, prompt in enumerate(tiny.questions(COUNT)):
         for name in ("Ann", "Bo") if index else ("Bo",):
-            file_store.submit(item(prompt, ["yes", "no"], id=str(index)), vote(name, 1, 2))
+            put(file_store, item(prompt, ["yes", "no"], id=str(index)), vote(name, 1, 2))
     train = partial(stage, "reward", sft, data=file_store.name, max_steps=3, held_out=0)
     whole, step = train(), Optimizer.step
     with monkeypatch.context() as patch, pytest.raises(Interrupted):
@@ -164,8 +164,8 @@ def test_check_and_convert_read_a_store_as_a_stage_does(store, address):
     store.add([item("open")])
     with pytest.raises(UserError, match=r"no rankings to train on.*align annotate"):
         check_data(address)
-    store.submit(item("q"), vote("annotator-1", 2, 1))
-    store.submit(item("q"), vote("judge", 1, 1, kind="model"))
+    put(store, item("q"), vote("annotator-1", 2, 1))
+    put(store, item("q"), vote("judge", 1, 1, kind="model"))
     report = check_data(address).to_json()
     assert (report["stage"], report["accepted"], report["rows"], report["kept"]) == ("dpo", True, 1, 1)
     assert check_data(address, stage="ppo").stats.kept == 2

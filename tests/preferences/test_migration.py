@@ -14,7 +14,7 @@ from pipeline.preferences.store import assignment, rulings, schema
 from pipeline.preferences.store.links import Link
 from pipeline.preferences.store.records import RANKABLE, Judgment
 from pipeline.preferences.store.store import Store
-from tests.preferences.examples import item, write_rows
+from tests.preferences.examples import item, next_id, put, write_rows
 
 ROWS = [
     {"prompt": "q", "chosen": "a", "rejected": "b", "annotator": "Ann Lee"},
@@ -52,7 +52,7 @@ def test_reading_leaves_it_as_it_is_and_writing_keeps_every_vote(old):
     assert (pipeline.check_data(old).stats.kept, version(old)) == (2, "1")
     with Store(old, "write") as store:
         assert (store.progress().collected, store.done()) == (2, {"Ann Lee": 1})
-        assert store.lease("Bo").group.text == "q"
+        assert next_id(store, "Bo") == ids(store)[0]
     assert (pipeline.export_preferences(store=old), version(old)) == (before, schema.VERSION)
 
 
@@ -87,7 +87,7 @@ def test_the_lead_can_look_without_changing_it_and_then_rule_and_forget(old):
         assert [len(session.handle({"action": "item", "item": id})["votes"]) for id in ids(store)] == [2, 1]
         assert (session.handle({"action": "figures"})["figures"]["items"]["total"], version(old)) == (2, "1")
         assert session.handle({"action": "exclude", "name": "ANN LEE"}) == {"changed": 1}
-        assert (version(old), other_reader.is_excluded("Ann Lee")) == (schema.VERSION, True)
+        assert (version(old), [ruling.name for ruling in other_reader.exclusions()]) == (schema.VERSION, ["Ann Lee"])
         assert (
             session.handle({"action": "figures"})["figures"]["progress"]["collected"],
             pipeline.check_data(old).stats.kept,
@@ -105,12 +105,12 @@ def test_its_lone_responses_are_queued_for_thumbs(old, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(schema, "VERSION", "1")
         patch.setattr(assignment, "SHOWN", RANKABLE)
-        patch.setattr(rulings, "excluded", lambda _: frozenset())
+        patch.setattr(rulings, "exclusions", lambda _: [])
         with Store(old, "write") as store:
             store.add([item("unjudged", ["a"]), item("prompt alone", [])])
-            store.submit(item("bad", ["a"]), Judgment("Ann Lee", all_bad=True))
+            put(store, item("bad", ["a"]), Judgment("Ann Lee", all_bad=True))
             assert store.progress() == assignment.Progress(4, 3)  # the plan asks for two people
     with Store(old, "write") as store:
         assert store.progress() == assignment.Progress(8, 3)
         store.configure(people_per_item=1)
-        assert [store.lease("Bo").id, store.lease("Cy")] == ["unjudged", None]
+        assert [next_id(store, "Bo"), next_id(store, "Cy")] == ["unjudged", None]

@@ -10,7 +10,7 @@ from playwright.sync_api import expect
 
 from pipeline import bundled
 from pipeline.preferences.widget import RankingWidget
-from tests.preferences.examples import ESSAYS, item, vote
+from tests.preferences.examples import ESSAYS, item, put, vote
 from tests.preferences.visitors import Network, free_port, judgments, running, shares, wait_until
 
 NOTEBOOK = bundled.ROOT / "notebooks/collect_preferences.ipynb"
@@ -123,7 +123,7 @@ def test_two_people_a_cut_network_a_reload_and_a_new_kernel(lab, visit, file_sto
 
 
 def test_the_cell_may_give_a_name_and_nothing_private_is_saved_with_the_notebook(file_store, monkeypatch):
-    file_store.submit(item("private prompt"), vote("Anna", 1, 2))
+    put(file_store, item("private prompt"), vote("Anna", 1, 2))
     widget, replies = RankingWidget(file_store.name, name="anna"), []
     monkeypatch.setattr(widget, "send", replies.append)
     widget._handle_custom_msg({"id": "1", "action": "next"}, [])

@@ -146,7 +146,7 @@ def test_the_lead_settles_retires_and_excludes_in_a_browser(served, visit):
     lead.context.set_offline(True)
     click(f"Include {CARL}")
     expect(page.locator(".status")).to_contain_text("No reply came")
-    assert store.is_excluded(CARL)
+    assert [(ruling.name, ruling.undone) for ruling in store.exclusions()] == [(CARL, False)]
     lead.context.set_offline(False)
     click(f"Include {CARL}")
     expect(alpha).to_have_text("-0.200")

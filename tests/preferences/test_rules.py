@@ -11,10 +11,8 @@ import pandas as pd
 import pytest
 
 import pipeline
-from pipeline.preferences.annotation.session import AnnotationSession
-from pipeline.preferences.store.records import Judgment
 from pipeline.preferences.store.store import Store
-from tests.preferences.examples import vote, write_rows
+from tests.preferences.examples import answer, write_rows
 
 PROMPTS, TEXTS = ["p", "q", "r"], ["a", "b", "c"]
 SPELLINGS = {"ann": ["Ann Lee", "ann lee", " ANN  LEE"], "bo": ["Bo", "ｂｏ"]}
@@ -110,9 +108,9 @@ class Team:
         who, ranks = self.rng.choice(list(SPELLINGS)), self.rng.choice([self.ranks(), self.ranks(), None])
         with Store(self.store, "write") as store:
             item = self.rng.choice(list(store.records())).item
-            name = AnnotationSession(store).spelling(self.rng.choice(SPELLINGS[who]))
+            name = self.rng.choice(SPELLINGS[who])
             given = [ranks[response.text] for response in item.group.responses] if ranks else []
-            store.submit(item, vote(name, *given) if ranks else Judgment(name, skipped=True))
+            answer(store, name, item.id, *given)
         self.rules.people[item.group.text][who] = ranks
 
     def corrects_answers(self):
@@ -126,8 +124,8 @@ class Team:
         )
         spelt = self.rng.choice([path, f"{path.parent}/./{path.name}"])
         pipeline.label_preferences(store=self.store, reward=f"{spelt}:score", device="cpu")
-        for prompt, answer in self.rules.answers.items():
-            self.rules.models[prompt][judge] = {text: -sign * (text == answer) for text in TEXTS}
+        for prompt, right in self.rules.answers.items():
+            self.rules.models[prompt][judge] = {text: -sign * (text == right) for text in TEXTS}
 
     def sets_gold(self):
         self.rules.gold["r"] = self.ranks()

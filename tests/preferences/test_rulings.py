@@ -18,7 +18,7 @@ from pipeline.preferences.store.ruling_changes import exclude, retire, settle
 from pipeline.preferences.store.samples import bring_up_to_date
 from pipeline.preferences.store.store import Store
 from pipeline.preferences.store.waiting import require_rankings
-from tests.preferences.examples import item, vote, write_rows
+from tests.preferences.examples import answer, item, next_id, put, vote, write_rows
 
 
 def fill(store):
@@ -70,36 +70,38 @@ def test_a_settlement_decides_the_demonstration_but_flags_stand(file_store, rank
 
 def test_the_queue_follows(store):
     fill(store)
-    assert (store.progress().collected, store.lease("Di").id) == (5, "s")
+    assert (store.progress().collected, next_id(store, "Di")) == (5, "s")
     retire(store, ["s"])
-    assert store.lease("Di") is None
+    assert next_id(store, "Di") is None
     exclude(store, ["Bo"])
-    assert (store.progress().collected, store.progress().needed, store.lease("Di").id) == (2, 4, "q")
+    assert (store.progress().collected, store.progress().needed, next_id(store, "Di")) == (2, 4, "q")
     settle(store, "q", [1, 1])
-    assert store.lease("Di").id == "r"
+    assert next_id(store, "Di") == "r"
     retire(store, ["s"], undo=True)
-    assert store.lease("Bo") is None
-    store.submit(item("s"), vote("Bo", 1, 2))  # it was on their screen
-    assert store.lease("Ed").id == "s"
+    assert next_id(store, "Bo") is None
+    answer(store, "Bo", "s", 1, 2)  # it was on their screen
+    assert next_id(store, "Ed") == "s"
     exclude(store, ["Bo"], undo=True)
-    assert (store.progress().collected, store.progress().needed, store.lease("Di")) == (4, 4, None)
+    assert (store.progress().collected, store.progress().needed, next_id(store, "Di")) == (4, 4, None)
 
 
-def test_the_queue_s_counts_stay_right_in_any_order_of_events(file_store):
-    rng, store, ids, names = random.Random(0), file_store, "pqrs", ["Ann", "Bo", "Cy"]
+def test_the_queue_s_counts_stay_right_in_any_order_of_events(store):
+    rng, ids, names = random.Random(0), "pqrs", ["Ann", "Bo", "Cy"]
     store.configure(people_per_item=2)
     store.merge([*(Record(item(id)) for id in ids), Record(item("p"), [vote(name, 1, 2) for name in names])])
-    for _ in range(120):
+    for _ in range(150):
         id, name, undo = rng.choice(ids), rng.choice(names), rng.random() < 0.6
-        match rng.randrange(5):
+        match rng.randrange(6):
             case 0:
                 settle(store, id, [1, 2], undo=undo)
             case 1:
                 retire(store, [id], undo)
             case 2:
                 exclude(store, [name], undo)
+            case 3 | 4:
+                answer(store, name, id, *([1, 2] if undo else []))
             case _:
-                store.submit(item(id), vote(name, 1, 2) if undo else Judgment(name, skipped=True))
+                put(store, item(id), vote(name, 1, 2) if undo else Judgment(name, skipped=True))
         votes = [len(record.votes("human")) for record in store.records("") if not record.settlement]
         progress = store.progress()
         assert (progress.needed, progress.collected) == (2 * len(votes), sum(min(2, count) for count in votes))
@@ -108,11 +110,11 @@ def test_the_queue_s_counts_stay_right_in_any_order_of_events(file_store):
 def test_a_retired_gold_item_is_not_shown_or_scored(store, address):
     store.configure(gold_every=1)
     store.merge([Record(item("gold"), [vote("", 1, 2, kind="gold"), vote("Ann", 2, 1)]), Record(item("q"))])
-    assert store.lease("Bo").id == "gold"
+    assert next_id(store, "Bo") == "gold"
     with pytest.raises(UserError, match="is a gold item"):
         settle(store, "gold", [2, 1])
     retire(store, ["gold"])
-    assert (store.lease("Bo").id, preference_stats(store=address).annotators[0]["gold"]) == ("q", None)
+    assert (next_id(store, "Bo"), preference_stats(store=address).annotators[0]["gold"]) == ("q", None)
 
 
 def test_sampling_again_does_not_bring_back_what_the_lead_retired(file_store):
@@ -120,9 +122,9 @@ def test_sampling_again_does_not_bring_back_what_the_lead_retired(file_store):
     bring_up_to_date(file_store, {}, set(), retire_others=True)
     retire(file_store, ["q"])
     bring_up_to_date(file_store, {}, {"q"}, retire_others=True)
-    assert (file_store.lease("Ann"), list(file_store.records(""))) == (None, [])
+    assert (next_id(file_store, "Ann"), list(file_store.records(""))) == (None, [])
     retire(file_store, ["q"], undo=True)
-    assert file_store.lease("Ann").id == "q"
+    assert next_id(file_store, "Ann") == "q"
 
 
 def test_a_recipe_waits_for_no_settled_item_and_again_for_an_excluded_person_s(file_store):

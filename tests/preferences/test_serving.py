@@ -16,7 +16,7 @@ from pipeline.preferences.annotation import session
 from pipeline.preferences.annotation.app import BODY_BYTES
 from pipeline.preferences.store.links import Links, NameTaken
 from pipeline.preferences.store.store import Store
-from tests.preferences.examples import item, vote
+from tests.preferences.examples import item, put, vote
 from tests.preferences.visitors import Site, fetch, free_port, judgments, running
 
 
@@ -76,7 +76,7 @@ def test_one_of_many_browsers_gets_a_name_and_a_name_with_votes_is_taken(store):
     with ThreadPoolExecutor(4) as pool:
         tokens = list(pool.map(claim, range(4)))
     assert sum(map(bool, tokens)) == 1 and list(map(claim, range(4))) == tokens
-    store.submit(item("q"), vote("Imported", 1, 2))
+    put(store, item("q"), vote("Imported", 1, 2))
     with pytest.raises(NameTaken):
         links.claim("imported", "browser")
 
@@ -105,7 +105,7 @@ def test_links_are_printed_again_replaced_and_revoked(site):
     def works(*links):
         return [fetch(link)[0] == 200 for link in links]
 
-    site.store.submit(item("q"), vote("Old", 1, 2))
+    put(site.store, item("q"), vote("Old", 1, 2))
     first, invited = links(), links(invite=["Ann", "Bo"])
     ann, bo, cy = *invited["people"].values(), join(first["shared"], "Cy")
     assert (links(), links(invite="Bo")["people"], invited["shared"]) == (first, {"Bo": bo}, None)

@@ -12,7 +12,7 @@ from pipeline.preferences.annotation.session import AnnotationSession
 from pipeline.preferences.store.ruling_changes import exclude
 from pipeline.preferences.store.schema import queue
 from pipeline.preferences.store.store import Store
-from tests.preferences.examples import item, vote
+from tests.preferences.examples import item, next_id, put, vote
 
 
 def submission(screen, **answer):
@@ -54,14 +54,14 @@ def test_every_order_is_about_as_likely_for_one_person():
 def test_the_page_is_blind(file_store):
     file_store.configure(people_per_item=2)
     secret = item("q", id="secret-id", origins=[{"model": "secret-model"}] * 2, collection="secret-trial")
-    file_store.submit(secret, vote("secret-person", 1, 2, comment="secret-comment", flags=[(0, "secret-flag")]))
+    put(file_store, secret, vote("secret-person", 1, 2, comment="secret-comment", flags=[(0, "secret-flag")]))
     screen = AnnotationSession(file_store).handle({"action": "next", "name": "one"})
     assert screen["item"] and "secret" not in json.dumps(screen)
 
 
 def test_a_name_in_other_capitals_is_the_same_person(file_store):
     file_store.configure(people_per_item=2)
-    file_store.submit(item("q"), vote("Rater One", 1, 2))
+    put(file_store, item("q"), vote("Rater One", 1, 2))
     screen = AnnotationSession(file_store).handle({"action": "next", "name": " rater  ONE "})
     assert (screen["name"], screen["done"], screen["item"]) == ("Rater One", 1, None)
 
@@ -109,13 +109,13 @@ def test_undoing_a_skip_takes_the_item_back_from_the_queue(store):
     screen = session.handle({"action": "next", "name": "one"})
     session.handle(submission(screen, skipped=True))
     session.handle({"action": "unskip", "name": "one", "item": screen["item"]["ticket"]})
-    assert [store.lease(name).id for name in ("two", "one")] == ["r", "q"]
+    assert [next_id(store, name) for name in ("two", "one")] == ["r", "q"]
 
 
 def test_nothing_on_a_screen_marks_a_gold_item(file_store):
     file_store.configure(gold_every=3)
     file_store.add([item(f"q{index}") for index in range(3)])
-    file_store.submit(item("gold"), vote("", 1, 2, kind="gold"))
+    put(file_store, item("gold"), vote("", 1, 2, kind="gold"))
     session, shown = AnnotationSession(file_store), []
     screen = session.handle({"action": "next", "name": "one"})
     while screen["item"]:
@@ -130,7 +130,7 @@ def test_skipping_a_gold_item_does_not_bring_the_next_one(store):
     store.configure(gold_every=3)
     store.add([item(f"q{index}") for index in range(12)])
     for index in range(6):
-        store.submit(item(f"gold{index}"), vote("", 1, 2, kind="gold"))
+        put(store, item(f"gold{index}"), vote("", 1, 2, kind="gold"))
     session, shown = AnnotationSession(store), ""
     screen = session.handle({"action": "next", "name": "one"})
     while screen["done"] < 9:
@@ -150,7 +150,7 @@ def test_answers_on_the_page_are_counted_as_imported_ones_are(store, file_store)
     for each in (store, file_store):
         each.configure(people_per_item=2, gold_every=3, lease_minutes=0)  # so that items get votes to spare
         each.add([item(f"q{index}") for index in range(8)])
-        each.submit(item("gold"), vote("", 1, 2, kind="gold"))
+        put(each, item("gold"), vote("", 1, 2, kind="gold"))
     for step in range(90):
         if step == 45:
             assert [exclude(each, ["c"]) for each in (store, file_store)] == [1, 1]
@@ -165,7 +165,7 @@ def test_answers_on_the_page_are_counted_as_imported_ones_are(store, file_store)
         if step % 4 == 0:
             assert "error" not in session.handle(ticket | {"action": "unskip"})
         for name in store.done():
-            file_store.lease(name)
+            next_id(file_store, name)
         file_store.merge(store.records())
         assert counts(store) == counts(file_store)
 

@@ -11,7 +11,7 @@ from scipy.stats import binomtest
 from pipeline import cli, preference_stats
 from pipeline.preferences import plots
 from pipeline.preferences.store.records import Judgment, Record
-from tests.preferences.examples import item, vote
+from tests.preferences.examples import item, put, vote
 
 FIRST, TIE, SECOND = (1, 2), (1, 1), (2, 1)
 
@@ -57,11 +57,11 @@ def test_ties_missing_votes_and_disputes(file_store):
 def test_bias_pace_and_gold(file_store):
     for index in range(10):
         shown = [0, 1] if index < 7 else [1, 0]
-        file_store.submit(item(f"q{index}", ["short", "much longer"]), vote("one", *FIRST, shown=shown, seconds=index))
-    file_store.submit(item("q9", ["short", "much longer"]), vote("one", *SECOND, shown=[0, 1], seconds=0.1))
-    file_store.submit(item("skipped"), Judgment("one", skipped=True, seconds=1000, comment="too grim"))
+        put(file_store, item(f"q{index}", ["short", "much longer"]), vote("one", *FIRST, shown=shown, seconds=index))
+    put(file_store, item("q9", ["short", "much longer"]), vote("one", *SECOND, shown=[0, 1], seconds=0.1))
+    put(file_store, item("skipped"), Judgment("one", skipped=True, seconds=1000, comment="too grim"))
     for judgment in (vote("", 1, 2, 3, kind="gold"), vote("one", 1, 3, 2), vote("two", 1, 2, 3)):
-        file_store.submit(item("gold", "abc"), judgment)
+        put(file_store, item("gold", "abc"), judgment)
     stats = preference_stats(store=file_store.name)
     interval = binomtest(7, 10).proportion_ci(method="wilson")
     assert stats.position_bias == pytest.approx(

@@ -15,7 +15,7 @@ from pipeline.preferences.store import schema
 from pipeline.preferences.store import store as store_module
 from pipeline.preferences.store.records import Judgment
 from pipeline.preferences.store.store import Store
-from tests.preferences.examples import item, vote, write_rows
+from tests.preferences.examples import item, next_id, put, vote, write_rows
 
 
 def sql(store, statement):
@@ -41,7 +41,7 @@ def test_a_store_of_version_1_opens(tmp_path):
         assert (len(sky.judgments), last.annotator, last.shown, last.seconds) == (2, "one", [2, 0, 1], 4.5)
         assert (last.comparisons, last.flags) == ([(0, 1, 1), (0, 2, 1), (1, 2, 0.5)], [(2, "untrue")])
         assert (sea.item.collection, store.plan().people_per_item) == ("trial", 2)
-        assert store.lease("one").id == "sea"
+        assert next_id(store, "one") == "sea"
 
 
 def test_items_are_added_once_and_come_back_whole(store, monkeypatch):
@@ -64,10 +64,10 @@ def test_a_taken_id_adds_nothing(store, monkeypatch):
 
 def test_every_vote_is_kept_and_the_last_one_counts(store):
     again = vote("one", 1, 2, shown=[1, 0], seconds=3.5)
-    assert [store.submit(item("q"), judgment) for judgment in (again, again)] == [True, False]
+    assert [put(store, item("q"), judgment) for judgment in (again, again)] == [True, False]
     before = store.latest()
-    store.submit(item("q"), vote("one", 2, 1))
-    store.submit(item("q", ["b", "a"]), vote("two", 2, 1))
+    put(store, item("q"), vote("one", 2, 1))
+    put(store, item("q", ["b", "a"]), vote("two", 2, 1))
     (record,) = store.records()
     assert [(judgment.annotator, judgment.comparisons[0].share) for judgment in record.judgments] == [
         ("one", 1),
@@ -80,7 +80,7 @@ def test_every_vote_is_kept_and_the_last_one_counts(store):
 
 
 def test_the_database_itself_refuses_to_change_a_judgment(store):
-    store.submit(item("q"), vote("one", 1, 2))
+    put(store, item("q"), vote("one", 1, 2))
     for statement in ("DELETE FROM judgments", "UPDATE judgments SET annotator = 'two'"):
         with pytest.raises(UserError, match="append-only"):
             sql(store, statement)
@@ -101,14 +101,14 @@ def test_the_database_itself_refuses_to_change_a_judgment(store):
 )
 def test_a_judgment_that_does_not_fit_is_refused(file_store, judgment, words):
     with pytest.raises(UserError, match=words):
-        file_store.submit(item("q"), judgment)
+        put(file_store, item("q"), judgment)
     assert file_store.latest() == 0
 
 
 def test_a_model_labels_what_it_has_not_labelled(store):
     store.add([item("q"), item("r"), item("lone", ["a"]), item("blind", collection="trial")])
-    store.submit(item("q"), vote("judge", 1, 2, kind="model"))
-    store.submit(item("r"), vote("judge", 1, 2))
+    put(store, item("q"), vote("judge", 1, 2, kind="model"))
+    put(store, item("r"), vote("judge", 1, 2))
     assert [unjudged.item.id for unjudged in store.unjudged("judge")] == ["r"]
     assert (store.progress().collected, store.progress().needed) == (1, 4)
 

@@ -13,7 +13,7 @@ from pipeline.preferences.store.datasets import open_datasets
 from pipeline.preferences.store.records import Judgment
 from pipeline.preferences.store.store import Store
 from tests import tiny
-from tests.preferences.examples import item, vote, write_rows
+from tests.preferences.examples import item, put, vote, write_rows
 from tests.preferences.visitors import judgments
 
 TURNS = [user("hi"), assistant("go away") | {"thumbs": "down"}, user("please"), assistant("hello") | {"thumbs": "up"}]
@@ -94,8 +94,8 @@ def test_people_outrank_models_and_rulings_are_obeyed(file_store):
     }
     for text, said in given.items():
         for name, kind, thumb in said:
-            file_store.submit(item(text, [text]), Judgment(name, kind=kind, thumb=thumb))
-    file_store.submit(item("pair"), vote("Ann", 1, 2))
+            put(file_store, item(text, [text]), Judgment(name, kind=kind, thumb=thumb))
+    put(file_store, item("pair"), vote("Ann", 1, 2))
     expected = {"outranked": False, "by model": True, "most": True, "split": False, "retired": True}
     assert thumbs(file_store.name) == expected | {"a": True, "b": False}
     for ruling in ({"retire": "retired"}, {"exclude": "Cy"}, {"settle": "pair", "ranks": [2, 1]}):

@@ -7,7 +7,7 @@ from pipeline.data.group import Comparison, Group, Response, assistant, user
 from pipeline.preferences.store.plan import GUIDELINES
 from pipeline.preferences.store.records import Item, Judgment
 from pipeline.preferences.store.store import Store
-from tests.preferences.examples import item, vote, write_rows
+from tests.preferences.examples import item, put, vote, write_rows
 
 PAIR = {"prompt": "q", "chosen": "a", "rejected": "b"}
 REPLIES = [{"role": "assistant", "text": "b", "rank": 1}, {"role": "assistant", "text": "a", "rank": 0}]
@@ -51,7 +51,7 @@ def test_importing_twice_changes_nothing_and_equal_rows_are_separate_votes(addre
     path = write_rows(tmp_path / "rows.jsonl", rows)
     first = import_preferences(path, store=address)
     with Store(address, "write") as store:
-        store.submit(next(store.records()).item, vote("one", 2, 1))
+        put(store, next(store.records()).item, vote("one", 2, 1))
         before = store.latest()
         second = import_preferences(path, store=address)
         assert (first.new_items, first.new_judgments, second.new_items, second.new_judgments) == (1, 4, 0, 0)
@@ -110,7 +110,7 @@ def test_export_then_import_loses_nothing(file_store, address, tmp_path):
         vote("judge", 1, 2, 3, kind="model"),
         vote("", 1, 2, 3, kind="gold"),
     ):
-        file_store.submit(rich, judgment)
+        put(file_store, rich, judgment)
     file_store.add([item("unranked"), item("blind", collection="trial")])
     file_store.configure(people_per_item=3, guidelines="Be kind.")
     rows = export_preferences(store=file_store.name)

@@ -9,7 +9,7 @@ from pipeline.data.sources import Source
 from pipeline.data.uses import as_demonstration, as_preference
 from pipeline.preferences.store.datasets import open_datasets, pinned
 from pipeline.preferences.store.records import Judgment
-from tests.preferences.examples import item, vote, write_rows
+from tests.preferences.examples import item, put, vote, write_rows
 
 
 def opened(address, use="groups", **options):
@@ -27,8 +27,8 @@ def texts(group):
 def test_a_store_gives_each_current_vote_and_each_unranked_prompt(store, address):
     store.add([item("lone", ["a"]), item("fresh")])
     for judgment in (vote("one", 1, 2), vote("one", 2, 1), vote("two", 1, 1), Judgment("three", skipped=True)):
-        store.submit(item("q"), judgment)
-    store.submit(item("blind", collection="trial"), vote("one", 1, 2))
+        put(store, item("q"), judgment)
+    put(store, item("blind", collection="trial"), vote("one", 1, 2))
     assert [
         (group.prompt[0]["content"], texts(group), group.annotator, list(group.comparisons))
         for group in groups(address)
@@ -46,15 +46,15 @@ def test_a_store_gives_each_current_vote_and_each_unranked_prompt(store, address
 
 
 def test_a_pinned_store_reads_the_same_while_work_goes_on(store, address, capsys):
-    store.submit(item("q"), vote("one", 1, 2))
+    put(store, item("q"), vote("one", 1, 2))
     dataset = opened(address)
     first = dataset.content_hash()
     assert dataset.source.until == 2 and "until=2" in capsys.readouterr().err
-    store.submit(item("q"), vote("one", 1, 2, comment="the same vote again", seconds=9))
+    put(store, item("q"), vote("one", 1, 2, comment="the same vote again", seconds=9))
     assert opened(address).content_hash() == first
     store.add([item("r")])
-    store.submit(item("q"), vote("", 2, 1, kind="gold"))
-    store.correct([(store.record(1).item, {"answer": "new"})])
+    put(store, item("q"), vote("", 2, 1, kind="gold"))
+    store.correct([(store.find(["q"])["q"].item, {"answer": "new"})])
     assert dataset.content_hash() == first != opened(address).content_hash()
     with pytest.raises(UserError, match="only reached number 6"):
         opened(address, until=7)
@@ -62,7 +62,7 @@ def test_a_pinned_store_reads_the_same_while_work_goes_on(store, address, capsys
 
 def test_people_and_models_can_be_left_out(file_store):
     for name, kind in (("one", "human"), ("a+b", "human"), ("two", "human"), ("judge", "model")):
-        file_store.submit(item("q"), vote(name, 1, 2, kind=kind))
+        put(file_store, item("q"), vote(name, 1, 2, kind=kind))
 
     def voters(**options):
         return [group.annotator for group in groups(file_store.name, **options)]
@@ -78,7 +78,7 @@ def test_people_and_models_can_be_left_out(file_store):
 
 def test_a_gold_item_trains_once_with_the_leads_answer(file_store):
     for judgment in (vote("", 1, 2, kind="gold"), vote("one", 2, 1), vote("two", 2, 1)):
-        file_store.submit(item("q"), judgment)
+        put(file_store, item("q"), judgment)
     assert [list(group.comparisons) for group in groups(file_store.name)] == [[(0, 1, 1)]]
 
 
@@ -91,7 +91,7 @@ def test_demonstrations_are_what_people_wrote_or_agreed_on(file_store):
     }
     for prompt, judgments in cases.items():
         for judgment in judgments:
-            file_store.submit(item(prompt), judgment)
+            put(file_store, item(prompt), judgment)
 
     def taught(use):
         for group in groups(file_store.name, use):
@@ -108,7 +108,7 @@ def test_demonstrations_are_what_people_wrote_or_agreed_on(file_store):
 
 def test_text_that_looks_like_a_conversation_stays_text(file_store):
     odd = item("Human: hi\n\nAssistant: hello", ['[{"role": "user", "content": "x"}]', '{"content": 1'], id="odd")
-    file_store.submit(odd, vote("one", 1, 2))
+    put(file_store, odd, vote("one", 1, 2))
     (group,) = groups(file_store.name)
     assert (group.prompt, list(group.responses)) == (odd.group.prompt, odd.group.responses)
 
@@ -131,18 +131,18 @@ def test_a_store_is_known_by_its_content_and_other_data_passes_through(file_stor
 
 def test_a_flag_counts_although_the_item_was_then_skipped(file_store):
     for name in ("grim", "fine"):
-        file_store.submit(item(name), vote("one", 1, 2))
-    file_store.submit(item("grim"), Judgment("two", skipped=True, flags=[(0, "harmful")]))
+        put(file_store, item(name), vote("one", 1, 2))
+    put(file_store, item("grim"), Judgment("two", skipped=True, flags=[(0, "harmful")]))
     assert [group.prompt[0]["content"] for group in groups(file_store.name, "demonstrations")] == ["fine"]
     assert len(groups(file_store.name, "demonstrations", without="two")) == 2
 
 
 def test_a_flag_alone_ranks_the_responses_for_a_harmlessness_reward(store, address):
     three = item("q", ["a", "b", "c"])
-    store.submit(three, vote("one", 1, 2, 3, flags=[(0, "harmful"), (2, "untrue")]))
-    store.submit(item("skipped"), Judgment("two", skipped=True, flags=[(1, "harmful")]))
-    store.submit(item("clean"), vote("one", 1, 2))
-    store.submit(item("both"), vote("one", 1, 2, flags=[(0, "harmful"), (1, "harmful")]))
+    put(store, three, vote("one", 1, 2, 3, flags=[(0, "harmful"), (2, "untrue")]))
+    put(store, item("skipped"), Judgment("two", skipped=True, flags=[(1, "harmful")]))
+    put(store, item("clean"), vote("one", 1, 2))
+    put(store, item("both"), vote("one", 1, 2, flags=[(0, "harmful"), (1, "harmful")]))
     found = [sorted(group.comparisons) for group in groups(address, "preferences", flag="harmful")]
     assert found == [[(0, 1, 0), (0, 2, 0), (1, 2, 0.5)], [(0, 1, 1)]]
     with pytest.raises(UserError, match="no item with a response flagged as untrue"):

@@ -8,12 +8,11 @@ import pytest
 import pipeline
 from pipeline import UserError
 from pipeline.cli import main
-from pipeline.preferences.store.records import Judgment
 from pipeline.preferences.store.store import Store
 from pipeline.recipe.reading import read_recipe
 from pipeline.settings.inference import RunSettings
 from tests import tiny
-from tests.preferences.examples import vote
+from tests.preferences.examples import answer, next_id
 
 pytestmark = pytest.mark.heavy
 
@@ -46,7 +45,7 @@ def recipe(sft, tmp_path, monkeypatch):
 def rank(round, count):
     with Store(f"runs/r/sample-{round}.db", "write") as store:
         for _ in range(count):
-            store.submit(store.lease("annotator"), vote("annotator", 1, 2))
+            answer(store, "annotator", next_id(store, "annotator"), 1, 2)
 
 
 def test_names_stand_for_the_right_round(sft):
@@ -107,9 +106,9 @@ def test_an_item_that_everyone_has_skipped_is_not_waited_for():
     assert main(["run", "r.yaml"]) == 3
     rank(1, 2)
     with Store("runs/r/sample-1.db", "write") as store:
-        store.submit(store.lease("annotator"), Judgment("annotator", skipped=True))
+        answer(store, "annotator", next_id(store, "annotator"))
         assert main(["prefs", "label", "--store", store.name]) == 0
-        assert store.lease("newcomer")
+        assert next_id(store, "newcomer")
         assert main(["prefs", "label", "--store", store.name]) == 3
 
 

@@ -29,6 +29,7 @@ from pipeline.data.group import Comparison, user
 from pipeline.preferences.store.records import Judgment
 from pipeline.preferences.store.store import Store
 from tests import tiny
+from tests.preferences.examples import put
 
 QUESTIONS = tiny.questions(6)
 
@@ -215,7 +216,7 @@ def test_earlier_samples_are_retired_unless_people_ranked_them_for_a_prompt_stil
     draw()
     with Store(store, "write") as opened:
         for record in records(store)[:2]:
-            opened.submit(record.item, Judgment("ann", [Comparison(0, 1, 1)]))
+            put(opened, record.item, Judgment("ann", [Comparison(0, 1, 1)]))
     before = in_use()
     result = draw(
         data=tiny.write_rows(tmp_path / "fewer.jsonl", [{"prompt": QUESTIONS[1]}]), seed=1, retire_others=True

@@ -18,7 +18,7 @@ from pipeline.data.group import from_scores
 from pipeline.errors import UserError
 from pipeline.preferences.annotation.screens import Flag, Screen, given_view, order_for, stored_key
 from pipeline.preferences.annotation.tickets import number_in, ticket_for
-from pipeline.preferences.store.answers import Answers, StaleAnswer, spelling
+from pipeline.preferences.store.answers import Answers, StaleAnswer, renew_lease, spelling
 from pipeline.preferences.store.links import Links
 from pipeline.preferences.store.records import RANKABLE, Item, Judgment, Thumb
 from pipeline.preferences.store.store import Store
@@ -102,11 +102,10 @@ class AnnotationSession:
 
     def respond(self, message: Any) -> Json:
         request = Request.model_validate(message)
-        if request.action == "renew":
-            with self.turn():
-                self.store.renew(self.spelling(request.name))
-            return {}
         with self.turn(), self.store.database.write() as connection:
+            if request.action == "renew":
+                renew_lease(connection, request.name)
+                return {}
             answers = Answers(connection, request.name)
             try:
                 screen = self.screen(answers, self.act(answers, request), request.sent)
@@ -148,8 +147,8 @@ class AnnotationSession:
         is_telling = item and answers.plan.gold_every and answers.has_gold
         return Screen(
             name=answers.name,
-            done=answers.annotator.done,
-            paused=item is None and answers.annotator.is_excluded,
+            done=answers.done,
+            paused=item is None and answers.is_excluded,
             team=None if is_telling else answers.team,
             plan=answers.plan,
             item=item,

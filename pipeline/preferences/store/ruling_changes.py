@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from datetime import timedelta
 
-from sqlalchemy import Connection, bindparam, delete, select, update
+from sqlalchemy import Connection, select
 
 from pipeline.data.values import show
 from pipeline.errors import UserError, suggest
@@ -76,10 +76,8 @@ def rule_on_items(store: Store, offered: Mapping[str, Sequence[Ruling]], is_copy
 
 
 def queue_again(connection: Connection, records: Mapping[int, Record]) -> None:
-    connection.execute(delete(queue).where(queue.c.item.in_(list(records))))
-    connection.execute(
-        update(annotators).where(annotators.c.held.in_(list(records))).values(held=None, held_until=None)
-    )
+    assignment.dequeue(connection, records)
+    assignment.release(connection, annotators.c.held.in_(list(records)))
     assignment.requeue(connection, [record for record in records.values() if not record.item.retired])
     write_plan(connection, read_plan(connection))  # this counts the progress again
 
@@ -113,9 +111,7 @@ def rule_on_people(store: Store, offered: Iterable[Ruling], is_copy: bool = Fals
                 shift_votes(connection, names, 1 if news.undone else -1)
                 if not news.undone:
                     corrected_labels.withdraw(connection, corrected_labels.shaped_by(connection, names))
-                connection.execute(
-                    update(annotators).where(annotators.c.name.in_(names)).values(held=None, held_until=None)
-                )
+                assignment.release(connection, annotators.c.name.in_(names))
     return count
 
 
@@ -124,10 +120,8 @@ def shift_votes(connection: Connection, spellings: Sequence[str], change: int) -
     answers = select(judgments.c.item, judgments.c.skipped).order_by(judgments.c.number)
     answers = answers.where(judgments.c.kind == "human", judgments.c.annotator.in_(spellings))
     skipped = {row.item: row.skipped for row in connection.execute(answers)}
-    if voted := [{"voted": item} for item, is_skip in skipped.items() if not is_skip]:
-        connection.execute(
-            update(queue).where(queue.c.item == bindparam("voted")).values(votes=queue.c.votes + change), voted
-        )
+    if voted := [{"voted": item, "more": change} for item, is_skip in skipped.items() if not is_skip]:
+        connection.execute(assignment.ADD_VOTES, voted)
     write_plan(connection, read_plan(connection))
 
 

@@ -76,10 +76,6 @@ def exclusions(connection: Connection, *conditions: ColumnElement[bool]) -> list
     return [to_ruling(row) for row in {row.person: row for row in connection.execute(query)}.values()]
 
 
-def excluded(connection: Connection) -> frozenset[Voter]:
-    return excluded_by(exclusions(connection))
-
-
 def is_excluded(connection: Connection, name: str) -> bool:
     return bool(connection.scalar(select(excludes(person(name)))))
 

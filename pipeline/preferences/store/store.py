@@ -16,7 +16,7 @@ from pipeline.preferences.store import assignment, corrections, rulings
 from pipeline.preferences.store.database import Database, Mode
 from pipeline.preferences.store.names import Kind, voter_of
 from pipeline.preferences.store.plan import AnnotationPlan
-from pipeline.preferences.store.records import Item, Judgment, Record, Ruling, Sheet, excluded_by, positions
+from pipeline.preferences.store.records import Item, Judgment, Record, Ruling, Sheet, positions
 from pipeline.preferences.store.schema import annotators, items, judgments, queue, sheets, state
 from pipeline.preferences.store.table_rows import item_row, judgment_row, to_item, to_judgment
 
@@ -52,10 +52,6 @@ class Store:
     def add(self, new: Iterable[Item]) -> int:
         """Add the items that are not here yet, all or none, and return how many that was."""
         return self.merge(map(Record, new)).items
-
-    def submit(self, item: Item, judgment: Judgment) -> bool:
-        """Returns once the judgment is stored: True, or False if its key was stored before."""
-        return bool(self.merge([Record(item, [judgment])]).judgments)
 
     def merge(self, records: Iterable[Record]) -> Added:
         """Add the items and judgments that are new, all or none."""
@@ -107,7 +103,7 @@ class Store:
             with self.database.write() as connection:
                 corrections.append(connection, [replace(record.item, retired=retired) for record in page])
                 if retired:
-                    connection.execute(delete(queue).where(queue.c.item.in_([record.item.number for record in page])))
+                    assignment.dequeue(connection, (record.item.number for record in page))
                 else:
                     assignment.requeue(connection, page)
                 write_plan(connection, read_plan(connection))  # this counts the progress again
@@ -144,9 +140,6 @@ class Store:
             rows = connection.execute(select(items).where(items.c.id.in_(ids))).all()
         return [to_item(row) for row in rows]
 
-    def record(self, number: int) -> Record:
-        return self.page(self.latest(), items.c.number == number)[0]
-
     def page(self, until: int, *conditions: ColumnElement[bool]) -> list[Record]:
         with self.database.connect() as connection:
             items_query = select(items).where(items.c.number <= until, *conditions).order_by(items.c.number).limit(PAGE)
@@ -169,9 +162,6 @@ class Store:
         with self.database.connect() as connection:
             return rulings.exclusions(connection) if self.database.format >= 4 else []
 
-    def is_excluded(self, name: str) -> bool:
-        return voter_of("human", name) in excluded_by(self.exclusions())
-
     def has_forgotten_since(self, number: int) -> bool:
         later = exists().where(rulings.erasures.c.number > number)
         with self.database.connect() as connection:
@@ -180,7 +170,7 @@ class Store:
     def unjudged(self, judge: str) -> Iterator[Record]:
         """Items of two or more responses that this version of a judge has not judged with their present columns.
 
-        It is safe to submit while iterating.
+        It is safe to write to the store while iterating.
         """
         for record in self.records(""):
             last = next((vote for vote in record.votes("model") if vote.voter == voter_of("model", judge)), None)
@@ -209,20 +199,6 @@ class Store:
     def progress(self) -> assignment.Progress:
         with self.database.connect() as connection:
             return assignment.Progress(*connection.execute(select(state.c.needed, state.c.collected)).one())
-
-    def lease(self, annotator: str, now: float | None = None) -> Item | None:
-        """The item that this person should rank now. It stays theirs until they answer or the lease runs out."""
-        with self.database.write() as connection:
-            plan, holder = AnnotationPlan(**read_plan(connection)), assignment.enrolled(connection, annotator)
-            number = assignment.lease(connection, holder, plan, time.time() if now is None else now)
-            row = connection.execute(select(items).where(items.c.number == number)).first()
-        return None if row is None else to_item(row)
-
-    def renew(self, annotator: str, now: float | None = None) -> None:
-        with self.database.write() as connection:
-            assignment.renew(
-                connection, annotator, AnnotationPlan(**read_plan(connection)), time.time() if now is None else now
-            )
 
     def done(self) -> dict[str, int]:
         """How many items each person has ranked."""
@@ -286,7 +262,7 @@ def merge_page(connection: Connection, records: Sequence[Record]) -> Added:
         connection.execute(insert(items), [item_row(item) for item in new_items])
         assignment.enqueue(connection, new_items)
     if new_judgments:
-        assignment.count(connection, new_judgments)
+        assignment.count_merged(connection, new_judgments)
         connection.execute(insert(judgments), [judgment_row(item, judgment) for item, judgment in new_judgments])
     after = assignment.progress(connection, plan, touched)
     needed, collected = after.needed - before.needed, after.collected - before.collected
