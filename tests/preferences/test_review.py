@@ -82,6 +82,17 @@ def test_a_large_store_s_figures_are_the_same_from_another_process_and_are_kept(
     assert [row["name"] for row in wait_for_figures()["annotators"]] == [CARL, "Bo"]
 
 
+def test_text_that_a_database_cannot_parse_or_that_looks_like_json_misleads_no_list(store):
+    odd = ["nul \x00", "half \ud800", "\U0001f600", "\\u0000 \\ud8", '"flags": [], "comment": ""']
+    store.merge(Record(item(f"c{n}"), [vote("Ann", 1, 2, comment=text)]) for n, text in enumerate(odd))
+    store.merge(
+        Record(item(f"f{n}"), [vote("Ann", 1, 2, written=text, flags=[(0, "untrue")])]) for n, text in enumerate(odd)
+    )
+    session = ReviewSession(store)
+    assert listed(session, kind="commented") == [f"c{n}" for n in range(5)]
+    assert listed(session, kind="flagged") == [f"f{n}" for n in range(5)]
+
+
 def test_odd_requests_get_a_reply_and_name_no_address(store):
     fill(store)
     session, rng = ReviewSession(store), random.Random(0)

@@ -1,9 +1,8 @@
 """Lists of items, a screenful at a time."""
 
-import json
 from typing import Literal
 
-from sqlalchemy import ColumnElement, exists, false, or_
+from sqlalchemy import ColumnElement, Connection, exists, or_
 
 from pipeline.console import Json
 from pipeline.preferences.analysis import agreement
@@ -13,8 +12,9 @@ from pipeline.preferences.store.records import Record
 from pipeline.preferences.store.ruling_changes import spellings_of
 from pipeline.preferences.store.schema import items, judgments
 from pipeline.preferences.store.store import PAGE, Store
+from pipeline.preferences.store.table_rows import answer_field, may_mention
 
-Kind = Literal["all", "settled", "retired", "gold", "flagged", "commented"]
+Listing = Literal["all", "settled", "retired", "gold", "flagged", "commented"]
 
 ROWS = 50
 STRETCH = 20_000  # numbers that one query looks through, since a file's writers wait while it is read
@@ -25,28 +25,25 @@ def has_judgment(*conditions: ColumnElement[bool]) -> ColumnElement[bool]:
     return exists().where(judgments.c.item == items.c.number, *conditions)
 
 
-def candidates(store: Store, kind: Kind, search: str, name: str) -> list[ColumnElement[bool]]:
+def candidates(connection: Connection, kind: Listing, search: str, name: str) -> list[ColumnElement[bool]]:
     """What the database can rule out. `fits` decides on the rest."""
-    has_rulings = store.database.format >= 4
-    conditions: list[ColumnElement[bool]] = {
+    conditions = {
         "all": [],
-        "settled": [rulings.stands("settle", items.c.number) if has_rulings else false()],
-        "retired": [rulings.stands("retire", items.c.number) if has_rulings else false()],
+        "settled": [rulings.stands("settle", items.c.number)],
+        "retired": [rulings.stands("retire", items.c.number)],
         "gold": [has_judgment(judgments.c.kind == "gold", judgments.c.annotator == "")],
-        "flagged": [has_judgment(~judgments.c.answer.contains('"flags": []'))],
-        "commented": [has_judgment(~judgments.c.answer.contains('"comment": ""'))],
+        "flagged": [has_judgment(answer_field(connection, "flags") != "[]")],
+        "commented": [has_judgment(answer_field(connection, "comment") != "")],
     }[kind]
     if search:
-        in_text = items.c.content.icontains(json.dumps(search)[1:-1], autoescape=True)
-        conditions.append(or_(items.c.id.startswith(search, autoescape=True), in_text))
+        conditions.append(or_(items.c.id.startswith(search, autoescape=True), may_mention(items.c.content, search)))
     if name:
-        with store.database.connect() as connection:
-            spellings = spellings_of(connection, name)
+        spellings = spellings_of(connection, name)
         conditions.append(has_judgment(judgments.c.kind == "human", judgments.c.annotator.in_(spellings)))
     return conditions
 
 
-def fits(record: Record, kind: Kind, search: str) -> bool:
+def fits(record: Record, kind: Listing, search: str) -> bool:
     group = record.item.group
     texts = [group.text, *(response.text for response in group.responses)]
     if search and not record.item.id.startswith(search) and not any(search.lower() in text.lower() for text in texts):
@@ -67,9 +64,11 @@ def item_row(record: Record) -> Json:
     }
 
 
-def list_items(store: Store, kind: Kind, search: str, name: str, after: int) -> Json:
+def list_items(store: Store, kind: Listing, search: str, name: str, after: int) -> Json:
     """The items past that number, oldest first. The reply's `after` goes on from there, and is None at the end."""
-    latest, conditions = store.latest(), candidates(store, kind, search, name)
+    with store.database.connect() as connection:
+        conditions = candidates(connection, kind, search, name)
+    latest = store.latest()
     rows: list[Json] = []
     reads = 0
     while after < latest and reads < READS:
@@ -80,5 +79,6 @@ def list_items(store: Store, kind: Kind, search: str, name: str, after: int) -> 
                 if len(rows) == ROWS:
                     return {"rows": rows, "after": record.item.number - 1}
                 rows.append(item_row(record))
-        after, reads = page[-1].item.number if len(page) == PAGE else end, reads + len(page)
+        after = page[-1].item.number if len(page) == PAGE else end
+        reads += len(page)
     return {"rows": rows, "after": after if after < latest else None}

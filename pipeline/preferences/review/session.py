@@ -8,7 +8,7 @@ from pipeline.console import Json
 from pipeline.errors import UserError
 from pipeline.preferences.analysis.item_report import STATES, item_report
 from pipeline.preferences.annotation.markup import message_view, response_views, tools_view
-from pipeline.preferences.review.browsing import Kind, list_items
+from pipeline.preferences.review.browsing import Listing, list_items
 from pipeline.preferences.review.figures import Figures
 from pipeline.preferences.store.names import LABEL_CHARACTERS
 from pipeline.preferences.store.ruling_changes import exclude, find_item, retire, settle
@@ -24,7 +24,7 @@ class Request(BaseModel):
     action: Literal["figures", "items", "item", "settle", "retire", "exclude"]
     item: Line = ""
     name: Line = ""
-    kind: Kind = "all"
+    kind: Listing = "all"
     search: Line = ""
     after: int = Field(0, ge=0, lt=1 << 62)
     pending: int | None = None

@@ -9,9 +9,9 @@ from sqlalchemy import Connection, delete, exists, insert, select
 
 from pipeline.preferences.store import corrections
 from pipeline.preferences.store.records import Record
-from pipeline.preferences.store.schema import items, judgments, state
+from pipeline.preferences.store.schema import items, judgments
 from pipeline.preferences.store.store import merge_page, pages
-from pipeline.preferences.store.table_rows import to_item, to_judgment
+from pipeline.preferences.store.table_rows import answer_field, latest_number, to_item, to_judgment
 from pipeline.preferences.store.times import now
 
 BY_MODEL = judgments.c.kind == "model"
@@ -22,13 +22,13 @@ def shaped_by(connection: Connection, spellings: Sequence[str]) -> list[int]:
     theirs = select(judgments.c.item).where(judgments.c.kind == "human", judgments.c.annotator.in_(spellings))
     if not connection.scalar(select(exists().where(BY_MODEL, judgments.c.item.in_(theirs.correlate(None))))):
         return []
-    corrected = select(judgments.c.number).where(BY_MODEL, judgments.c.answer.contains('"corrected": ['))
+    corrected = select(judgments.c.number).where(BY_MODEL, answer_field(connection, "corrected").is_not(None))
     return list(connection.scalars(corrected.order_by(judgments.c.number)))
 
 
 def withdraw(connection: Connection, numbers: Sequence[int]) -> None:
     """Store each of these labels that still stands again, as the judge gave it."""
-    until = connection.execute(select(state.c.latest)).scalar_one()
+    until = latest_number(connection)
     for page in pages(numbers):
         labelled = connection.scalars(select(judgments.c.item).where(judgments.c.number.in_(page))).all()
         changes = corrections.latest(connection, labelled, until)

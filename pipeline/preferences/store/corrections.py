@@ -5,12 +5,12 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
-from sqlalchemy import Connection, Row, insert, select, update
+from sqlalchemy import Connection, Row, select
 
 from pipeline.data.columns import plain_name
 from pipeline.preferences.store.records import Item
-from pipeline.preferences.store.schema import corrections, items, state
-from pipeline.preferences.store.table_rows import to_item
+from pipeline.preferences.store.schema import corrections, items
+from pipeline.preferences.store.table_rows import append_numbered, to_item
 
 
 def as_text(columns: dict[str, Any]) -> dict[str, str]:
@@ -39,14 +39,10 @@ def unseen(connection: Connection, changed: Sequence[Item]) -> list[Item]:
 
 
 def append(connection: Connection, changed: Sequence[Item]) -> None:
-    start = connection.execute(select(state.c.latest)).scalar_one()
-    rows = [
-        {"number": number, "item": item.number, "content": json.dumps(item.group.columns), "retired": item.retired}
-        for number, item in enumerate(changed, start + 1)
-    ]
-    if rows:
-        connection.execute(insert(corrections), rows)
-        connection.execute(update(state).values(latest=start + len(rows)))
+    def row(item: Item) -> dict[str, Any]:
+        return {"item": item.number, "content": json.dumps(item.group.columns), "retired": item.retired}
+
+    append_numbered(connection, corrections, list(map(row, changed)))
 
 
 def latest(connection: Connection, numbers: Sequence[int], until: int) -> dict[int, Row[Any]]:

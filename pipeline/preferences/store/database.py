@@ -13,6 +13,7 @@ from sqlalchemy.exc import DBAPIError
 from pipeline.addresses import URL_START, Address
 from pipeline.errors import UserError, first_line
 from pipeline.preferences.store import schema
+from pipeline.preferences.store.migrations.reading import supply_missing_tables
 
 Mode = Literal["read", "write", "create"]
 
@@ -74,7 +75,7 @@ class Database:
             self.address = Address(address)
         except ValueError as error:
             raise UserError(str(error)) from None
-        self.mode, self.known_format = mode, 0
+        self.mode = mode
         self.place = locate(self.address)
         self.name = str(self.place if isinstance(self.place, Path) else self.address)
         self.engine = file_engine(self.place, mode) if isinstance(self.place, Path) else server_engine(self.place, mode)
@@ -92,17 +93,6 @@ class Database:
     def whole_address(self) -> str:
         """With any password, and from any working folder."""
         return self.name if self.is_file else self.address.whole
-
-    @property
-    def format(self) -> int:
-        """Earlier formats lack only tables that a reader can do without, so reading leaves such a store as it is.
-
-        A writer may upgrade it at any moment, and what that writer adds must then be read.
-        """
-        if self.known_format < int(schema.VERSION):
-            with self.connect() as connection:
-                self.known_format = int(self.version(connection) or 0)
-        return self.known_format
 
     @contextmanager
     def connect(self) -> Iterator[Connection]:
@@ -147,8 +137,11 @@ class Database:
             version = self.version(connection)
         if version is None and mode != "create":
             raise UserError(f"There is no store at {self.name}. {HOW_TO_FILL}")
-        self.known_format = int(version if version and mode == "read" else schema.VERSION)
-        if version != schema.VERSION and mode != "read":
+        if version == schema.VERSION:
+            return
+        if mode == "read":
+            supply_missing_tables(self.engine)
+        else:
             self.migrate()
 
     def version(self, connection: Connection) -> str | None:
@@ -158,7 +151,7 @@ class Database:
             return None
         version = None
         if schema.VERSION_TABLE in tables:
-            version = connection.exec_driver_sql(f"SELECT version_num FROM {schema.VERSION_TABLE}").scalar()
+            version = connection.exec_driver_sql(schema.READ_VERSION).scalar()
         if version is None:
             raise UserError(f"{self.name} is a database, but not a preference store. Name a store or a new database.")
         if not version.isdecimal() or int(version) > int(schema.VERSION):

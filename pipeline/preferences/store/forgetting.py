@@ -7,17 +7,17 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-from sqlalchemy import Column, Connection, delete, exists, insert, or_, select, update
+from sqlalchemy import Connection, delete, exists, or_, select, update
 
 from pipeline import cache
 from pipeline.errors import UserError
-from pipeline.preferences.store import corrected_labels, rulings
+from pipeline.preferences.store import corrected_labels, rulings, schema
 from pipeline.preferences.store.name_columns import remove_name
 from pipeline.preferences.store.names import person
 from pipeline.preferences.store.ruling_changes import find_person, shift_votes, spellings_of
-from pipeline.preferences.store.rulings import erasures
-from pipeline.preferences.store.schema import annotators, corrections, items, judgments, links, metadata, sheets, state
+from pipeline.preferences.store.schema import annotators, corrections, erasures, items, judgments, links, sheets
 from pipeline.preferences.store.store import Store
+from pipeline.preferences.store.table_rows import answer_field, append_numbered, latest_number, may_mention
 
 # Tokenised rows hold names and written answers. The other two are worked out from such rows.
 CACHE_KINDS = ("tokens", "reference", "states")
@@ -45,7 +45,7 @@ def forget(store: Store, name: str) -> Forgotten:
             spellings = sorted({name, *spellings_of(connection, name)})
             corrected = corrected_labels.shaped_by(connection, spellings)
             erased = delete_rows(connection, spellings, corrected)
-        so_far = connection.execute(select(state.c.latest)).scalar_one()
+        so_far = latest_number(connection)
     rewrite(store)
     removed, left = cache.clear(CACHE_KINDS)
     if left:
@@ -61,24 +61,22 @@ def forget(store: Store, name: str) -> Forgotten:
 
 def delete_rows(connection: Connection, spellings: Sequence[str], corrected: Sequence[int]) -> int:
     who = person(spellings[0])
-    if not rulings.is_excluded(connection, who):
+    if not connection.scalar(select(rulings.excludes(who))):
         shift_votes(connection, spellings, -1)
     theirs = judgments.c.kind == "human", judgments.c.annotator.in_(spellings)
-    answers = connection.execute(select(judgments.c.item, judgments.c.answer).where(*theirs))
-    imported = {(item, sheet) for item, answer in answers if (sheet := json.loads(answer).get("sheet"))}
+    sheet = answer_field(connection, "sheet")
+    imported = connection.execute(select(judgments.c.item, sheet).where(*theirs, sheet.is_not(None))).all()
     remove_name(connection, who, sorted({item for item, _ in imported}))
     with deleting_allowed(connection):
         erased = connection.execute(delete(judgments).where(*theirs)).rowcount
         corrected_labels.erase(connection, corrected)
-    for sheet in {sheet for _, sheet in imported}:  # a file of only their votes may well be named after them
-        if not connection.scalar(select(exists().where(judgments.c.answer.contains(f'"sheet": "{sheet}')))):
-            connection.execute(delete(sheets).where(sheets.c.id == sheet))
+    for id in {id for _, id in imported}:  # a file of only their votes may well be named after them
+        if not connection.scalar(select(exists().where(sheet.startswith(id, autoescape=True)))):
+            connection.execute(delete(sheets).where(sheets.c.id == id))
     connection.execute(delete(annotators).where(annotators.c.name.in_(spellings)))
     connection.execute(delete(links).where(links.c.role == "person", links.c.person == who))
-    connection.execute(delete(rulings.rulings).where(rulings.rulings.c.person == who))
-    number = connection.execute(select(state.c.latest)).scalar_one() + 1
-    connection.execute(insert(erasures).values(number=number, finished=False))
-    connection.execute(update(state).values(latest=number))
+    connection.execute(delete(schema.rulings).where(schema.rulings.c.person == who))
+    append_numbered(connection, erasures, [{"finished": False}])
     return int(erased)
 
 
@@ -100,7 +98,7 @@ def rewrite(store: Store) -> None:
     if store.database.is_file:
         statements = ["PRAGMA journal_mode = TRUNCATE", "VACUUM"]
     else:
-        statements = [f"VACUUM (FULL, ANALYZE) {', '.join(metadata.tables)}"]
+        statements = [f"VACUUM (FULL, ANALYZE) {', '.join(schema.metadata.tables)}"]
     store.database.run_outside_transaction(statements)
 
 
@@ -109,14 +107,11 @@ def mentions(connection: Connection, spellings: Sequence[str]) -> int:
     words = (rf"(?<![a-z]){re.escape(name)}(?![a-z])" if name.isascii() else re.escape(name) for name in spellings)
     pattern = re.compile("|".join(words), re.IGNORECASE)
 
-    def count(column: Column[str], is_json: bool = True) -> int:
-        needles = [json.dumps(name)[1:-1] if is_json else name for name in spellings]
-        query = select(column).where(or_(*(column.icontains(needle, autoescape=True) for needle in needles)))
-        values = (json.loads(text) if is_json else text for text in connection.scalars(query))
-        return sum(any(map(pattern.search, texts_in(value))) for value in values)
-
-    in_json = sum(map(count, (items.c.content, corrections.c.content, judgments.c.answer)))
-    return in_json + count(sheets.c.path, is_json=False)
+    count = sum(bool(pattern.search(path)) for path in connection.scalars(select(sheets.c.path)))
+    for column in (items.c.content, corrections.c.content, judgments.c.answer):
+        query = select(column).where(or_(*(may_mention(column, name) for name in spellings)))
+        count += sum(any(map(pattern.search, texts_in(json.loads(text)))) for text in connection.scalars(query))
+    return count
 
 
 def texts_in(value: Any) -> Iterator[str]:

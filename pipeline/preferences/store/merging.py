@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from pipeline.hashing import digest
+from pipeline.preferences.store.migrations.first_imports import FirstImports
 from pipeline.preferences.store.names import Voter, person, tidy_name
 from pipeline.preferences.store.records import (
     Item,
@@ -15,7 +16,6 @@ from pipeline.preferences.store.records import (
     latest_last,
     latest_rulings,
     positions,
-    spellings,
 )
 from pipeline.preferences.store.sheets import File
 from pipeline.preferences.store.times import now
@@ -39,27 +39,6 @@ class Offer:
         self.copied += [judgment.renumbered(index) for judgment in record.judgments]
         if record.rulings:
             self.rulings = latest_rulings(self.rulings, (ruling.renumbered(index) for ruling in record.rulings))
-
-
-def vote_digest(item: Item, vote: Judgment) -> str:
-    """The same in whichever order a row lists the responses."""
-    spelt = spellings(item.group)
-    order = sorted(range(len(spelt)), key=spelt.__getitem__)
-    plain = vote.renumbered([order.index(index) for index in range(len(order))])
-    return digest(item.id, plain.annotator, plain.kind, plain.comparisons, plain.all_bad, plain.flags)
-
-
-def imported_by_format_1(item: Item, judgments: Sequence[Judgment]) -> dict[str, Judgment]:
-    """By key. They name no sheet. Their key is a hash of the vote, and of how many equal ones came before it."""
-    found = {}
-    equal: defaultdict[str, int] = defaultdict(int)
-    for judgment in judgments:
-        if not judgment.sheet and not judgment.shown:
-            content = vote_digest(item, judgment)
-            if judgment.key == digest(content, equal[content] + 1)[:32]:
-                found[judgment.key] = judgment
-                equal[content] += 1
-    return found
 
 
 def with_edits(stored: Sequence[Judgment], copied: Sequence[Judgment]) -> list[Judgment]:
@@ -104,22 +83,20 @@ class Merger:
         """A voter's rows are news if their last one differs from what that voter's rows last said."""
         by_voter: defaultdict[Voter, list[Judgment]] = defaultdict(list)
         nameless_rows: defaultdict[File, int] = defaultdict(int)  # in each file, where each is another person's
-        format_1 = imported_by_format_1(item, earlier)
-        nameless = [vote_digest(item, vote) for vote in format_1.values() if not vote.annotator]
+        first_imports = FirstImports(item, earlier)
         for file, vote in votes:
             sheet = self.sheets[file].id
             if not vote.annotator:
                 nameless_rows[file] += 1
                 sheet += f"-{nameless_rows[file]}"
-                if nameless and (content := vote_digest(item, vote)) in nameless:
-                    nameless.remove(content)
+                if first_imports.claim(vote):
                     continue
             vote = replace(self.spelt(vote), sheet=sheet)
             by_voter[vote.voter].append(vote)
         for vote in self.taken_back(Record(item, earlier), rows) if earlier else ():
             if vote.voter not in by_voter:
                 by_voter[vote.voter].append(Judgment(vote.annotator, kind=vote.kind, skipped=True, sheet=vote.sheet))
-        imported = {vote.voter: vote for vote in earlier if vote.sheet or vote.key in format_1}
+        imported = {vote.voter: vote for vote in earlier if vote.sheet or vote.key in first_imports.keys}
         counts = Counter(vote.voter for vote in earlier) if earlier else {}
         return [
             replace(vote, key=digest(item.id, voter, vote.verdict, counts.get(voter, 0) + place)[:32])

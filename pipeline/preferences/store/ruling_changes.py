@@ -13,7 +13,7 @@ from pipeline.preferences.store.links import known_names
 from pipeline.preferences.store.names import check_label, person
 from pipeline.preferences.store.records import Record, Ruling, latest_rulings
 from pipeline.preferences.store.schema import annotators, judgments, queue
-from pipeline.preferences.store.store import Store, pages, read_plan, write_plan
+from pipeline.preferences.store.store import Store, pages, recount
 
 
 def find_item(store: Store, id: str) -> Record:
@@ -34,7 +34,7 @@ def find_person(connection: Connection, name: str) -> str:
 
 
 def spellings_of(connection: Connection, name: str) -> list[str]:
-    """Format 1 kept a person's judgments under each spelling of their name."""
+    """Every spelling of this person's name that the store holds."""
     names = connection.scalars(select(judgments.c.annotator).where(judgments.c.kind == "human").distinct()).all()
     enrolled = connection.scalars(select(annotators.c.name)).all()
     return sorted({spelling for spelling in (*names, *enrolled) if person(spelling) == person(name)})
@@ -79,7 +79,7 @@ def queue_again(connection: Connection, records: Mapping[int, Record]) -> None:
     assignment.dequeue(connection, records)
     assignment.release(connection, annotators.c.held.in_(list(records)))
     assignment.requeue(connection, [record for record in records.values() if not record.item.retired])
-    write_plan(connection, read_plan(connection))  # this counts the progress again
+    recount(connection)
 
 
 def recall_spared(store: Store) -> None:
@@ -101,7 +101,7 @@ def rule_on_people(store: Store, offered: Iterable[Ruling], is_copy: bool = Fals
     count = 0
     for ruling in offered:
         with store.database.write() as connection:
-            last = next(iter(rulings.exclusions(connection, rulings.rulings.c.person == person(ruling.name))), None)
+            last = {person(each.name): each for each in rulings.exclusions(connection)}.get(person(ruling.name))
             if not (news := successor(last, ruling, is_copy)):
                 continue
             rulings.append(connection, [(None, news)])
@@ -122,7 +122,7 @@ def shift_votes(connection: Connection, spellings: Sequence[str], change: int) -
     skipped = {row.item: row.skipped for row in connection.execute(answers)}
     if voted := [{"voted": item, "more": change} for item, is_skip in skipped.items() if not is_skip]:
         connection.execute(assignment.ADD_VOTES, voted)
-    write_plan(connection, read_plan(connection))
+    recount(connection)
 
 
 def settle(store: Store, id: str, ranks: Sequence[int] = (), all_bad: bool = False, undo: bool = False) -> int:

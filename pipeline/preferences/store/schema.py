@@ -4,6 +4,7 @@ from sqlalchemy import BigInteger, Boolean, Column, Double, ForeignKey, Index, I
 
 VERSION = "4"
 VERSION_TABLE = "align_version"
+READ_VERSION = f"SELECT version_num FROM {VERSION_TABLE}"
 
 Number = BigInteger().with_variant(Integer, "sqlite")  # in SQLite only INTEGER makes the key the row's address
 metadata = MetaData()
@@ -66,6 +67,26 @@ sheets = Table(
     Column("path", Text, nullable=False),
     Column("tab", Text, nullable=False),
     Column("content", Text, nullable=False),
+)
+
+rulings = Table(
+    "rulings",
+    metadata,
+    Column("number", Number, primary_key=True, autoincrement=False),
+    Column("kind", Text, nullable=False),
+    Column("item", Number, ForeignKey("items.number")),  # null in an exclusion
+    Column("person", Text, nullable=False),  # `names.person` of the name in an exclusion, else empty
+    Column("undone", Boolean, nullable=False),
+    Column("content", Text, nullable=False),
+    Index("rulings_by_item", "item", "kind"),
+)
+
+# One row for each time that someone was forgotten. It says nothing of who.
+erasures = Table(
+    "erasures",
+    metadata,
+    Column("number", Number, primary_key=True, autoincrement=False),
+    Column("finished", Boolean, nullable=False),  # no copy is left in free space or in the cache
 )
 
 # The items that people rank, in the order of `place`, each with its count of current human votes.

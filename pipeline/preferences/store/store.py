@@ -16,9 +16,9 @@ from pipeline.preferences.store import assignment, corrections, rulings
 from pipeline.preferences.store.database import Database, Mode
 from pipeline.preferences.store.names import Kind, voter_of
 from pipeline.preferences.store.plan import AnnotationPlan
-from pipeline.preferences.store.records import Item, Judgment, Record, Ruling, Sheet, positions
-from pipeline.preferences.store.schema import annotators, items, judgments, queue, sheets, state
-from pipeline.preferences.store.table_rows import item_row, judgment_row, to_item, to_judgment
+from pipeline.preferences.store.records import Item, Judgment, Record, Ruling, Sheet, excluded_by, positions
+from pipeline.preferences.store.schema import annotators, erasures, items, judgments, queue, sheets, state
+from pipeline.preferences.store.table_rows import item_row, judgment_row, latest_number, to_item, to_judgment
 
 T = TypeVar("T")
 
@@ -82,8 +82,7 @@ class Store:
 
     def sheets(self) -> list[Sheet]:
         with self.database.connect() as connection:
-            rows = connection.execute(select(sheets).order_by(sheets.c.id)).all() if self.database.format >= 2 else []
-        return [Sheet(*row) for row in rows]
+            return [Sheet(*row) for row in connection.execute(select(sheets).order_by(sheets.c.id))]
 
     def correct(self, offered: Iterable[tuple[Item, dict[str, Any]]], only_unseen: bool = False) -> int:
         """Give stored items new values for their other columns, and return how many that changed.
@@ -106,12 +105,12 @@ class Store:
                     assignment.dequeue(connection, (record.item.number for record in page))
                 else:
                     assignment.requeue(connection, page)
-                write_plan(connection, read_plan(connection))  # this counts the progress again
+                recount(connection)
 
     def latest(self) -> int:
         """The number of the last item or judgment. Reading with it as `until` always gives the same records."""
         with self.database.connect() as connection:
-            return int(connection.execute(select(state.c.latest)).scalar_one())
+            return latest_number(connection)
 
     def existing(self, ids: Iterable[str]) -> set[str]:
         """Those of the ids that name an item here."""
@@ -137,35 +136,20 @@ class Store:
     def find_items(self, ids: Sequence[str]) -> list[Item]:
         """The same as they were first stored, without their judgments."""
         with self.database.connect() as connection:
-            rows = connection.execute(select(items).where(items.c.id.in_(ids))).all()
-        return [to_item(row) for row in rows]
+            return [to_item(row) for row in connection.execute(select(items).where(items.c.id.in_(ids)))]
 
     def page(self, until: int, *conditions: ColumnElement[bool]) -> list[Record]:
         with self.database.connect() as connection:
-            items_query = select(items).where(items.c.number <= until, *conditions).order_by(items.c.number).limit(PAGE)
-            rows = connection.execute(items_query).all()
-            numbers = [row.number for row in rows]
-            votes = connection.execute(select(judgments).where(judgments.c.item.in_(numbers))).all()
-            latest = corrections.latest(connection, numbers, until) if self.database.format >= 2 else {}
-            ruled, excluded = rulings.as_of(connection, numbers, until) if self.database.format >= 4 else rulings.NONE
-        given = defaultdict(list)
-        for vote in sorted(votes, key=lambda vote: vote.number):
-            if vote.number <= until:
-                given[vote.item].append(to_judgment(vote))
-        return [
-            Record(to_item(row, latest.get(row.number)), given[row.number], ruled.get(row.number, ()), excluded)
-            for row in rows
-        ]
+            return read_page(connection, until, *conditions)
 
     def exclusions(self) -> list[Ruling]:
         """The lead's last ruling on each person who has had one."""
         with self.database.connect() as connection:
-            return rulings.exclusions(connection) if self.database.format >= 4 else []
+            return rulings.exclusions(connection)
 
     def has_forgotten_since(self, number: int) -> bool:
-        later = exists().where(rulings.erasures.c.number > number)
         with self.database.connect() as connection:
-            return self.database.format >= 4 and bool(connection.scalar(select(later)))
+            return bool(connection.scalar(select(exists().where(erasures.c.number > number))))
 
     def unjudged(self, judge: str) -> Iterator[Record]:
         """Items of two or more responses that this version of a judge has not judged with their present columns.
@@ -194,7 +178,8 @@ class Store:
 
     def configure(self, **changes: Any) -> None:
         with self.database.write() as connection:
-            write_plan(connection, read_plan(connection) | changes)
+            connection.execute(update(state).values(plan=json.dumps(read_plan(connection) | changes, sort_keys=True)))
+            recount(connection)
 
     def progress(self) -> assignment.Progress:
         with self.database.connect() as connection:
@@ -212,13 +197,33 @@ def pages(values: Iterable[T]) -> Iterator[list[T]]:
         yield page
 
 
+def read_page(connection: Connection, until: int, *conditions: ColumnElement[bool]) -> list[Record]:
+    """The first items that meet the conditions, as they stood at that number."""
+    query = select(items).where(items.c.number <= until, *conditions).order_by(items.c.number).limit(PAGE)
+    rows = connection.execute(query).all()
+    numbers = [row.number for row in rows]
+    votes = connection.execute(select(judgments).where(judgments.c.item.in_(numbers))).all()
+    given = defaultdict(list)
+    for vote in sorted(votes, key=lambda vote: vote.number):
+        if vote.number <= until:
+            given[vote.item].append(to_judgment(vote))
+    corrected = corrections.latest(connection, numbers, until)
+    ruled = rulings.latest(connection, numbers, until)
+    excluded = excluded_by(rulings.exclusions(connection, until))
+    return [
+        Record(to_item(row, corrected.get(row.number)), given[row.number], ruled.get(row.number, ()), excluded)
+        for row in rows
+    ]
+
+
 def read_plan(connection: Connection) -> dict[str, Any]:
     return dict(json.loads(connection.execute(select(state.c.plan)).scalar_one()))
 
 
-def write_plan(connection: Connection, chosen: dict[str, Any]) -> None:
-    progress = assignment.progress(connection, AnnotationPlan(**chosen))
-    connection.execute(update(state).values(plan=json.dumps(chosen, sort_keys=True), **asdict(progress)))
+def recount(connection: Connection) -> None:
+    """After a change to the plan or the queue: count the progress again, and have everyone search from the front."""
+    progress = assignment.progress(connection, AnnotationPlan(**read_plan(connection)))
+    connection.execute(update(state).values(**asdict(progress)))
     assignment.reopen(connection)
 
 
@@ -233,8 +238,7 @@ def merge_page(connection: Connection, records: Sequence[Record]) -> Added:
     latest = start.latest
     stored = select(items).where(items.c.id.in_({record.item.id for record in records}))
     known = {row.id: to_item(row) for row in connection.execute(stored)}
-    offered = [judgment.key for record in records for judgment in record.judgments]
-    owners = key_owners(connection, offered)
+    owners = key_owners(connection, (judgment.key for record in records for judgment in record.judgments))
     new_items: list[Item] = []
     new_judgments: list[tuple[int, Judgment]] = []
     for record in records:
@@ -256,7 +260,8 @@ def merge_page(connection: Connection, records: Sequence[Record]) -> Added:
                 new_judgments.append((item.number, replace(judgment.renumbered(index), number=latest, key=key)))
     if latest == start.latest:
         return Added(0, 0)
-    plan, touched = AnnotationPlan(**json.loads(start.plan)), queue.c.item.in_([item.number for item in known.values()])
+    plan = AnnotationPlan(**json.loads(start.plan))
+    touched = queue.c.item.in_([item.number for item in known.values()])
     before = assignment.progress(connection, plan, touched)
     if new_items:
         connection.execute(insert(items), [item_row(item) for item in new_items])
@@ -265,8 +270,7 @@ def merge_page(connection: Connection, records: Sequence[Record]) -> Added:
         assignment.count_merged(connection, new_judgments)
         connection.execute(insert(judgments), [judgment_row(item, judgment) for item, judgment in new_judgments])
     after = assignment.progress(connection, plan, touched)
-    needed, collected = after.needed - before.needed, after.collected - before.collected
-    connection.execute(
-        update(state).values(latest=latest, needed=start.needed + needed, collected=start.collected + collected)
-    )
+    needed = start.needed + after.needed - before.needed
+    collected = start.collected + after.collected - before.collected
+    connection.execute(update(state).values(latest=latest, needed=needed, collected=collected))
     return Added(len(new_items), len(new_judgments))

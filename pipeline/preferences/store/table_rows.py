@@ -1,15 +1,29 @@
 """Items and judgments as the database holds them."""
 
 import json
+from collections.abc import Sequence
 from typing import Any
 
-from sqlalchemy import Row
+from sqlalchemy import JSON, ColumnElement, Connection, Row, Table, cast, func, insert, select, type_coerce, update
 
 from pipeline.data.group import Comparison, Group, Response
 from pipeline.preferences.store.names import Voter, voter_of
 from pipeline.preferences.store.records import PAIR_FIELDS, Item, Judgment, has_default_system
+from pipeline.preferences.store.schema import judgments, state
 
 OPTIONAL = ("sheet", "thumb", "reason", "review", *PAIR_FIELDS)  # in an answer, only where they are set
+
+
+def latest_number(connection: Connection) -> int:
+    return int(connection.execute(select(state.c.latest)).scalar_one())
+
+
+def append_numbered(connection: Connection, table: Table, rows: Sequence[dict[str, Any]]) -> None:
+    """Store the rows under the store's next numbers."""
+    if rows:
+        start = latest_number(connection)
+        connection.execute(insert(table), [row | {"number": number} for number, row in enumerate(rows, start + 1)])
+        connection.execute(update(state).values(latest=start + len(rows)))
 
 
 def item_row(item: Item) -> dict[str, Any]:
@@ -65,3 +79,17 @@ def to_judgment(row: Row[Any]) -> Judgment:
 def to_voter(row: Row[Any]) -> Voter:
     """A named person's answer is left unread, since a gold item has one from everyone."""
     return voter_of("human", row.annotator) if row.kind == "human" and row.annotator else to_judgment(row).voter
+
+
+def answer_field(connection: Connection, name: str) -> ColumnElement[str]:
+    """A field of a judgment's answer, for a condition. A list comes as its JSON, and a missing field as NULL."""
+    if connection.dialect.name == "sqlite":
+        return type_coerce(judgments.c.answer, JSON)[name].as_string()
+    # PostgreSQL refuses a whole document for one NUL or half of a surrogate pair, so other characters take their place.
+    readable = func.replace(func.replace(judgments.c.answer, r"\u0000", r"\u0001"), r"\ud", r"\u1")
+    return cast(readable, JSON)[name].as_string()
+
+
+def may_mention(column: ColumnElement[str], text: str) -> ColumnElement[bool]:
+    """A quick full-text search of a JSON column. It also finds keys, so the caller checks the parsed values."""
+    return column.icontains(json.dumps(text)[1:-1], autoescape=True)
