@@ -10,7 +10,7 @@ from pipeline.data.stats import DataStats
 from pipeline.data.uses import USE_FOR
 from pipeline.methods import METHODS
 from pipeline.outputs.output import trained_prompts
-from pipeline.preferences.store.datasets import open_datasets, pinned
+from pipeline.preferences.store.datasets import open_datasets, pinned, say_notes
 from pipeline.settings.data import CheckSettings
 
 if TYPE_CHECKING:
@@ -45,6 +45,7 @@ def run(settings: CheckSettings) -> Report:
     chat = model_source.chat(settings.template).with_defaults(settings.chat_template_kwargs, settings.system_prompt)
     limit = example_limit(method, settings, model_source.length_limit(settings.max_length))
     hashes, drop_system = [dataset.content_hash() for dataset in datasets], settings.system_prompt == ""
+    say_notes(datasets)
     corpus = load_corpus(datasets, hashes, chat, method.learns_from, limit, settings.keep_latest_turns, drop_system)
     example = marked(chat, corpus[0], method.makes_reward) if len(corpus) else []
     listed = str(corpus.skipped) if corpus.stats.skipped else None

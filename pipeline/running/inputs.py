@@ -11,7 +11,7 @@ from pipeline.data.uses import Form, Use
 from pipeline.distributed.world import World
 from pipeline.errors import UserError
 from pipeline.hashing import digest
-from pipeline.preferences.store.datasets import Votes, open_datasets, pinned
+from pipeline.preferences.store.datasets import Votes, open_datasets, pinned, say_notes
 from pipeline.settings.parts import Rendering
 from pipeline.tokenization.corpus import Corpus, load_corpus
 from pipeline.tokenization.renderer import Chat
@@ -25,6 +25,7 @@ class Data:
         self.sources = world.once(lambda: pinned(sources))
         self.datasets = open_datasets(self.sources, use)
         self.hashes = world.once(lambda: [dataset.content_hash() for dataset in self.datasets])
+        world.once(lambda: say_notes(self.datasets))
 
     def entries(self) -> Entries:
         return read(self.datasets)
@@ -41,11 +42,12 @@ class Data:
 
     def model_made(self, stats: DataStats) -> list[str]:
         """Which of "answers" and "labels" are known to come from a model, at least in part."""
-        stores = (dataset.model_made for dataset in self.datasets if isinstance(dataset, Votes))
+        stores = (dataset.survey.model_made for dataset in self.datasets if isinstance(dataset, Votes))
         return sorted(({"labels"} if stats.model_labelled and stats.use != "prompts" else set()).union(*stores))
 
     def labelling_models(self) -> list[str]:
-        return sorted({name for dataset in self.datasets if isinstance(dataset, Votes) for name in dataset.labellers})
+        stores = (dataset for dataset in self.datasets if isinstance(dataset, Votes))
+        return sorted({name for store in stores for name in store.survey.labellers})
 
     def corpus(self, form: Form, chat: Chat | None, limit: int, settings: Rendering) -> Corpus:
         def load() -> Corpus:

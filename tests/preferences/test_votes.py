@@ -7,7 +7,7 @@ from pipeline.data.group import Unusable
 from pipeline.data.reading import groups_in
 from pipeline.data.sources import Source
 from pipeline.data.uses import as_demonstration, as_preference
-from pipeline.preferences.store.datasets import open_datasets, pinned
+from pipeline.preferences.store.datasets import open_datasets, pinned, say_notes
 from pipeline.preferences.store.records import Judgment
 from tests.preferences.examples import item, put, vote, write_rows
 
@@ -45,17 +45,31 @@ def test_a_store_gives_each_current_vote_and_each_unranked_prompt(store, address
     ]
 
 
+def test_one_reading_gives_the_hash_and_what_models_made_whatever_was_read_before(file_store, monkeypatch):
+    put(file_store, item("q"), vote("one", 1, 2))
+    put(file_store, item("r", origins=[{"model": "m"}] * 2), vote("judge@0123abcd", 1, 2, kind="model"))
+    dataset = opened(file_store.name, "preferences")
+    next(dataset.entries())
+    assert (dataset.survey.model_made, dataset.survey.labellers) == ({"answers", "labels"}, {"judge"})
+    assert opened(file_store.name, "preferences", labels="human").survey.model_made == set()
+    expected = opened(file_store.name, "preferences").content_hash()
+    monkeypatch.delattr("pipeline.preferences.store.store.Store.records")
+    assert (dataset.content_hash(), len(list(dataset.notes()))) == (expected, 1)
+
+
 def test_a_pinned_store_reads_the_same_while_work_goes_on(store, address, capsys):
     put(store, item("q"), vote("one", 1, 2))
     dataset = opened(address)
     first = dataset.content_hash()
-    assert dataset.source.until == 2 and "until=2" in capsys.readouterr().err
+    assert (dataset.source.until, capsys.readouterr().err) == (2, "")
+    say_notes([dataset])
+    assert "1 rows, as of number 2. Add ,until=2" in capsys.readouterr().err
     put(store, item("q"), vote("one", 1, 2, comment="the same vote again", seconds=9))
     assert opened(address).content_hash() == first
     store.add([item("r")])
     put(store, item("q"), vote("", 2, 1, kind="gold"))
     store.correct([(store.find(["q"])["q"].item, {"answer": "new"})])
-    assert dataset.content_hash() == first != opened(address).content_hash()
+    assert opened(address, until=2).content_hash() == first != opened(address).content_hash()
     with pytest.raises(UserError, match="only reached number 6"):
         opened(address, until=7)
 

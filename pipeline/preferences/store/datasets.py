@@ -78,17 +78,31 @@ def open_store(source: Source) -> "Store":
     return Store(source.path)
 
 
+def say_notes(datasets: Sequence[Dataset]) -> None:
+    for dataset in datasets:
+        for note in dataset.notes() if isinstance(dataset, Votes) else ():
+            say(note)
+
+
+@dataclass
+class Survey:
+    """What one reading of the votes meets besides the groups."""
+
+    rows: int = 0
+    hash: str = ""
+    ruled_out: int = 0  # items that a column of theirs keeps out of training
+    uncorrected: int = 0  # items whose corrections rest on votes that are left out
+    writers: set[str] = field(default_factory=set)  # the models whose answers are taken unjudged
+    model_made: set[str] = field(default_factory=set)  # "answers" and "labels", if a model made some of them
+    labellers: set[str] = field(default_factory=set)  # the judges whose labels are used
+
+
 @dataclass(frozen=True)
 class Votes:
     """A store, or a file that one was exported to. An item's place among those that give a group is its line."""
 
     source: Source
     use: Use
-    excluded: set[str] = field(default_factory=set)  # the ids met so far
-    uncorrected: set[str] = field(default_factory=set)  # those whose corrections rest on votes that are left out
-    writers: set[str] = field(default_factory=set)  # the models met so far whose answers are taken unjudged
-    model_made: set[str] = field(default_factory=set)  # "answers" and "labels", once a model's have been given out
-    labellers: set[str] = field(default_factory=set)  # the judges whose labels have been given out
 
     @cached_property
     def exported(self) -> list[Record]:
@@ -105,12 +119,14 @@ class Votes:
             for_training = (each for each in self.exported if not each.item.collection and not each.is_retired)
             yield for_training, sorted(judges)
 
-    def groups(self) -> Iterator[tuple[int, Group]]:
-        source, line = self.source, 0
+    def groups(self, met: Survey | None = None) -> Iterator[tuple[int, Group]]:
+        """Each with its line. `met` is filled in on the way."""
+        source = self.source
+        line = 0
         with self.records() as (records, judges):
             without = left_out(source.without, judges) if source.without else set()
-            by_item = self.groups_by_item(records, without)
-            for line, groups in enumerate(islice(filter(None, by_item), source.limit), 1):
+            by_item = self.groups_by_item(records, without, met or Survey())
+            for line, groups in enumerate(islice(by_item, source.limit), 1):
                 yield from ((line, group) for group in groups)
         if not line and source.flag:
             raise UserError(
@@ -120,14 +136,12 @@ class Votes:
             filters = " with these options" if source.labels or source.without else ""
             raise UserError(f"{source.path}{filters} holds no {NOTHING[self.use]}.")
 
-    def groups_by_item(self, records: Iterable[Record], without: set[Voter]) -> Iterator[list[Group]]:
+    def groups_by_item(self, records: Iterable[Record], without: set[Voter], met: Survey) -> Iterator[list[Group]]:
         @cache
         def decided_by_people() -> set[str]:
             with self.records() as (every_record, _):
-                ranked = (
-                    each for each in every_record if votes.people_decide(votes.counted(each, self.source, without))
-                )
-                return {fingerprint(record.item.group) for record in ranked}
+                counted = ((each.item, votes.counted(each, self.source, without)) for each in every_record)
+                return {fingerprint(item.group) for item, given in counted if votes.people_decide(given)}
 
         @cache
         def reviewers_left_out() -> bool:
@@ -136,24 +150,24 @@ class Votes:
 
         for record in records:
             if without and any(vote.corrected for vote in record.votes("model")) and reviewers_left_out():
-                self.uncorrected.add(record.item.id)
+                met.uncorrected += 1
                 record = votes.uncorrected(record)
             counted = votes.counted(record, self.source, without)
             by_models = any(vote.kind == "model" for vote in counted) and self.use != "prompts"
             if by_models and decided_by_people() and fingerprint(record.item.group) in decided_by_people():
                 continue  # people ranked the same texts under another id
             if votes.is_excluded(record.item):
-                self.excluded.add(record.item.id)
+                met.ruled_out += 1
             elif self.takes_unjudged and not counted and (writer := votes.writer(record)):
-                self.writers.add(writer)
-                self.model_made.add("answers")
+                met.writers.add(writer)
+                met.model_made.add("answers")
                 yield [record.item.group]
-            else:
-                groups = votes.groups(record.item, counted, self.use)
-                if groups and self.use != "prompts":
-                    made = {"answers": any(record.item.origins), "labels": by_models}
-                    self.model_made.update(part for part, is_made in made.items() if is_made)
-                    self.labellers.update(vote.voter[1] for vote in counted if vote.kind == "model" and vote.annotator)
+            elif groups := votes.groups(record.item, counted, self.use):
+                if any(record.item.origins) and self.use != "prompts":
+                    met.model_made.add("answers")
+                if by_models:
+                    met.model_made.add("labels")
+                    met.labellers.update(vote.voter[1] for vote in counted if vote.kind == "model" and vote.annotator)
                 yield groups
 
     @property
@@ -162,33 +176,39 @@ class Votes:
 
     def entries(self) -> Entries:
         columns: set[str] = set()
-        for line, group in self.groups():
+        met = Survey()
+        for line, group in self.groups(met):
             if not columns.issuperset(group.columns):
                 columns.update(group.columns)
                 yield from (Column(name, None) for name in group.columns)
             yield Entry(str(self.source.path), line, "groups", group)
-        if self.excluded:
-            yield LeftOut(f"{self.source.path}, {len(self.excluded):,} items that a column of theirs rules out")
+        if met.ruled_out:
+            yield LeftOut(f"{self.source.path}, {met.ruled_out:,} items that a column of theirs rules out")
 
-    def content_hash(self) -> str:
-        """That of a JSON Lines file of these groups. Stored runs are recognised by it, so its form is fixed."""
-        checksum, count = hashlib.sha256(), 0
-        for _, group in self.groups():
+    @cached_property
+    def survey(self) -> Survey:
+        """Its hash is that of a JSON Lines file of the groups. Stored runs are known by it, so its form is fixed."""
+        met = Survey()
+        checksum = hashlib.sha256()
+        for _, group in self.groups(met):
             row = to_row(group)
             checksum.update(json.dumps([row, group.thumbs] if group.thumbs else row).encode() + b"\n")
-            count += 1
-        if (until := self.source.until) is not None:
-            say(f"{self.source.path}: {count:,} rows, as of number {until}. Add ,until={until} to read the same again.")
-        if self.uncorrected and self.source.labels != "human":
-            say(
-                f"{self.source.path}: {len(self.uncorrected):,} of the judge's labels are read as it gave them, since "
-                "someone who is left out had helped to correct them."
-            )
-        if self.writers:
-            say(
-                f"{self.source.path} holds model-written answers that nobody judged: {', '.join(sorted(self.writers))}."
-            )
-        return digest([digest("json", digest([checksum.hexdigest()]))], None, None, {})
+            met.rows += 1
+        met.hash = digest([digest("json", digest([checksum.hexdigest()]))], None, None, {})
+        return met
+
+    def content_hash(self) -> str:
+        return self.survey.hash
+
+    def notes(self) -> Iterator[str]:
+        met, path, until = self.survey, self.source.path, self.source.until
+        if until is not None:
+            yield f"{path}: {met.rows:,} rows, as of number {until}. Add ,until={until} to read the same again."
+        if met.uncorrected and self.source.labels != "human":
+            cause = "someone who is left out had helped to correct them"
+            yield f"{path}: {met.uncorrected:,} of the judge's labels are read as it gave them, since {cause}."
+        if met.writers:
+            yield f"{path} holds model-written answers that nobody judged: {', '.join(sorted(met.writers))}."
 
     def names(self) -> list[str]:
         return [self.source.model_dump_json()]
