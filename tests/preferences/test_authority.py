@@ -137,14 +137,14 @@ def test_a_huge_row_does_not_block_a_store(tmp_path):
 def test_annotators_can_write_between_the_pages_of_an_import(address, tmp_path, monkeypatch):
     monkeypatch.setattr("pipeline.preferences.store.store.PAGE", 2)
     monkeypatch.setattr("pipeline.preferences.store.database.WAIT_SECONDS", 1)
-    leased, news = [], merging.Merger.news
+    leased, news = [], merging.VoteMerger.news
 
     def lease_first(*arguments):
         with Store(address, "write") as store:
             leased.append(next_id(store, f"person {len(leased)}"))
         return news(*arguments)
 
-    monkeypatch.setattr(merging.Merger, "news", lease_first)
+    monkeypatch.setattr(merging.VoteMerger, "news", lease_first)
     rows = [{"id": f"q{n}", "prompt": f"q{n}", "responses": ["a", "b"]} for n in range(6)]
     assert pipeline.import_preferences(write_rows(tmp_path / "rows.jsonl", rows), store=address).new_items == 6
     assert leased == [None, None, "q0", "q1", "q2", "q3"]

@@ -48,7 +48,7 @@ class Stats:
 
 
 @dataclass
-class Tally:
+class JudgeTally:
     """One judge's work. Each list has an entry per judgment, except `with_rest`, which has one per comparison."""
 
     judgments: int = 0
@@ -89,7 +89,7 @@ class Tally:
         }
 
 
-class Audit:
+class StoreTally:
     def __init__(self, done: dict[str, int], excluded: frozenset[Voter]) -> None:
         """`done` is how many items each person has ranked."""
         self.names = {voter_of("human", name): name for name in sorted(done, reverse=True)}
@@ -97,8 +97,8 @@ class Audit:
         self.busiest = {self.names[voter_of("human", name)] for name, _ in counted.most_common(KAPPA_PEOPLE)}
         self.items = Counter(dict.fromkeys(ITEM_COUNTS, 0))
         self.judgments = Counter(dict.fromkeys(JUDGMENT_COUNTS, 0))
-        self.people: defaultdict[str, Tally] = defaultdict(Tally)
-        self.models: defaultdict[str, Tally] = defaultdict(Tally)
+        self.people: defaultdict[str, JudgeTally] = defaultdict(JudgeTally)
+        self.models: defaultdict[str, JudgeTally] = defaultdict(JudgeTally)
         self.units: list[list[int]] = []
         self.verdicts_in: defaultdict[str, Counter[tuple[tuple[int, ...], int]]] = defaultdict(Counter)
         self.tables: defaultdict[tuple[str, str], Counter[agreement.Pair]] = defaultdict(Counter)
@@ -179,24 +179,24 @@ class Audit:
 def store_stats(store: Store, max_disputed: int) -> Stats:
     exclusions = store.exclusions()
     excluded = excluded_by(exclusions)
-    audit = Audit(store.done(), excluded)
+    whole = StoreTally(store.done(), excluded)
     for record in store.records():
-        audit.add(record)
+        whole.add(record)
     progress = asdict(store.progress()) | {"people_per_item": store.plan().people_per_item}
-    people = [tally for name, tally in audit.people.items() if voter_of("human", name) not in excluded]
+    people = [tally for name, tally in whole.people.items() if voter_of("human", name) not in excluded]
     for ruling in exclusions:
         if not ruling.undone:  # they are listed even without a vote, so that the lead can take them back
-            audit.people.setdefault(audit.names.get(voter_of("human", ruling.name), ruling.name), Tally())
-    alphas = agreement.alphas_without(audit.units, audit.verdicts_in)
+            whole.people.setdefault(whole.names.get(voter_of("human", ruling.name), ruling.name), JudgeTally())
+    alphas = agreement.alphas_without(whole.units, whole.verdicts_in)
     seconds = [duration for person in people for duration in person.seconds]
     typical = median(seconds) if seconds else None
     hours_left = None if typical is None else typical * (progress["needed"] - progress["collected"]) / 3600
     return Stats(
-        items=dict(audit.items),
-        judgments=dict(audit.judgments),
+        items=dict(whole.items),
+        judgments=dict(whole.judgments),
         progress=progress,
-        pace={"median_seconds": typical, "hours_left": hours_left, "by_day": dict(sorted(audit.days.items()))},
-        alpha=agreement.alpha(audit.units),
+        pace={"median_seconds": typical, "hours_left": hours_left, "by_day": dict(sorted(whole.days.items()))},
+        alpha=agreement.alpha(whole.units),
         kappas=[
             {
                 "annotators": list(names),
@@ -204,19 +204,19 @@ def store_stats(store: Store, max_disputed: int) -> Stats:
                 "agreement": agreement.observed(table),
                 "comparisons": table.total(),
             }
-            for names, table in sorted(audit.tables.items())
+            for names, table in sorted(whole.tables.items())
         ],
         annotators=[
             tally.to_json(name) | {"excluded": voter_of("human", name) in excluded, "alpha_without": alphas.get(name)}
-            for name, tally in sorted(audit.people.items())
+            for name, tally in sorted(whole.people.items())
         ],
         models=[
-            tally.to_json(name) | {"sample_agreement": audit.sample.of(name)}
-            for name, tally in sorted(audit.models.items())
+            tally.to_json(name) | {"sample_agreement": whole.sample.of(name)}
+            for name, tally in sorted(whole.models.items())
         ],
         position_bias=agreement.rate([share for person in people for share in person.earlier_wins]),
         length_bias=agreement.rate([share for person in people for share in person.longer_wins]),
-        disputed=heapq.nlargest(max_disputed, audit.disputed, lambda row: (row["disagreement"], row["judgments"])),
-        comments=heapq.nlargest(COMMENTS, audit.comments, lambda row: row["at"]),
-        thumbs=dict(audit.thumbs),
+        disputed=heapq.nlargest(max_disputed, whole.disputed, lambda row: (row["disagreement"], row["judgments"])),
+        comments=heapq.nlargest(COMMENTS, whole.comments, lambda row: row["at"]),
+        thumbs=dict(whole.thumbs),
     )

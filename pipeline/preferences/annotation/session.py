@@ -20,7 +20,7 @@ from pipeline.preferences.annotation.screens import Flag, Screen, given_view, or
 from pipeline.preferences.annotation.tickets import number_in, ticket_for
 from pipeline.preferences.store.answers import Answers, StaleAnswer, renew_lease, spelling
 from pipeline.preferences.store.links import Links
-from pipeline.preferences.store.records import RANKABLE, Item, Judgment, Thumb
+from pipeline.preferences.store.records import RANKABLE, Item, Judgment, UpOrDown
 from pipeline.preferences.store.store import Store
 from pipeline.settings.parsing import explain
 
@@ -32,7 +32,7 @@ Position = Annotated[int, Field(ge=0, lt=RANKABLE.stop)]
 Key = Annotated[str, Field(min_length=1, max_length=200)]
 
 
-class Answer(BaseModel):
+class Submission(BaseModel):
     """Responses are named by their position on the page."""
 
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
@@ -42,17 +42,17 @@ class Answer(BaseModel):
     ranks: list[Annotated[int, Field(ge=1, le=RANKABLE.stop)]] = Field([], max_length=RANKABLE.stop)
     skipped: bool = False
     all_bad: bool = False
-    thumb: Thumb = ""
+    thumb: UpOrDown = ""
     flags: list[tuple[Position, Flag]] = Field([], max_length=2 * RANKABLE.stop)
     written: str = ""
     comment: str = ""
 
 
-class Request(BaseModel):
+class PageRequest(BaseModel):
     action: Literal["next", "submit", "back", "open", "unskip", "renew"]
     name: str
     item: Key | None = None  # a ticket
-    answer: Answer | None = None
+    answer: Submission | None = None
     key: Key = Field(default_factory=lambda: uuid4().hex)  # for the answer that `unskip` brings back
     seen: Key | None = None  # the version of the saved answer that the page showed
     sent: list[Key] = Field([], max_length=100)  # the page's submissions that it never saw confirmed
@@ -101,7 +101,7 @@ class AnnotationSession:
         return str(error).replace(f" {self.store.name}", "")
 
     def respond(self, message: Any) -> Json:
-        request = Request.model_validate(message)
+        request = PageRequest.model_validate(message)
         with self.turn(), self.store.database.write() as connection:
             if request.action == "renew":
                 renew_lease(connection, request.name)
@@ -114,7 +114,7 @@ class AnnotationSession:
                 return {"error": str(stale), "newer": newer}
         return screen.to_json()
 
-    def act(self, answers: Answers, request: Request) -> Item | None:
+    def act(self, answers: Answers, request: PageRequest) -> Item | None:
         """Do what is asked, and return the item to show."""
         if request.action == "next":
             return answers.lease()
@@ -165,7 +165,7 @@ def earlier_item(answers: Answers, current: Item | None) -> Item | None:
     return answers.item(earlier[-1])
 
 
-def to_judgment(name: str, item: Item, answer: Answer | None) -> Judgment:
+def to_judgment(name: str, item: Item, answer: Submission | None) -> Judgment:
     shown = order_for(name, item)
     if (
         answer is None

@@ -1,4 +1,4 @@
-"""A store's figures for the lead's view. Run as a program, it reads an address and writes them as JSON."""
+"""A store's figures for the lead's view. FiguresProcess as a program, it reads an address and writes them as JSON."""
 
 import json
 import subprocess
@@ -24,7 +24,7 @@ def figures_of(store: Store) -> Json:
     return figures
 
 
-class Run:
+class FiguresProcess:
     """The figures, being worked out in another process. In the server's, that would keep annotators waiting."""
 
     def __init__(self, store: Store, latest: int) -> None:
@@ -55,7 +55,7 @@ class Figures:
         self.store, self.lock = store, Lock()
         self.latest, self.plan = -1, AnnotationPlan()
         self.figures: Json | None = None
-        self.run: Run | None = None
+        self.run: FiguresProcess | None = None
 
     def as_of(self, number: int | None) -> Json:
         """At least as new as that number of the store, or as now. If not yet, `pending` is the number to ask for."""
@@ -69,7 +69,7 @@ class Figures:
             if is_old() and latest <= SMALL_STORE:
                 self.figures, self.latest, self.plan = figures_of(self.store), latest, plan
             elif is_old():
-                self.run = run = self.run or Run(self.store, latest)
+                self.run = run = self.run or FiguresProcess(self.store, latest)
                 if run.has_ended():
                     self.run = None
                     self.figures, self.latest, self.plan = run.figures(), run.latest, run.plan

@@ -18,7 +18,7 @@ from pipeline.settings.parsing import explain
 Line = Annotated[str, Field(max_length=LABEL_CHARACTERS, pattern=r"^[^\x00-\x1f]*$")]
 
 
-class Request(BaseModel):
+class ReviewRequest(BaseModel):
     model_config = ConfigDict(extra="forbid")
 
     action: Literal["figures", "items", "item", "settle", "retire", "exclude"]
@@ -47,13 +47,13 @@ class ReviewSession:
 
     def handle(self, message: Any) -> Json:
         try:
-            return self.reply(Request.model_validate(message))
+            return self.reply(ReviewRequest.model_validate(message))
         except ValidationError as error:
             return {"error": f"The page sent something unexpected ({explain(error.errors()[0])}) Reload it."}
         except UserError as error:
             return {"error": str(error).replace(f" {self.store.name}", "")}  # hide the store's address
 
-    def reply(self, request: Request) -> Json:
+    def reply(self, request: ReviewRequest) -> Json:
         match request.action:
             case "figures":
                 return self.figures.as_of(request.pending)

@@ -27,7 +27,7 @@ from pipeline.preferences.store.records import (
     Review,
     Ruling,
     RulingKind,
-    Thumb,
+    UpOrDown,
     excluded_by,
     latest_last,
     latest_rulings,
@@ -53,7 +53,7 @@ class Details(BaseModel):
     written: str = ""
     comment: str = ""
     sheet: str = ""
-    thumb: Thumb = ""
+    thumb: UpOrDown = ""
     chances: list[Comparison] = []
     reason: str = ""
     review: Review = ""

@@ -15,7 +15,7 @@ from pipeline.data.text_files import malformed
 from pipeline.errors import UserError
 from pipeline.preferences.store.address import is_store
 from pipeline.preferences.store.exporting import own_id, restored, with_added_columns
-from pipeline.preferences.store.merging import Merger, Offer
+from pipeline.preferences.store.merging import Offer, VoteMerger
 from pipeline.preferences.store.names import Kind, person
 from pipeline.preferences.store.records import (
     ID_COLUMNS,
@@ -25,7 +25,7 @@ from pipeline.preferences.store.records import (
     Item,
     Ruling,
     Sheet,
-    Thumb,
+    UpOrDown,
     latest_rulings,
     positions,
 )
@@ -126,7 +126,7 @@ class Intake:
         if not is_ranked and len(group.responses) in RANKABLE:
             self.unranked += 1
 
-    def take_vote(self, group: Group, id: str | None, thumb: Thumb, place: str, file: File, is_wanted: bool) -> bool:
+    def take_vote(self, group: Group, id: str | None, thumb: UpOrDown, place: str, file: File, is_wanted: bool) -> bool:
         """Returns whether the row holds a vote. A row that is not wanted only withdraws one."""
         vote = to_vote(group, "model" if group.model_labelled and self.kind == "human" else self.kind)
         if len(group.responses) == 1:  # a button that was not pressed is no verdict
@@ -203,7 +203,7 @@ def import_into(store: Store, intake: Intake) -> Imported:
     files.update(file for offer in intake.offers.values() for file, _ in offer.votes)
     sheets = {sheet.id: sheet for sheet in (*intake.sheets, *store.sheets())}
     recognised = recognise(dict(sorted(files.items())), list(sheets.values()))
-    merger = Merger(recognised, {person(name): name for name in sorted(store.done())})
+    merger = VoteMerger(recognised, {person(name): name for name in sorted(store.done())})
     store.note_sheets(list((sheets | {sheet.id: sheet for sheet in recognised.values()}).values()))
     if intake.plan:
         store.configure(**intake.plan | store.chosen_plan())

@@ -53,7 +53,7 @@ def with_edits(stored: Sequence[Judgment], copied: Sequence[Judgment]) -> list[J
 
 
 @dataclass
-class Merger:
+class VoteMerger:
     """Works out what an offer adds to a store."""
 
     sheets: dict[File, Sheet]

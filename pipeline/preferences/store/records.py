@@ -21,7 +21,7 @@ from pipeline.preferences.store.times import check_time, now, read_time
 
 RulingKind = Literal["settle", "retire", "exclude"]
 Review = Literal["", "sample", "suspect", "spared"]  # people get the random sample and the suspects
-Thumb = Literal["", "up", "down"]
+UpOrDown = Literal["", "up", "down"]
 
 KINDS = get_args(Kind)
 RANKABLE = range(2, 10)  # the page has one digit key for each response
@@ -148,7 +148,7 @@ class Judgment:
     key: str = field(default_factory=lambda: uuid4().hex)  # a key is stored once, however often it is submitted
     number: int = 0  # given by the store
     sheet: str = ""  # for an imported vote, its file's id. A nameless one adds its place among the item's rows there
-    thumb: Thumb = ""  # on an item with one response
+    thumb: UpOrDown = ""  # on an item with one response
     # The rest is a model judge's. `chances` and `corrected` have an entry for each of its comparisons, or none.
     chances: Sequence[Comparison] = ()  # its probability that the first response is the better
     reason: str = ""

@@ -4,10 +4,10 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from pipeline.data.group import Group, Malformed, Response
-from pipeline.preferences.store.records import Thumb
+from pipeline.preferences.store.records import UpOrDown
 
 
-def thumbs_by_turn(group: Group) -> dict[int, Thumb]:
+def thumbs_by_turn(group: Group) -> dict[int, UpOrDown]:
     """As `align kto` reads them from the file: where two labels of one answer disagree, it is down."""
     if doubt := next(filter(None, (thumb.doubt for thumb in group.thumbs)), None):
         raise Malformed(doubt)
