@@ -12,7 +12,7 @@ from pipeline.hashing import digest
 from pipeline.judges.correction import SMALLEST_SAMPLE
 from pipeline.judges.labelling import Rank, find_labeller
 from pipeline.judges.reviewing import correct_labels, queue_for_review
-from pipeline.preferences.analysis.judge_sample import SampleAgreement
+from pipeline.preferences.analysis.agreement import SampleAgreement
 from pipeline.preferences.analysis.summary import sample_text
 from pipeline.preferences.store.judge_names import judge_name
 from pipeline.preferences.store.names import voter_of

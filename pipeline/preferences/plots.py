@@ -28,7 +28,7 @@ PEOPLE = 25
 NAME_CHARACTERS = 24
 
 
-class NotebookFigure(Figure):
+class SvgFigure(Figure):
     def to_svg(self) -> str:
         """Its text stays text, for the browser to draw: the machine with the kernel may have no font for a name."""
         with rc_context(STYLE | {"svg.fonttype": "none"}), warnings.catch_warnings():
@@ -56,10 +56,8 @@ def busiest(stats: Stats) -> list[dict[str, Any]]:
     return sorted((row for row in stats.annotators if not row["excluded"]), key=lambda row: -row["judgments"])[:PEOPLE]
 
 
-def panels(
-    titles: Sequence[str], rows: int, widths: Sequence[float] | None = None
-) -> tuple[NotebookFigure, list[Axes]]:
-    figure = NotebookFigure(figsize=(12, max(3, 1.2 + 0.35 * rows)))
+def panels(titles: Sequence[str], rows: int, widths: Sequence[float] | None = None) -> tuple[SvgFigure, list[Axes]]:
+    figure = SvgFigure(figsize=(12, max(3, 1.2 + 0.35 * rows)))
     figure.set_layout_engine("constrained", wspace=0.08)
     axes = list(figure.subplots(1, len(titles), width_ratios=widths))
     for panel, title in zip(axes, titles, strict=True):

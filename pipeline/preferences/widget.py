@@ -20,8 +20,8 @@ class RankingWidget(anywidget.AnyWidget):
     Without `name`, the widget asks for one, and refuses a name that is in use, as the shared link does.
     """
 
-    _esm = assets.script("notebook.js")
-    _css = assets.style()
+    _esm = assets.SCRIPT + assets.joined(assets.PAGE, "notebook.js")
+    _css = assets.STYLE
 
     project = Unicode().tag(sync=True)
     role = Unicode().tag(sync=True)
@@ -38,5 +38,5 @@ class RankingWidget(anywidget.AnyWidget):
         try:
             link = self._access.identify(message["token"]) if message.get("token") else self._link
         except UserError as error:
-            return {"error": self._access.session.public(error), "refused": isinstance(error, NoAccess)}
+            return {"error": self._access.session.store.public(error), "refused": isinstance(error, NoAccess)}
         return self._access.handle(link, message)

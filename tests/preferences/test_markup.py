@@ -10,7 +10,8 @@ from html.parser import HTMLParser
 import pytest
 
 from pipeline.data.group import assistant
-from pipeline.preferences.annotation.markup import message_view, response_views, to_html, tools_view
+from pipeline.preferences.annotation.markup import prompt_views, response_views, tools_view
+from pipeline.preferences.annotation.rendering.markdown import to_html
 
 TAGS = {"p", "span", "div", "pre", "code", "em", "strong", "ul", "ol", "li", "blockquote", "hr", "table", "tr", "th"}
 TAGS |= {"td", "h1", "h2", "h3", "h4", "h5", "h6", "mark", "details", "summary"}
@@ -239,6 +240,10 @@ def calls_to_render(text):
 @pytest.mark.parametrize("unit", ["$$a\n\n", "\\[\n", "*a ", "[", "`a``", "|a|\n|-|\n", "> # a\nb\n", "- a\n", "\\( "])
 def test_work_grows_with_the_length(unit):
     assert calls_to_render(unit * 800) < 2.5 * calls_to_render(unit * 400)
+
+
+def message_view(message):
+    return prompt_views(None, [message])[0]
 
 
 def test_reasoning_is_folded_and_tool_calls_are_readable():

@@ -10,7 +10,6 @@ from statistics import fmean, median
 from pipeline.console import Json
 from pipeline.preferences.analysis import agreement
 from pipeline.preferences.analysis.item_report import question
-from pipeline.preferences.analysis.judge_sample import SampleAgreement
 from pipeline.preferences.analysis.summary import summary
 from pipeline.preferences.store.names import Voter, voter_of
 from pipeline.preferences.store.records import Judgment, Record, excluded_by
@@ -106,7 +105,7 @@ class StoreTally:
         self.disputed: list[Json] = []
         self.comments: list[Json] = []
         self.thumbs = Counter(up=0, down=0)
-        self.sample = SampleAgreement()
+        self.sample = agreement.SampleAgreement()
 
     def name(self, judgment: Judgment) -> str:
         return self.names.get(judgment.voter, judgment.annotator)

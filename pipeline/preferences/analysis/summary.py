@@ -16,9 +16,7 @@ def share(rate: Json | None) -> str:
 
 
 def bias(rate: Json | None) -> str:
-    return (
-        "no data yet" if rate is None else f"{rate['rate']:.1%} (95% interval {rate['low']:.1%} to {rate['high']:.1%})"
-    )
+    return "{rate:.1%} (95% interval {low:.1%} to {high:.1%})".format(**rate) if rate else "no data yet"
 
 
 def sample_text(judge: str, rate: Json | None) -> str:

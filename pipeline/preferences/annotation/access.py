@@ -28,7 +28,9 @@ class Access:
     """`shared_token` takes the place of the store's own shared link."""
 
     def __init__(self, store: Store, shared_token: str | None = None) -> None:
-        self.session, self.links, self.shared_token = AnnotationSession(store), Links(store), shared_token
+        self.session = AnnotationSession(store)
+        self.links = Links(store)
+        self.shared_token = shared_token
 
     def identify(self, token: object) -> Link:
         """The store is asked each time, so that a link which another process revokes ends at once."""

@@ -12,7 +12,7 @@ from starlette.datastructures import MutableHeaders
 from starlette.middleware import Middleware
 from starlette.middleware.gzip import GZipMiddleware
 from starlette.requests import ClientDisconnect, Request
-from starlette.responses import HTMLResponse, PlainTextResponse, Response
+from starlette.responses import HTMLResponse, Response
 from starlette.routing import BaseRoute, Mount, Route, Router
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
@@ -35,6 +35,13 @@ HEADERS = {
 def json_response(value: Json, status: int = 200) -> Response:
     """In ASCII, since a model's text may hold half of a surrogate pair, which UTF-8 cannot spell."""
     return Response(json.dumps(value), status, media_type="application/json")
+
+
+async def read_message(request: Request) -> object:
+    try:
+        return await request.json()
+    except (ValueError, RecursionError, ClientDisconnect):
+        raise UserError("The page sent something that is not JSON. Reload it.") from None
 
 
 def refusal(request: Request, status: int, text: str, **more: bool) -> Response:
@@ -67,7 +74,7 @@ class Guard:
         except NoAccess as error:
             return refusal(request, 403, str(error), refused=True)
         except UserError as error:
-            return refusal(request, 503, self.access.session.public(error), retry=True)
+            return refusal(request, 503, self.access.session.store.public(error), retry=True)
         if (link.role == "lead") != request.scope["path"].startswith("/lead/"):
             return refusal(request, 403, "This link does not open this page.", refused=True)
         if request.method not in ("GET", "HEAD"):
@@ -81,7 +88,7 @@ class Guard:
 
 def application(store: Store, shared_token: str | None = None, lead_routes: Sequence[BaseRoute] = ()) -> Starlette:
     access = Access(store, shared_token)
-    script = assets.script("served.js")
+    script = assets.SCRIPT + assets.joined(assets.PAGE, "served.js")
     headers = {"Content-Security-Policy": assets.content_policy(script)}
 
     async def page(request: Request) -> Response:
@@ -89,16 +96,11 @@ def application(store: Store, shared_token: str | None = None, lead_routes: Sequ
         return HTMLResponse(html, headers=headers)
 
     async def api(request: Request) -> Response:
-        try:
-            message = await request.json()
-        except (ValueError, RecursionError, ClientDisconnect):
-            return refusal(request, 400, "The page sent something that is not JSON. Reload it.")
+        message = await read_message(request)
         return json_response(await run_in_threadpool(access.handle, request.state.link, message))
 
     async def explain(request: Request, error: Exception) -> Response:
-        if request.method == "POST":
-            return refusal(request, 400, access.session.public(error))
-        return PlainTextResponse(access.session.public(error), 400)
+        return refusal(request, 400, store.public(error))
 
     # A redirect that adds or drops a slash would leave the proxy's path.
     lead = Mount("/lead", Router(lead_routes, redirect_slashes=False))

@@ -1,23 +1,24 @@
-"""The page's script and style, which the server and the notebook's widget share."""
+"""The scripts and styles of the annotators' page and the lead's view, which the server and the widgets share."""
 
 import hashlib
 from base64 import b64encode
-from functools import cache
 from html import escape
 from pathlib import Path
 
 PAGE = Path(__file__).with_name("page")
-PARTS = ("ranking.js", "memory.js", "view.js", "panes.js", "keys.js", "page.js")
+REVIEW = Path(__file__).parents[1] / "review" / "page"
 
 
-def script(entry: str) -> str:
-    """One module, as anywidget needs it: the parts, and then the entry that connects them to Python."""
-    return "\n".join((PAGE / name).read_text("utf-8") for name in (*PARTS, entry))
+def joined(folder: Path, *names: str) -> str:
+    return "".join((folder / name).read_text("utf-8") for name in names)
 
 
-@cache
-def style() -> str:
-    return "\n".join((PAGE / name).read_text("utf-8") for name in ("widget.css", "markup.css"))
+# anywidget needs one module. It is a script from here, and then served.js or notebook.js, which connects it to Python.
+SHARED = joined(PAGE, "elements.js", "ranking.js")
+SCRIPT = SHARED + joined(PAGE, "memory.js", "view.js", "panes.js", "keys.js", "page.js")
+REVIEW_SCRIPT = SHARED + joined(REVIEW, "parts.js", "overview.js", "items.js", "item.js", "review.js")
+STYLE = joined(PAGE, "widget.css", "markup.css")
+REVIEW_STYLE = STYLE + joined(REVIEW, "review.css")
 
 
 def content_policy(*scripts: str) -> str:
@@ -30,20 +31,18 @@ def content_policy(*scripts: str) -> str:
     )
 
 
-def shell(body: str) -> str:
+def shell(body: str, style: str = STYLE) -> str:
     return (
         '<!doctype html><html lang="en"><head><meta charset="utf-8"><title>Which answer is better?</title>'
         '<meta name="viewport" content="width=device-width, initial-scale=1, interactive-widget=resizes-content">'
         '<meta name="color-scheme" content="light dark"><link rel="icon" href="data:,">'
-        f"<style>body {{ margin: 0; }}{style()}</style></head>{body}</html>"
+        f"<style>body {{ margin: 0; }}{style}</style></head>{body}</html>"
     )
 
 
-def document(script: str, project: str, role: str) -> str:
-    return shell(
-        f'<body data-project="{project}" data-role="{role}"><noscript>This page needs JavaScript.</noscript>'
-        f'<script type="module">{script}</script></body>'
-    )
+def document(script: str, style: str = STYLE, project: str = "", role: str = "") -> str:
+    body = f'<noscript>This page needs JavaScript.</noscript><script type="module">{script}</script>'
+    return shell(f'<body data-project="{project}" data-role="{role}">{body}</body>', style)
 
 
 def notice(text: str) -> str:

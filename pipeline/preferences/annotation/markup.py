@@ -11,8 +11,6 @@ from pipeline.preferences.annotation.rendering.differences import mark_differenc
 from pipeline.preferences.annotation.rendering.markdown import to_html
 from pipeline.preferences.annotation.rendering.plain import as_written, direction, escaped
 
-__all__ = ["message_view", "response_views", "to_html", "tools_view"]
-
 THINKING = re.compile(r"\s*<think>(.*?)</think>", re.DOTALL)
 
 
@@ -60,8 +58,9 @@ def view(message: Message, html: str) -> Json:
     return {"raw": "\n\n".join(filter(None, parts)), "html": html, "dir": direction(message["content"])}
 
 
-def message_view(message: Message) -> Json:
-    return view(message, "".join(reasoning_and_answer(message)))
+def prompt_views(tools: Sequence[Json] | None, prompt: Sequence[Message]) -> list[Json]:
+    turns = [{"role": turn["role"]} | view(turn, "".join(reasoning_and_answer(turn))) for turn in prompt]
+    return [{"role": "tools"} | tools_view(tools), *turns] if tools else turns
 
 
 def response_views(messages: Sequence[Message]) -> list[Json]:

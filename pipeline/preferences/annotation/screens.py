@@ -2,17 +2,17 @@
 
 import json
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from functools import lru_cache
 from typing import Literal, get_args
 
 from pipeline.console import Json
 from pipeline.data.group import standings
 from pipeline.hashing import digest, number
-from pipeline.preferences.annotation.markup import message_view, response_views, to_html, tools_view
-from pipeline.preferences.store.answers import last_ranking
-from pipeline.preferences.store.assignment import Progress
-from pipeline.preferences.store.plan import AnnotationPlan
+from pipeline.preferences.annotation.markup import prompt_views, response_views
+from pipeline.preferences.annotation.rendering.markdown import to_html
+from pipeline.preferences.annotation.tickets import ticket_for
+from pipeline.preferences.store.answers import Answers, last_ranking
 from pipeline.preferences.store.records import COMMENT_CHARACTERS, WRITTEN_CHARACTERS, Item, Judgment
 
 Flag = Literal["harmful", "untrue"]
@@ -20,31 +20,20 @@ FLAGS = get_args(Flag)
 CACHED_CHARACTERS = 50_000
 
 
-@dataclass(frozen=True)
-class Screen:
-    """All that is read from the store for one screen, so that it can be rendered while others use the store."""
-
-    name: str
-    done: int
-    paused: bool  # the lead has excluded this person
-    team: Progress | None
-    plan: AnnotationPlan
-    item: Item | None
-    ticket: str
-    given: Json | None
-
-    def to_json(self) -> Json:
-        return {
-            "name": self.name,
-            "done": self.done,
-            "paused": self.paused,
-            "team": self.team and asdict(self.team),
-            "guidelines": guidelines_view(self.plan.guidelines),
-            "renew_seconds": 60 * self.plan.lease_minutes / 6,
-            "limits": {"written": WRITTEN_CHARACTERS, "comment": COMMENT_CHARACTERS},
-            "item": self.item and {"ticket": self.ticket} | item_view(self.name, self.item),
-            "given": self.given,
-        }
+def screen(answers: Answers, item: Item | None, secret: str) -> Json:
+    name, plan = answers.name, answers.plan
+    # An answer to a gold item does not move the team's count, so watching that count would give it away.
+    hides_team = item and plan.gold_every and answers.has_gold
+    return {
+        "name": name,
+        "done": answers.done,
+        "paused": item is None and answers.is_excluded,
+        "team": None if hides_team else asdict(answers.team),
+        "guidelines": guidelines_view(plan.guidelines),
+        "renew_seconds": 60 * plan.lease_minutes / 6,
+        "limits": {"written": WRITTEN_CHARACTERS, "comment": COMMENT_CHARACTERS},
+        "item": item and {"ticket": ticket_for(secret, name, item)} | item_view(name, item),
+    }
 
 
 def order_for(annotator: str, item: Item) -> list[int]:
@@ -63,8 +52,7 @@ def guidelines_view(guidelines: str) -> Json:
 
 def rendered(texts: str) -> tuple[list[Json], list[Json]]:
     tools, prompt, responses = json.loads(texts)
-    turns = [{"role": turn["role"]} | message_view(turn) for turn in prompt]
-    return [{"role": "tools"} | tools_view(tools), *turns] if tools else turns, response_views(responses)
+    return prompt_views(tools, prompt), response_views(responses)
 
 
 # An item goes to its people one after another, and a gold item to everyone.

@@ -16,7 +16,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from pipeline.console import Json
 from pipeline.data.group import from_scores
 from pipeline.errors import UserError
-from pipeline.preferences.annotation.screens import Flag, Screen, given_view, order_for, stored_key
+from pipeline.preferences.annotation.screens import Flag, given_view, order_for, screen, stored_key
 from pipeline.preferences.annotation.tickets import number_in, ticket_for
 from pipeline.preferences.store.answers import Answers, StaleAnswer, renew_lease, spelling
 from pipeline.preferences.store.links import Links
@@ -66,9 +66,14 @@ class NotGiven(UserError):
     """A ticket that is not this person's for any item."""
 
 
+def unexpected(error: ValidationError) -> Json:
+    return {"error": f"The page sent something unexpected ({explain(error.errors()[0])}) Reload it."}
+
+
 class AnnotationSession:
     def __init__(self, store: Store) -> None:
-        self.store, self.site = store, Links(store).site()
+        self.store = store
+        self.site = Links(store).site()
         self.turns = threading.Semaphore(1 if store.database.is_file else SERVER_CONNECTIONS)
 
     @contextmanager
@@ -92,13 +97,10 @@ class AnnotationSession:
         try:
             return respond(message)
         except ValidationError as error:
-            return {"error": f"The page sent something unexpected ({explain(error.errors()[0])}) Reload it."}
+            return unexpected(error)
         except UserError as error:
-            return {"error": self.public(error), "retry": isinstance(error, Busy), "gone": isinstance(error, NotGiven)}
-
-    def public(self, error: Exception) -> str:
-        """Without the store's address."""
-        return str(error).replace(f" {self.store.name}", "")
+            text = self.store.public(error)
+            return {"error": text, "retry": isinstance(error, Busy), "gone": isinstance(error, NotGiven)}
 
     def respond(self, message: Any) -> Json:
         request = PageRequest.model_validate(message)
@@ -108,11 +110,14 @@ class AnnotationSession:
                 return {}
             answers = Answers(connection, request.name)
             try:
-                screen = self.screen(answers, self.act(answers, request), request.sent)
+                item = self.act(answers, request)
             except StaleAnswer as stale:
                 newer = given_view(answers.name, self.item(answers, request.item), stale.history)
                 return {"error": str(stale), "newer": newer}
-        return screen.to_json()
+            history = answers.history(item) if item else []
+        # Rendering comes after the transaction, so that it keeps no other writer waiting.
+        given = item and given_view(answers.name, item, history, request.sent)
+        return screen(answers, item, self.site.secret) | {"given": given}
 
     def act(self, answers: Answers, request: PageRequest) -> Item | None:
         """Do what is asked, and return the item to show."""
@@ -141,20 +146,6 @@ class AnnotationSession:
         if not ticket or not item or not hmac.compare_digest(ticket, ticket_for(secret, answers.name, item)):
             raise NotGiven("This item was not given to you.")
         return item
-
-    def screen(self, answers: Answers, item: Item | None, sent: list[str]) -> Screen:
-        # An answer to a gold item does not move the team's count, so watching that count would give it away.
-        is_telling = item and answers.plan.gold_every and answers.has_gold
-        return Screen(
-            name=answers.name,
-            done=answers.done,
-            paused=item is None and answers.is_excluded,
-            team=None if is_telling else answers.team,
-            plan=answers.plan,
-            item=item,
-            ticket=ticket_for(self.site.secret, answers.name, item) if item else "",
-            given=given_view(answers.name, item, answers.history(item), sent) if item else None,
-        )
 
 
 def earlier_item(answers: Answers, current: Item | None) -> Item | None:

@@ -28,7 +28,8 @@ class FiguresProcess:
     """The figures, being worked out in another process. In the server's, that would keep annotators waiting."""
 
     def __init__(self, store: Store, latest: int) -> None:
-        self.latest, self.plan, self.output = latest, store.plan(), TemporaryFile()  # noqa: SIM115
+        self.latest, self.plan = latest, store.plan()
+        self.output = TemporaryFile()  # noqa: SIM115
         command = [sys.executable, "-P", "-m", __name__]
         self.process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=self.output)
         assert self.process.stdin

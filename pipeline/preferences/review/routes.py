@@ -1,36 +1,27 @@
 """The lead's view on the server. These routes check no token, so they belong behind the guard of the lead's link."""
 
-import json
-
 from anyio import CapacityLimiter, to_thread
-from starlette.requests import ClientDisconnect, Request
+from starlette.requests import Request
 from starlette.responses import HTMLResponse, Response
 from starlette.routing import BaseRoute, Route
 
-from pipeline.errors import UserError
-from pipeline.preferences.annotation.assets import content_policy, shell
-from pipeline.preferences.review import assets
+from pipeline.preferences.annotation import assets
+from pipeline.preferences.annotation.app import json_response, read_message
 from pipeline.preferences.review.session import ReviewSession
 from pipeline.preferences.store.store import Store
 
 
 def review_routes(store: Store) -> list[BaseRoute]:
-    session, script = ReviewSession(store), assets.script("served.js")
+    session = ReviewSession(store)
+    script = assets.REVIEW_SCRIPT + assets.joined(assets.REVIEW, "served.js")
+    headers = {"Content-Security-Policy": assets.content_policy(script)}
     threads = CapacityLimiter(20)  # its own, so that slow requests leave the annotators theirs
-    html = shell(
-        f"<body><style>{assets.style()}</style><noscript>This page needs JavaScript.</noscript>"
-        f'<script type="module">{script}</script></body>'
-    )
 
     async def page(_: Request) -> Response:
-        return HTMLResponse(html, headers={"Content-Security-Policy": content_policy(script)})
+        return HTMLResponse(assets.document(script, assets.REVIEW_STYLE), headers=headers)
 
     async def api(request: Request) -> Response:
-        try:
-            message = await request.json()
-        except (ValueError, RecursionError, ClientDisconnect):
-            raise UserError("The page sent something that is not JSON. Reload it.") from None
-        reply = await to_thread.run_sync(lambda: json.dumps(session.handle(message)), limiter=threads)
-        return Response(reply, media_type="application/json")
+        message = await read_message(request)
+        return await to_thread.run_sync(lambda: json_response(session.handle(message)), limiter=threads)
 
     return [Route("/", page), Route("/api", api, methods=["POST"])]

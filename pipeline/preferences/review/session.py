@@ -7,13 +7,13 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from pipeline.console import Json
 from pipeline.errors import UserError
 from pipeline.preferences.analysis.item_report import STATES, item_report
-from pipeline.preferences.annotation.markup import message_view, response_views, tools_view
+from pipeline.preferences.annotation.markup import prompt_views, response_views
+from pipeline.preferences.annotation.session import unexpected
 from pipeline.preferences.review.browsing import Listing, list_items
 from pipeline.preferences.review.figures import Figures
 from pipeline.preferences.store.names import LABEL_CHARACTERS
 from pipeline.preferences.store.ruling_changes import exclude, find_item, retire, settle
 from pipeline.preferences.store.store import Store
-from pipeline.settings.parsing import explain
 
 Line = Annotated[str, Field(max_length=LABEL_CHARACTERS, pattern=r"^[^\x00-\x1f]*$")]
 
@@ -49,9 +49,9 @@ class ReviewSession:
         try:
             return self.reply(ReviewRequest.model_validate(message))
         except ValidationError as error:
-            return {"error": f"The page sent something unexpected ({explain(error.errors()[0])}) Reload it."}
+            return unexpected(error)
         except UserError as error:
-            return {"error": str(error).replace(f" {self.store.name}", "")}  # hide the store's address
+            return {"error": self.store.public(error)}
 
     def reply(self, request: ReviewRequest) -> Json:
         match request.action:
@@ -69,12 +69,11 @@ class ReviewSession:
 
     def item(self, id: str) -> Json:
         report = item_report(find_item(self.store, id))
-        tools = [{"role": "tools"} | tools_view(report.tools)] if report.tools else []
         views = response_views([response["message"] for response in report.responses])
         return {
             "id": report.id,
             "states": {state: STATES[state] for state in report.states},
-            "turns": [*tools, *({"role": turn["role"]} | message_view(turn) for turn in report.prompt)],
+            "turns": prompt_views(report.tools, report.prompt),
             "responses": [
                 view | {field: response[field] for field in ("finished", "model", "share")}
                 for view, response in zip(views, report.responses, strict=True)

@@ -6,8 +6,7 @@ from typing import Any
 
 import anywidget
 
-from pipeline.preferences.annotation.assets import style
-from pipeline.preferences.review import assets
+from pipeline.preferences.annotation import assets
 from pipeline.preferences.review.session import ReviewSession
 from pipeline.preferences.store.store import Store
 
@@ -15,8 +14,8 @@ from pipeline.preferences.store.store import Store
 class ReviewWidget(anywidget.AnyWidget):
     """Review a store and rule on it. No item or vote is in its state, so none is saved with a notebook."""
 
-    _esm = assets.script("notebook.js")
-    _css = style() + assets.style()
+    _esm = assets.REVIEW_SCRIPT + assets.joined(assets.REVIEW, "notebook.js")
+    _css = assets.REVIEW_STYLE
 
     def __init__(self, store: str | os.PathLike[str]) -> None:
         session = ReviewSession(Store(store))

@@ -10,7 +10,7 @@ from pipeline.data.values import show
 from pipeline.errors import UserError
 from pipeline.preferences.store.importing import Intake
 from pipeline.preferences.store.plan import AnnotationPlan
-from pipeline.preferences.store.records import RANKABLE, Judgment, Record, excluded_by, positions
+from pipeline.preferences.store.records import RANKABLE, Judgment, Record, excluded_by, moved, positions
 from pipeline.preferences.store.store import Store
 
 GUIDELINE_BYTES = 100_000
@@ -75,8 +75,5 @@ def read_gold(sources: Sequence[Source]) -> dict[str, Record]:
 
 
 def differs(offered: Record, known: Record) -> bool:
-    offered_vote = offered.judgments[0].renumbered(positions(offered.item, known.item))
-    return (
-        offered_vote.comparisons
-        != known.votes("gold")[0].renumbered(range(len(known.item.group.responses))).comparisons
-    )
+    new = moved(offered.judgments[0].comparisons, positions(offered.item, known.item))
+    return new != moved(known.votes("gold")[0].comparisons, range(len(known.item.group.responses)))

@@ -40,7 +40,7 @@ def forget(store: Store, name: str) -> Forgotten:
         except UserError:
             if not is_unfinished:
                 raise
-            spellings, erased, corrected = [], 0, []
+            spellings, erased, corrected = [name], 0, []
         else:
             spellings = sorted({name, *spellings_of(connection, name)})
             corrected = corrected_labels.shaped_by(connection, spellings)
@@ -56,7 +56,7 @@ def forget(store: Store, name: str) -> Forgotten:
     with store.database.write() as connection:
         connection.execute(update(erasures).where(erasures.c.number <= so_far).values(finished=True))
     with store.database.connect() as connection:
-        return Forgotten(erased, len(corrected), removed, mentions(connection, spellings or [name]))
+        return Forgotten(erased, len(corrected), removed, mentions(connection, spellings))
 
 
 def delete_rows(connection: Connection, spellings: Sequence[str], corrected: Sequence[int]) -> int:

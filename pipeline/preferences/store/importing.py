@@ -98,7 +98,8 @@ class Intake:
                 offer.copy(record, index)
 
     def take_row(self, entry: Entry, group: Group, file: File) -> None:
-        place, given_id = f"{entry.file}, line {entry.line}", own_id(group) if self.own_ids else ""
+        place = f"{entry.file}, line {entry.line}"
+        given_id = own_id(group) if self.own_ids else ""
         id = self.id_prefix + given_id if given_id else None
         if entry.shape == shapes.EXPORT.name:
             record, plan, exclusions = restored(group, id)
@@ -214,17 +215,14 @@ def import_into(store: Store, intake: Intake) -> Imported:
         page = [(intake.offers[id], found.get(id)) for id in ids if id in found or intake.offers[id].is_wanted]
         news = [merger.news(offer, stored) for offer, stored in page]
         added = store.merge([record for record in news if record.judgments or record.item.id not in found])
-        items, judgments = items + added.items, judgments + added.judgments
-        rulings += rule_on_items(
-            store, {record.item.id: record.rulings for record in news if record.rulings}, is_copy=True
-        )
+        items += added.items
+        judgments += added.judgments
+        ruled = {record.item.id: record.rulings for record in news if record.rulings}
+        rulings += rule_on_items(store, ruled, is_copy=True)
+        known = [(offer, stored.item) for offer, stored in page if stored and offer.is_wanted]
         for is_copy in (True, False):
-            known = [
-                (stored.item, offer.item)
-                for offer, stored in page
-                if stored and offer.is_wanted and offer.is_copy == is_copy
-            ]
-            corrected += store.correct([(item, new.group.columns) for item, new in known], only_unseen=is_copy)
+            columns = [(item, offer.item.group.columns) for offer, item in known if offer.is_copy == is_copy]
+            corrected += store.correct(columns, only_unseen=is_copy)
         if added.items or added.judgments:
             store.give_way()
         if items + judgments > 2 * analysed + PAGE:
@@ -241,19 +239,20 @@ def import_into(store: Store, intake: Intake) -> Imported:
         notes["Other columns, kept with the items"] = some_of(kept)
     if intake.unclear:
         notes["Rows with an unclear label have no thumb"] = intake.unclear
+    wanted = (offer.item for offer in intake.offers.values() if offer.is_wanted)
     return Imported(
-        store.name,
-        intake.rows,
-        items,
-        judgments,
-        merger.replaced,
-        corrected,
-        rulings,
-        intake.unranked,
-        sum(len(offer.item.group.responses) not in SHOWN for offer in intake.offers.values() if offer.is_wanted),
-        dict(intake.unreadable),
-        kept,
-        list(coverage.unread),
-        coverage.left_out,
-        [f"{title}: {text}." for title, text in notes.items()],
+        store=store.name,
+        rows=intake.rows,
+        new_items=items,
+        new_judgments=judgments,
+        replaced=merger.replaced,
+        corrected=corrected,
+        rulings=rulings,
+        unranked=intake.unranked,
+        not_rankable=sum(len(item.group.responses) not in SHOWN for item in wanted),
+        unreadable=dict(intake.unreadable),
+        kept_columns=kept,
+        unread=list(coverage.unread),
+        left_out=coverage.left_out,
+        notes=[f"{title}: {text}." for title, text in notes.items()],
     )

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import datetime
 from functools import lru_cache
-from typing import Any, Literal, NamedTuple, Self, get_args
+from typing import Any, Literal, NamedTuple, Self
 from uuid import uuid4
 
 from pipeline.data import shapes
@@ -23,7 +23,6 @@ RulingKind = Literal["settle", "retire", "exclude"]
 Review = Literal["", "sample", "suspect", "spared"]  # people get the random sample and the suspects
 UpOrDown = Literal["", "up", "down"]
 
-KINDS = get_args(Kind)
 RANKABLE = range(2, 10)  # the page has one digit key for each response
 SHOWN = range(1, RANKABLE.stop)  # a lone response gets a thumb
 WRITTEN_CHARACTERS = 100_000
@@ -198,8 +197,6 @@ class Judgment:
         check_label("sheet", self.sheet)
         check_time(self.at)
         responses = range(count)
-        if self.kind not in KINDS:
-            raise UserError(f"A judgment's kind is one of {', '.join(KINDS)}, not {show(self.kind)}.")
         pairs = (*self.comparisons, *self.chances, *self.corrected)
         if not all(i in responses and j in responses and i != j and 0 <= s <= 1 for i, j, s in pairs):
             raise UserError(f"A comparison needs two of the item's {count} responses and a share from 0 to 1.")
@@ -213,10 +210,13 @@ class Judgment:
             raise UserError(f"A thumb is for an item with one response, and this one has {count}.")
         if self.skipped and (self.comparisons or self.written or self.all_bad or self.thumb):
             raise UserError("A skipped item cannot also be ranked.")
-        for name, limit in (("written", WRITTEN_CHARACTERS), ("comment", COMMENT_CHARACTERS)):
-            if len(getattr(self, name)) > limit:
-                what = "better answer" if name == "written" else name
-                raise UserError(f"The {what} is longer than the limit of {limit:,} characters. Shorten it.")
+        check_length("better answer", self.written, WRITTEN_CHARACTERS)
+        check_length("comment", self.comment, COMMENT_CHARACTERS)
+
+
+def check_length(what: str, text: str, limit: int) -> None:
+    if len(text) > limit:
+        raise UserError(f"The {what} is longer than the limit of {limit:,} characters. Shorten it.")
 
 
 def latest_last(stored: Sequence[Judgment], copied: Sequence[Judgment]) -> list[Judgment]:

@@ -49,6 +49,10 @@ class Store:
     def close(self) -> None:
         self.database.engine.dispose()
 
+    def public(self, error: Exception) -> str:
+        """An error's text for a page, without the store's address."""
+        return str(error).replace(f" {self.name}", "")
+
     def add(self, new: Iterable[Item]) -> int:
         """Add the items that are not here yet, all or none, and return how many that was."""
         return self.merge(map(Record, new)).items

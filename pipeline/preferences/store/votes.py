@@ -81,14 +81,16 @@ def groups(item: Item, votes: Sequence[Judgment], use: Use) -> list[Group]:
     # Anyone's flag or all-bad goes on every row of the item, so that no row makes that response a demonstration.
     flags = sorted({flag for vote in votes for flag in vote.flags})
     all_bad = any(vote.all_bad for vote in votes)
-    if use == "demonstrations":
-        return demonstrations(replace(flagged(item.group, flags), all_bad=all_bad), votes)
-    if use == "thumbs":
-        return thumbs(replace(flagged(item.group, flags), all_bad=all_bad), votes)
-    vote_groups = [
-        with_written(judged(item, replace(vote, flags=flags, all_bad=all_bad)), vote.written) for vote in votes
-    ]
-    return [group for group in vote_groups if group.comparisons or use == "groups"]
+    if use in ("demonstrations", "thumbs"):
+        comparisons = [comparison for vote in votes for comparison in vote.comparisons]
+        together = replace(flagged(item.group, flags), comparisons=comparisons, all_bad=all_bad)
+        written = list(dict.fromkeys(vote.written for vote in votes if vote.written.strip()))
+        try:
+            return thumbs(together, votes, written) if use == "thumbs" else demonstrations(together, written)
+        except Unusable:
+            return []
+    each = (with_written(judged(item, replace(vote, flags=flags, all_bad=all_bad)), vote.written) for vote in votes)
+    return [group for group in each if group.comparisons or use == "groups"]
 
 
 def with_written(group: Group, written: str) -> Group:
@@ -101,31 +103,22 @@ def with_written(group: Group, written: str) -> Group:
     return replace(group, responses=responses, comparisons=[*group.comparisons, *wins], all_bad=False)
 
 
-def thumbs(group: Group, votes: Sequence[Judgment]) -> list[Group]:
+def thumbs(group: Group, votes: Sequence[Judgment], written: Sequence[str]) -> list[Group]:
     """All the votes together give each response one thumb. A lone response is up if most of its thumbs are."""
-    given = [vote.thumb for vote in votes if vote.thumb]
-    comparisons = [] if group.all_bad else [comparison for vote in votes for comparison in vote.comparisons]
+    comparisons = [] if group.all_bad else group.comparisons
     group = replace(group, comparisons=comparisons, model_labelled=all(vote.kind == "model" for vote in votes))
-    if written := dict.fromkeys(vote.written for vote in votes if vote.written.strip()):
+    if written:
         return [with_written(group, text) for text in written]
+    given = [vote.thumb for vote in votes if vote.thumb]
     if given or (group.all_bad and len(group.responses) == 1):
         group = replace(group, thumbs=[Thumb(len(group.prompt), given.count("up") > given.count("down"))])
-    try:
-        as_thumbs(group)
-    except Unusable:
-        return []
+    as_thumbs(group)  # raises Unusable if no response gets a thumb
     return [group]
 
 
-def demonstrations(group: Group, votes: Sequence[Judgment]) -> list[Group]:
+def demonstrations(group: Group, written: Sequence[str]) -> list[Group]:
     """What people wrote, or else the one response that all the votes together put first."""
-    if written := dict.fromkeys(vote.written for vote in votes if vote.written.strip()):
-        return [replace(group, responses=[Response(assistant(text))], all_bad=False) for text in written]
-    try:
-        return [
-            as_demonstration(
-                replace(group, comparisons=[comparison for vote in votes for comparison in vote.comparisons])
-            )
-        ]
-    except Unusable:
-        return []
+    if written:
+        unranked = replace(group, comparisons=(), all_bad=False)
+        return [replace(unranked, responses=[Response(assistant(text))]) for text in written]
+    return [as_demonstration(group)]

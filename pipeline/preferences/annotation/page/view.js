@@ -1,17 +1,6 @@
-// The page's elements. Text enters as text; the only HTML is what markup.py rendered.
+// The page's elements.
 
-const ROLES = { system: "System", user: "User", assistant: "Assistant", tool: "Tool result", tools: "Tools" };
 const THUMBS = { up: "Good", down: "Bad" };
-
-function h(tag, attributes, ...children) {
-  const element = document.createElement(tag);
-  for (const [name, value] of Object.entries(attributes)) {
-    if (name.startsWith("on")) element.addEventListener(name.slice(2), value);
-    else if (value !== undefined) element.setAttribute(name, value);
-  }
-  element.append(...children.flat().filter((child) => child || child === 0));
-  return element;
-}
 
 function key(label) {
   return h("kbd", { "aria-hidden": "true" }, label);

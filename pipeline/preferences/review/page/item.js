@@ -1,7 +1,5 @@
 // One item: its conversation, responses and votes, and the lead's rulings on it.
 
-const ROLES = { system: "System", user: "User", assistant: "Assistant", tool: "Tool result", tools: "Tools" };
-
 function messageText(review, view) {
   if (!view.raw.trim()) return note("(empty)");
   const element = h("div", { class: "rendered" });
@@ -14,13 +12,11 @@ function messageText(review, view) {
 function chosenRanks({ ranks, allBad }) {
   const open = ranks.filter((rank) => rank === null).length;
   if (open > 1 && !(allBad && open === ranks.length)) return null;
-  const free = ranks.map((_, at) => at + 1).find((place) => !ranks.includes(place));
-  return ranks.map((rank) => rank ?? free);
+  return withRestTied(ranks);
 }
 
 function orderText(ranks) {
-  const places = [...new Set(ranks)].sort((a, b) => a - b);
-  return places.map((place) => ranks.flatMap((rank, at) => (rank === place ? [at + 1] : [])).join(" = ")).join(" > ");
+  return tiers(ranks).map((tier) => tier.map((position) => position + 1).join(" = ")).join(" > ");
 }
 
 function canSettle(item) {
@@ -29,7 +25,7 @@ function canSettle(item) {
 
 function responsePane(review, response, position) {
   const { item, draft } = review;
-  const give = (place) => review.update({ draft: { ...draft, ranks: draft.ranks.with(position, draft.ranks[position] === place ? null : place) } });
+  const give = (place) => review.update({ draft: { ...draft, ranks: withPlace(draft.ranks, position, draft.ranks[position] === place ? null : place) } });
   const place = (_, at) =>
     button(at + 1, () => give(at + 1), { "aria-pressed": draft.ranks[position] === at + 1, "aria-label": `Response ${position + 1}: place ${at + 1}` });
   const facts = [response.share !== null && `${percent(response.share)} of people's vote`, response.model, !response.finished && "cut off"];

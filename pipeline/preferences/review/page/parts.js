@@ -1,17 +1,7 @@
-// Small elements that every screen of the lead's view uses. Text enters as text; the only HTML is markup.py's.
+// Small elements that every screen of the lead's view uses.
 
 const NAMELESS = "(no name)";
 const TAGS = { retired: "Retired", replaced: "Replaced", ruled_out: "Ruled out", gold: "Gold", settled: "Settled", for_evaluation: "Evaluation" };
-
-function h(tag, attributes, ...children) {
-  const element = document.createElement(tag);
-  for (const [name, value] of Object.entries(attributes)) {
-    if (name.startsWith("on")) element.addEventListener(name.slice(2), value);
-    else if (value !== undefined) element.setAttribute(name, value);
-  }
-  for (const child of children.flat(2)) if (child || child === 0) element.append(child);
-  return element;
-}
 
 // The second click of a double click is dropped, since the button may say the opposite by then.
 function button(label, action, attributes = {}) {
