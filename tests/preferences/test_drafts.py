@@ -106,7 +106,7 @@ def test_an_answer_whose_reply_was_lost_is_stored_once_and_can_be_changed(site, 
 
 
 def test_a_draft_comes_back_after_its_lease_has_passed_on(site, offer, monkeypatch):
-    visitor = offer(item("q"), item("r"))
+    visitor = offer(item("q"), item("r"), item("s"))
     visitor.press(visitor.key("b"))
     visitor.write("before lunch")
     monkeypatch.setattr("pipeline.preferences.store.answers.time", SimpleNamespace(time=lambda: time.time() + 3600))
@@ -115,7 +115,7 @@ def test_a_draft_comes_back_after_its_lease_has_passed_on(site, offer, monkeypat
     visitor.sees("q")
     visitor.has_draft("b", "before lunch")
     visitor.press("Enter")
-    visitor.sees("r")
+    visitor.sees("s")  # Bo has gone on to r
     assert saved(site, "q") == [([1], ""), ([0], "before lunch")]
 
 
