@@ -27,7 +27,9 @@ ANNOTATOR = select(annotators, rulings.excludes(bindparam("who")).label("exclude
 STATE = select(state, exists().where(judgments.c.kind == "gold").label("has_gold"))
 UPDATE_STATE = update(state)
 ITEM = select(items).where(items.c.number == bindparam("number"))
-JUDGES = select(judgments.c["number", "annotator", "kind"]).where(judgments.c.item == bindparam("item"))
+JUDGES = select(judgments.c.number, judgments.c.annotator, judgments.c.kind).where(
+    judgments.c.item == bindparam("item")
+)
 ADD_JUDGMENT = insert(judgments)
 VOTES = select(queue.c.votes).where(queue.c.item == bindparam("item"))
 IS_LEASED = annotators.c.held_until > bindparam("now")
@@ -213,8 +215,7 @@ class Answers:
         more = min(votes + change, wanted) - min(votes, wanted)
         self.team = replace(self.team, collected=self.team.collected + more)
         if change < 0:
-            assignment.reopen(self.connection)
-            self.next_place = FRONT
+            assignment.reopen(self.connection)  # for the others, who may have searched past this item
 
 
 def last_ranking(history: list[Judgment]) -> Judgment | None:

@@ -1,0 +1,1 @@
+"""All that knows of the store's earlier formats."""
