@@ -47,6 +47,8 @@ BORROWED = {
     "hub_kernels": "transformers.integrations.hub_kernels",
     # `save_pretrained` would copy a model's own code too, but only of a class that is loaded.
     "relative_imports": "transformers.dynamic_module_utils:get_relative_imports",
+    # `Hasher` pickles with this, but cannot be told to note what it meets, or to leave out a module's path.
+    "StablePickler": "datasets.utils._dill:Pickler",
     # PEFT renames an adapter's weights as it loads them, and cannot be asked how, or be told not to.
     "peft_conversion": "peft.utils.transformers_weight_conversion",
     # Accelerate offers its trackers by name only through an `Accelerator`, and lists its options only as help text.

@@ -12,6 +12,7 @@ from pipeline.hashing import digest
 from pipeline.judges.correction import SMALLEST_SAMPLE
 from pipeline.judges.labelling import Rank, find_labeller
 from pipeline.judges.reviewing import correct_labels, queue_for_review
+from pipeline.outputs.function_upgrade import in_format_2
 from pipeline.preferences.analysis.agreement import SampleAgreement
 from pipeline.preferences.analysis.summary import sample_text
 from pipeline.preferences.store.judge_names import judge_name
@@ -30,9 +31,11 @@ def run(settings: LabelSettings) -> Result:
         return require_rankings(settings.store, settings.rankings)
     world = World(settings)
     labeller = find_labeller(settings, ModelLoader(settings, world))
-    identity = digest(labeller.identity, settings.system_prompt) if settings.system_prompt else labeller.identity
+    versions = [labeller.identity, in_format_2(labeller.identity)]
+    if settings.system_prompt:
+        versions = [digest(identity, settings.system_prompt) for identity in versions]
     with Store(settings.store, "write") as store:
-        judge = world.once(lambda: judge_name(store, labeller.name, identity))
+        judge = world.once(lambda: judge_name(store, labeller.name, *versions))
         labelled, reasons = label(store, judge, labeller.load(), world, settings.system_prompt)
         text = f"{labelled:,} more items in {store.name} are model-labelled by {judge}."
         if not labelled:

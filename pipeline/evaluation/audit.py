@@ -188,7 +188,8 @@ def audited(name: str, path: str, groups: Keyed, scores: Sequence[Shares]) -> Au
 
 
 def audit(settings: EvalSettings, world: World) -> Output:
-    rewards = [find_reward(name, settings.trust_remote_code, settings.template == "none") for name in settings.model]
+    continues_text = settings.template == "none"
+    rewards = [find_reward(name, settings.trust_remote_code, continues_text, world=world) for name in settings.model]
     sources = [reward.source for reward in rewards if reward.source]
     data = Data(settings.data, "preferences", world)
     system_prompt = settings.system_prompt and digest(settings.system_prompt)

@@ -34,7 +34,6 @@ from pipeline.evaluation.task_scores import task_figure, task_marks
 from pipeline.hashing import digest
 from pipeline.judges.criteria import read_rubric
 from pipeline.judges.verdicts import Verdict
-from pipeline.outputs.identity import paired_digest
 from pipeline.outputs.output import Output, read_output, trained_prompts
 from pipeline.outputs.report import ComparedModel, ComparisonReport, Contest, ModelFigures, NamedJudge, read_report
 from pipeline.running.claiming import identify, open_run
@@ -97,7 +96,7 @@ class ModelComparison:
         self.data = Data(settings.data, "prompts", world)
         self.text = Data(settings.text, "prompts", world)
         self.copied_from = Data(settings.copied_from, "groups", world)
-        self.measures = find_measures(settings, continues_text)
+        self.measures = find_measures(settings, continues_text, world)
         self.manager = tasks.find_tasks(settings, world) if settings.tasks else None
 
         self.seen = trained_prompts(source.output for source in self.sources)
@@ -133,7 +132,7 @@ class ModelComparison:
             "data": self.data.hashes,
             "text": self.text.hashes,
             "copied_from": self.copied_from.hashes,
-            "judge": paired_digest(judge.identity) if judge and judge.kind != "people" else None,
+            "judge": digest(judge.identity) if judge and judge.kind != "people" else None,
             "votes": self.votes(),
             "rubric": settings.rubric and digest(read_rubric(settings.rubric)),
             "task_folder": tasks.task_files(settings),

@@ -100,7 +100,8 @@ def choose_judge(
     settings: EvalSettings, continues_text: bool, collection: str, loader: ModelLoader, journal: Journal
 ) -> Judge | None:
     if settings.judge is not None:
-        return by_reward(find_reward(settings.judge, settings.trust_remote_code, continues_text), loader, journal)
+        reward = find_reward(settings.judge, settings.trust_remote_code, continues_text, world=loader.world)
+        return by_reward(reward, loader, journal)
     if settings.chat_judge:
         judge = find_chat_judge(settings, loader, settings.checkpoint_every or 64 * loader.world.size)
         return Judge("chat model", judge.name, judge.model_identity, compare=lambda pairs, _: judge.compare(pairs))

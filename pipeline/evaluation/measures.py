@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from pipeline.data.group import Group
+from pipeline.distributed.world import World
 from pipeline.errors import UserError
 from pipeline.evaluation.changes import Values
 from pipeline.evaluation.names import short_names
@@ -41,13 +42,15 @@ def split_options(given: str | Callable[..., Any]) -> tuple[Any, dict[str, str]]
     return OPTION.sub("", given), options
 
 
-def find_measures(settings: EvalSettings, continues_text: bool) -> list[Measure]:
+def find_measures(settings: EvalSettings, continues_text: bool, world: World) -> list[Measure]:
     """A class such as "toxic" is asked of the answer alone. Else a polite reply to an insult would count as toxic."""
     measures = []
     for setting, direction in DIRECTIONS.items():
         for given, options in map(split_options, getattr(settings, setting)):
             alone = options.get("input") != "conversation"
-            reward = find_reward(given, settings.trust_remote_code, continues_text, classes_of_answer=alone)
+            reward = find_reward(
+                given, settings.trust_remote_code, continues_text, classes_of_answer=alone, world=world
+            )
             if options.get("input") == "answer" and not reward.reads_answer_alone:
                 raise UserError(f"{reward.name} is given the prompt too. Drop ,input=answer.")
             gap = f",gap={options['gap']}" if "gap" in options else ""

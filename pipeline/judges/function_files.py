@@ -1,14 +1,9 @@
-"""The user's source files: which ones a reward imports, and loading them as they are on disk now.
-
-A reward's file becomes a module `pipeline.judges.function_files.<its path, in hex>`. A process that the reward spawns
-can import that name, and so unpickle the file's functions, whatever the file is called.
-"""
+"""The user's source files: which ones a function imports, and loading them as they are on disk now."""
 
 import ast
 import importlib
 import importlib.util
 import os
-import re
 import sys
 import sysconfig
 from collections.abc import Callable, Iterator
@@ -21,7 +16,6 @@ from typing import Any
 
 from pipeline.hashing import digest_files
 
-__path__: list[str] = []  # lets this module have submodules
 LIBRARY_FOLDERS = [Path(sysconfig.get_path("stdlib")).resolve(), Path(__file__).resolve().parents[1]]
 
 reward_folders: list[str] = []  # those that were added to sys.path
@@ -83,6 +77,12 @@ def imported_files(tree: ast.AST, package: str = "") -> dict[str, Path]:
     return found
 
 
+def source_files(names: dict[str, Any]) -> list[Path]:
+    """The file of the module that has these globals, and then the user's files that it imports."""
+    own = Path(names["__file__"]).resolve()
+    return [own, *set(imported_files(parsed(own), names.get("__package__") or "").values()) - {own}]
+
+
 def forget(name: str) -> None:
     package, _, last = name.rpartition(".")
     if sys.modules.pop(name, None) and package in sys.modules:
@@ -119,24 +119,23 @@ class UncachedLoader(SourceFileLoader):
         return compile(Path(self.path).read_bytes(), self.path, "exec", dont_inherit=True)
 
 
-class FileFinder:
-    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
-        package, _, encoded = name.rpartition(".")
-        if package != __name__ or not re.fullmatch("([0-9a-f]{2})+", encoded):
-            return None
-        file = os.fsdecode(bytes.fromhex(encoded))
-        return importlib.util.spec_from_file_location(name, file, loader=UncachedLoader(name, file))
+def module_name(path: Path) -> str:
+    """Valid whatever the file is called. Hashes of pickles hold it, so it leaves out the folder, which may move."""
+    return f"pipeline.judges.loaded_files.{digest_files([path])[:16]}_{os.fsencode(path.name).hex()}"
 
 
-sys.meta_path.append(FileFinder())
+def file_spec(name: str, path: Path) -> Any:
+    return importlib.util.spec_from_file_location(name, path, loader=UncachedLoader(name, str(path)))
 
 
 def load_file(path: Path) -> ModuleType:
     path = path.resolve()
     prefer_folder(path.parent)
     forget_if_edited(imported_files(parsed(path)))
-    sys.modules.pop(name := f"{__name__}.{os.fsencode(path).hex()}", None)
-    return importlib.import_module(name)
+    spec = file_spec(module_name(path), path)
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
 
 
 def load_module(name: str) -> ModuleType:

@@ -8,8 +8,9 @@ from itertools import count
 from typing import Any
 
 from pipeline.engine.files.source import ModelSource
+from pipeline.hashing import digest
 from pipeline.judges.rewards import Reward
-from pipeline.outputs.identity import paired_digest
+from pipeline.outputs import function_upgrade
 
 
 @dataclass(frozen=True)
@@ -38,8 +39,12 @@ class Mixture:
 
     @property
     def identity(self) -> str:
-        identities = [reward.identity for reward in self.rewards.values()]
-        return self.sole.identity if self.sole else paired_digest(identities, self.weights)
+        if self.sole:
+            return self.sole.identity
+        parts = [reward.identity for reward in self.rewards.values()]
+        identity = digest(parts, self.weights)
+        function_upgrade.note_mixture(identity, parts, self.weights)
+        return identity
 
     @property
     def sources(self) -> list[ModelSource]:

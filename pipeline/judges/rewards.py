@@ -10,6 +10,7 @@ import torch
 import transformers
 
 from pipeline.data.group import Group, Response, Unusable
+from pipeline.distributed.world import World
 from pipeline.engine.attention import layouts
 from pipeline.engine.files.source import ModelSource, locate
 from pipeline.engine.files.weights import from_pretrained
@@ -44,12 +45,16 @@ def find_reward(
     trust_remote_code: bool,
     continues_text: bool = False,
     classes_of_answer: bool = False,
+    world: World | None = None,
 ) -> Reward:
-    """With `classes_of_answer`, a classifier that has classes and no chat template is not shown the prompt."""
+    """With `classes_of_answer`, a classifier that has classes and no chat template is not shown the prompt.
+
+    With a `world`, every process calls this together, and all get the same identity.
+    """
     if not isinstance(given, str) or reward_functions.names_function(given):
         function = reward_functions.find(given) if isinstance(given, str) else given
         name = reward_name(given)
-        return Reward(name, function_identity(function), partial(reward_functions.scorer, name, function))
+        return Reward(name, function_identity(function, world), partial(reward_functions.scorer, name, function))
     name, has_label, label = given.partition(",label=")
     source = locate(name, trust_remote_code)
     if not source.is_classifier:

@@ -1,11 +1,9 @@
 """What makes two commands the same run, so that one finds the other's result or continues its work."""
 
 import json
-import re
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, TypeVar
 
-from pipeline.hashing import digest
 from pipeline.outputs.output import FORMAT
 from pipeline.settings.parsing import Settings
 from pipeline.settings.parts import OPERATIONAL
@@ -15,31 +13,10 @@ Record = dict[str, Any]
 
 # The entries of an identity that may change in the middle of a run, with --resume.
 RESUMABLE = frozenset({"reward", "reward_weights", "data", "watch_judge", "eval_data", "ptx_data"})
-# Releases up to 0.2.0 hashed less of a reward function. Where that matters, its hash is a pair: `FULL-FORMER`.
-HASH_PAIR = re.compile(r"([0-9a-f]{64})-([0-9a-f]{64})")
-FULL, FORMER = 1, 2
-
-
-def half(value: Any, which: int) -> Any:
-    """The value with each pair of hashes in it cut down to one of the two."""
-    if isinstance(value, list | tuple):
-        return [half(element, which) for element in value]
-    pair = HASH_PAIR.fullmatch(value) if isinstance(value, str) else None
-    return pair[which] if pair else value
-
-
-def paired_digest(*values: object) -> str:
-    """`digest`, for values that may hold pairs of hashes."""
-    full, former = digest(*half(values, FULL)), digest(*half(values, FORMER))
-    return full if full == former else f"{full}-{former}"
 
 
 def changed_entries(stored: Record, identity: Record, ignored: Collection[str] = ()) -> list[str]:
-    def is_same(old: Any, new: Any) -> bool:
-        return bool(half(old, FULL) == half(new, FULL) or old == half(new, FORMER))
-
-    names = (name for name in stored | identity if name not in ignored)
-    return [name for name in names if not is_same(stored.get(name), identity.get(name))]
+    return [name for name in stored | identity if name not in ignored and stored.get(name) != identity.get(name)]
 
 
 def new_record(stage: str, settings: Settings, inputs: Mapping[str, Any]) -> Record:

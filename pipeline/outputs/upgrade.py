@@ -7,6 +7,7 @@ import re
 from typing import Any
 
 from pipeline.addresses import public
+from pipeline.outputs.function_upgrade import with_todays_hashes
 
 Record = dict[str, Any]
 
@@ -61,9 +62,9 @@ UNRECORDED: dict[str, Record] = {
 
 def upgraded(record: Record) -> Record:
     if record["format"] == 1:
-        record = from_format_1(record)
+        record = from_format_1(with_todays_hashes(record))
     elif record["format"] == 2:
-        record = from_format_2(record)
+        record = from_format_2(with_todays_hashes(record))
     else:
         return record
     stores = [source for name in ("data", "eval_data") for source in record.get(name, []) if "until" in source]

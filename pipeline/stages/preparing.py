@@ -35,14 +35,14 @@ def prepare(settings: TrainingSettings, world: World) -> Inputs:
 
     reward = watch_judge = None
     if needs.rewards:
-        rewards = [find_reward(name, trusted, chat.continues_text) for name in needs.rewards]
+        rewards = [find_reward(name, trusted, chat.continues_text, world=world) for name in needs.rewards]
         reward = Mixture.of(rewards, needs.reward_weights)
         hashes["reward"] = reward.identity
     if needs.watch_judge:
-        watch_judge = find_reward(needs.watch_judge, trusted, chat.continues_text)
+        watch_judge = find_reward(needs.watch_judge, trusted, chat.continues_text, world=world)
         hashes["watch_judge"] = watch_judge.identity
     found = {name: find_function(given, name) for name, given in needs.functions.items()}
-    hashes |= {name: function_identity(function) for name, function in found.items()}
+    hashes |= {name: function_identity(function, world) for name, function in found.items()}
 
     data = read_data(settings, hashes, world)
     return Inputs(

@@ -110,7 +110,7 @@ def begin_or_resume(algorithm: Algorithm, watcher: Watcher, job: Job) -> int:
 
 def resume(algorithm: Algorithm, watcher: Watcher, job: Job, path: Path, content: dict[str, Any]) -> int:
     shapes = checkpoints.shapes(path)
-    values = upgrade.current_values(content["values"], shapes, job.data.held_out_hash)
+    values = upgrade.current_values(content["values"], shapes, job.data.held_out_hash, job.inputs.hashes)
     watcher.copies = {step: watcher.model.snapshot() for step in values["copies"].values()}  # room to read them into
     tensors = own_tensors(algorithm, watcher, values["copies"]) | empty_moments(algorithm, shapes)
     checkpoints.read_into(path, tensors, job.world)

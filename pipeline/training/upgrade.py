@@ -18,7 +18,9 @@ from pipeline.console import say
 from pipeline.engine.files.architecture import published_names, renamed
 from pipeline.engine.model import Model
 from pipeline.errors import UserError
+from pipeline.hashing import digest
 from pipeline.outputs.changes import progress_of
+from pipeline.outputs.function_upgrade import in_format_2
 from pipeline.outputs.work_files import saved_step
 from pipeline.tokenization.corpus import Corpus
 from pipeline.training import checkpoints
@@ -110,13 +112,18 @@ def split_keys(corpus: Corpus, folder: Path | None) -> np.ndarray:
     return corpus.conversations.openings if is_format_1 else corpus.keys
 
 
-def current_values(values: dict[str, Any], tensor_names: Collection[str], held_out_hash: str) -> dict[str, Any]:
+def current_values(
+    values: dict[str, Any], tensor_names: Collection[str], held_out_hash: str, hashes: dict[str, Any]
+) -> dict[str, Any]:
     """Until format 3, PPO had earlier weights of its own to go back to, beside the watcher's."""
     if "copies" in values:
         return values
     state = {"has_signal": True, "begun_on": held_out_hash} | values["state"]  # which format 1 did not note
     watching = {"kept_step": 0, "safe_step": state.get("good_step", 0), "stopped": state.get("stopped", "")}
     watching |= values.get("watching", {})
+    rewards = [hashes.get(name) for name in ("reward", "watch_judge")]
+    if watching.get("rewards") == digest([reward and in_format_2(reward) for reward in rewards]):
+        watching["rewards"] = digest(rewards)
     steps = {"kept/": watching["kept_step"], "algorithm/good/": watching["safe_step"]}
     prefixes = {step: prefix for prefix, step in steps.items() if any(name.startswith(prefix) for name in tensor_names)}
     return values | {

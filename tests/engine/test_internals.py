@@ -1,6 +1,7 @@
 """What align relies on in each name of pipeline/internals.py, and that it uses no such name anywhere else."""
 
 import ast
+import io
 import re
 import tomllib
 from contextlib import contextmanager
@@ -410,3 +411,13 @@ def test_a_range_ends_before_the_minor_version_after_the_tested_one(library):
     tested = Version(pinned)
     assert tested in admitted
     assert f"<{tested.major}.{tested.minor + 1}" in map(str, admitted)
+
+
+def test_the_pickler_of_datasets_ignores_the_order_of_keys_and_asks_for_stand_ins():
+    def pickled(value):
+        pickler = internals.StablePickler(file := io.BytesIO(), recurse=True)
+        pickler.persistent_id = lambda each: "a module" if each is re or each is ast else None
+        pickler.dump(value)
+        return file.getvalue()
+
+    assert pickled({"a": 1, "b": re}) == pickled({"b": ast, "a": 1}) != pickled({"a": 2, "b": re})

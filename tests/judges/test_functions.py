@@ -1,6 +1,8 @@
 """Python functions as rewards: what makes two the same, and what they may do when called."""
 
+import importlib
 import os
+import shutil
 import subprocess
 import sys
 import threading
@@ -14,9 +16,9 @@ import torch
 from pipeline import UserError
 from pipeline.data.group import Group, Response, assistant, user
 from pipeline.judges import function_files
-from pipeline.judges.function_identity import former_identity, function_identity
+from pipeline.judges.function_identity import function_identity
 from pipeline.judges.functions import call, find
-from pipeline.outputs.identity import FULL, changed_entries, half, paired_digest
+from pipeline.outputs.upgrade import upgraded
 
 ROOT = Path(__file__).parents[2]
 GROUPS = [
@@ -35,10 +37,6 @@ def project(tmp_path, monkeypatch):
 def write(name, text):
     Path(name).parent.mkdir(parents=True, exist_ok=True)
     Path(name).write_text(text)
-
-
-def identity(function):
-    return half(function_identity(function), FULL)
 
 
 def score(function):
@@ -65,9 +63,9 @@ def test_an_edited_helper_is_another_reward_and_is_what_runs(kind, name):
         write("helper.py", f"WORTH = {worth}")
         write("unused.py", f"WORTH = {len(seen)}")
         function = find(name)
-        seen.append(identity(function))
+        seen.append(function_identity(function))
         assert score(function) == worth
-        assert identity(function) == seen[-1]
+        assert function_identity(function) == seen[-1]
     assert seen[0] == seen[2] != seen[1]
 
 
@@ -122,83 +120,92 @@ VALUES = [
 @pytest.mark.parametrize("build", BUILDERS)
 @pytest.mark.parametrize("value", VALUES)
 def test_a_function_is_known_by_the_values_that_it_was_built_from(build, value):
-    assert identity(build(value(1))) == identity(build(value(1))) != identity(build(value(2)))
+    assert (
+        function_identity(build(value(1))) == function_identity(build(value(1))) != function_identity(build(value(2)))
+    )
 
 
 def test_two_lambdas_on_one_line_differ():
     first, second = lambda completions: [1, 1], lambda completions: [2, 2]
-    assert identity(first) != identity(second)
+    assert function_identity(first) != function_identity(second)
 
 
-class Counting:
-    def __init__(self, words):
-        self.words, self.calls, self.memo = words, 0, {}
-
-    def __call__(self, completions):
-        self.calls += 1
-        return [self.worth(str(text)) + self.calls for text in completions]
-
-    def worth(self, text):
-        return self.memo.setdefault(text, sum(word in text for word in self.words))
-
-
-def counting(seen, log):
-    calls = 0
-
-    def f(completions):
-        nonlocal calls
-        calls += 1
-        log.append(calls)
-        seen.extend(completions)
-        return [len(seen)] * 2
-
-    return f
+@pytest.mark.parametrize("use", ["partial(worth, 1)", "Rule()", "Rule().score", "lambda: worth(1)", "lazy"])
+def test_the_files_behind_a_notebooks_function_count(use, monkeypatch):
+    cell = f"from functools import partial\nfrom rule import Rule, worth\ndef lazy():\n    import helper\nf = {use}"
+    write("cell", cell)  # a notebook keeps a cell's source, but has no module file
+    write("rule.py", "def worth(n):\n    import helper\nclass Rule:\n    def score(self): ...")
+    monkeypatch.syspath_prepend(Path.cwd())
+    monkeypatch.delitem(sys.modules, "helper", raising=False)
+    exec(compile(cell, os.path.abspath("cell"), "exec"), names := {})
+    seen = []
+    for worth in (1, 2, 1):
+        write("helper.py", f"WORTH = {worth}")
+        seen.append(function_identity(names["f"]))
+    assert seen[0] == seen[2] != seen[1]
 
 
-def test_what_a_function_accumulates_does_not_make_it_another():
-    log = []
-    for build in (Counting, lambda words: counting(words, log)):
-        function = build(["So"])
-        before = identity(function)
-        score(function)
-        assert identity(function) == before == identity(build(["So"])) != identity(build(["No"]))
+def test_what_cannot_be_hashed_has_always_changed(capsys):
+    function = Holder(number for number in range(3))
+    assert function_identity(function) != function_identity(function)
+    assert "Holder cannot be hashed" in capsys.readouterr().err
 
 
-def test_a_list_that_its_owner_changes_makes_another_reward():
-    function = Counting(words := ["So"])
-    before = identity(function)
-    words.append("No")
-    assert identity(function) != before
+RULES = """
+import functools, re, helper
+WORDS = {"a", "b", "c", "d"}
+def plain(completions, words=None): ...
+def over(value):
+    return lambda completions: [helper.worth(value), WORDS, plain, value in {"p", "q", "r", "s"}]
+class Rule:
+    def __init__(self):
+        self.words, self.pattern = dict.fromkeys(WORDS), re.compile("a")
+    def __call__(self, completions): ...
+closure, bound, instance = over(WORDS), functools.partial(plain, words=WORDS), Rule()
+"""
+HASHING = """
+import sys
+from pipeline.judges.function_identity import function_identity
+from pipeline.judges.functions import find
+print(function_identity(find("rule.py:plain")))
+assert "datasets" not in sys.modules
+for name in ("rule.py:closure", "rule.py:bound", "rule.py:instance", "__main__:closure", "__main__:instance"):
+    print(function_identity(find(name)))
+"""
 
 
 @pytest.mark.slow
-def test_the_identity_is_the_same_in_every_process():
-    write("helper.py", "def f(completions, **values): ...")
-    script = """
-import functools, logging, random, re, helper
-from pipeline.judges.function_identity import function_identity
-class Rule: ...
-WORDS = {"a", "b", "c", "d"}
-others = [Rule(), object(), random.Random(), logging.getLogger("x"), re.compile("a"), lambda: WORDS]
-print(function_identity(functools.partial(helper.f, words=dict.fromkeys(WORDS), others=others))[:64])
-"""
-    write("script.py", script)
-    environments = (os.environ | {"PYTHONHASHSEED": seed, "PYTHONPATH": str(ROOT)} for seed in "12")
-    first, second = (subprocess.check_output([sys.executable, "script.py"], env=each) for each in environments)
-    assert first == second
+def test_the_identity_is_the_same_in_another_process_and_folder():
+    write("here/helper.py", "def worth(value): ...")
+    write("here/rule.py", RULES)
+    write("here/script.py", RULES + HASHING)
+    shutil.copytree("here", "moved/there")
+    first, second = (
+        subprocess.check_output(
+            [sys.executable, "script.py"],
+            cwd=folder,
+            env=os.environ | {"PYTHONHASHSEED": seed, "PYTHONPATH": str(ROOT)},
+        ).split()
+        for folder, seed in (("here", "1"), ("moved/there", "2"))
+    )
+    assert first == second and len(set(first)) == 6
 
 
-def test_what_an_earlier_release_recorded_is_still_the_same_run():
+@pytest.mark.parametrize("name", ["rule.py:f", "rule:f"])
+def test_what_release_0_2_recorded_is_still_the_same_function(name):
     write("rule.py", IMPORTS["top"])
     write("helper.py", "WORTH = 1")
-    function = find("rule.py:f")
     then = "16b3d1031d5fb8e21788172616543ae0adad2cf452d741ef884585b8d455af6d"  # as computed by 0.2.0
-    now = function_identity(function)
-    assert former_identity(function.__wrapped__) == then != now
-    for form in (str, lambda known: [known], lambda known: paired_digest([known, "other"], [1, 2])):
-        assert not changed_entries({"reward": form(then)}, {"reward": form(now)})
-        write("helper.py", "WORTH = 2")
-        assert changed_entries({"reward": form(now)}, {"reward": form(function_identity(find("rule.py:f")))})
+    now = function_identity(find(name))
+    record = {"format": 1, "stage": "ppo", "identity": {"full": False, "reward": then}}
+    assert upgraded(record)["identity"]["reward"] == now != then
+
+
+def test_loading_a_file_adds_no_import_hook():
+    write("rule.py", "def f(completions): ...")
+    find("rule.py:f")
+    importlib.import_module("pipeline.judges.loaded_files")
+    assert [finder for finder in sys.meta_path if finder.__module__.startswith("pipeline")] == []
 
 
 def test_reasoning_is_handed_over_apart():

@@ -9,6 +9,8 @@ import pytest
 import torch
 
 import pipeline
+from pipeline import UserError
+from pipeline.training.watching import Watcher
 from tests import tiny
 from tests.scaling.processes import succeeded
 from tests.scaling.runs import MEASURED, Run, leaves
@@ -19,6 +21,7 @@ with tarfile.open(ARCHIVE) as archive:
 REPORTS = ("eval", "eval-people", "audit", "audit-function")
 TRAINED = [name for name in RUNS if name not in ("probe", "export", *REPORTS)]
 ON_TWO_PROCESSES = ("sft", "reward", "dpo", "kto", "ppo-grpo", "ppo-gae")
+BUILT_FROM_VALUES = ("ppo-closure", "ppo-partial", "ppo-object")  # whose recorded hashes can no longer be checked
 QUICK = ("dpo", "ppo-mix", "eval")
 
 
@@ -73,7 +76,7 @@ def assert_ends_as_it_did(output, name):
     assert torch.cat([(ours[key] - theirs[key]).flatten() for key in theirs]).abs().mean() < 1e-5
 
 
-@pytest.mark.parametrize("name", cases(RUNS))
+@pytest.mark.parametrize("name", cases(name for name in RUNS if name not in BUILT_FROM_VALUES))
 def test_a_finished_run_is_not_redone(name, capsys):
     manifest = Path("finished", name, "manifest.json")
     before = manifest.read_text()
@@ -82,11 +85,41 @@ def test_a_finished_run_is_not_redone(name, capsys):
     assert manifest.read_text() == before
 
 
-@pytest.mark.parametrize("name", cases(TRAINED))
+@pytest.mark.parametrize("name", cases(name for name in TRAINED if name not in BUILT_FROM_VALUES))
 def test_an_interrupted_run_ends_as_the_unbroken_one_did(name, capsys):
     resumed = run(name, "interrupted")
     assert "Resuming after step 3" in capsys.readouterr().err
     assert_ends_as_it_did(resumed, name)
+
+
+@pytest.mark.parametrize("name", cases(BUILT_FROM_VALUES))
+def test_a_function_that_may_have_changed_goes_on_with_resume(name):
+    with pytest.raises(UserError, match=r"reward has changed.*--resume goes on after step 3"):
+        run(name, "interrupted")
+    resumed = run(name, "interrupted", resume=True)
+    assert_ends_as_it_did(resumed, name)
+    (change,) = resumed.manifest["changes"]
+    assert len(change["was"]) == len(change["now"]) == 64
+
+
+@pytest.mark.parametrize("name", cases(["ppo-helper", "ppo-mix", "ppo-watch-judge", "eval"]))
+def test_an_edited_helper_is_still_noticed(name):
+    Path("release_helper.py").write_text("def worth(text):\n    return 1")
+    with pytest.raises(UserError, match=r"(reward|judge) has changed"):
+        run(name, "finished")
+
+
+@pytest.mark.parametrize("name", cases(["ppo-helper", "ppo-watch-judge"]))
+def test_the_watches_before_an_interruption_still_count(name, monkeypatch):
+    compared, forget = [], Watcher.forget_other_measures
+
+    def noting(watcher):
+        forget(watcher)
+        compared.append(bool(watcher.state.first_scores))
+
+    monkeypatch.setattr(Watcher, "forget_other_measures", noting)
+    run(name, "interrupted")
+    assert compared == [True, True]
 
 
 @pytest.mark.parametrize("name", cases(TRAINED))
@@ -127,3 +160,6 @@ def test_a_store_keeps_its_votes_rulings_and_corrected_labels(store):
 def test_an_unchanged_judge_keeps_its_name_and_its_labels():
     result = pipeline.label_preferences(store="votes.db", reward="helped.py:score").to_json()
     assert (result["judge"], result["labelled"]) == (STORES["judge"], 0)
+    Path("release_helper.py").write_text("def worth(text):\n    return len(text)")
+    edited = pipeline.label_preferences(store="votes.db", reward="helped.py:score").to_json()
+    assert edited["judge"].startswith("helped.py:score@") and edited["labelled"] == 4  # one item is retired

@@ -14,7 +14,7 @@ from pipeline import UserError
 from pipeline.errors import Interrupted
 from pipeline.running import signals
 from tests import tiny
-from tests.scaling.processes import command, forked, started
+from tests.scaling.processes import command, forked, started, succeeded
 from tests.scaling.runs import assert_identical
 
 pytestmark = pytest.mark.heavy
@@ -169,3 +169,39 @@ def test_an_export_that_cannot_be_written_names_its_folder(runs, tmp_path):
     assert ended.status == 1 and "Traceback" not in ended.output
     assert f"Cannot write to {tmp_path}/out: File too large. Mend that and repeat the command.\n" in ended.output
     assert not (tmp_path / "out").exists()
+
+
+class Unhashable:
+    def __init__(self):
+        self.numbers = (number for number in range(3))
+
+    def __call__(self, completions):
+        return [len(text) for text in completions]
+
+
+def with_a_reward_of_its_own(run, out, is_hashable):
+    """Each process builds the reward, and holds other values in it."""
+    process = os.getpid()
+    reward = (lambda completions: [len(text) + 0 * process for text in completions]) if is_hashable else Unhashable()
+    return run.but(reward=reward, max_steps=1, advantages="grpo")(out).results["steps"]
+
+
+@pytest.mark.parametrize("is_hashable", [False, True])
+def test_two_processes_agree_on_a_reward_whose_hash_would_differ(runs, tmp_path, is_hashable):
+    assert succeeded(with_a_reward_of_its_own, runs["ppo"], tmp_path, is_hashable, count=2) == [1, 1]
+
+
+def test_a_reward_that_cannot_be_hashed_goes_on_with_resume(runs, tmp_path, monkeypatch):
+    run, score = runs["ppo"].but(reward=Unhashable(), max_steps=2, advantages="grpo"), Unhashable.__call__
+
+    def stopping(self, completions):
+        if (tmp_path / "metrics.jsonl").exists() and (tmp_path / "metrics.jsonl").read_text():
+            raise ConnectionError
+        return score(self, completions)
+
+    with monkeypatch.context() as patch, pytest.raises(UserError, match="Step 1 is saved"):
+        patch.setattr(Unhashable, "__call__", stopping)
+        run(tmp_path)
+    with pytest.raises(UserError, match="--resume goes on after step 1"):
+        run(tmp_path)
+    assert run.but(resume=True)(tmp_path).results["steps"] == 2

@@ -16,10 +16,12 @@ def place_of(name: str) -> tuple[str, str]:
     return os.path.realpath(path) if os.path.exists(path) else path, function
 
 
-def judge_name(store: Store, given: str, identity: str) -> str:
-    """The store notes where the judge is now."""
-    version, (path, function) = f"@{identity[:8]}", place_of(given)
+def judge_name(store: Store, given: str, identity: str, former: str = "") -> str:
+    """The store notes where the judge is now. It keeps a `former` identity, if it has voted under that."""
+    path, function = place_of(given)
     voters = [name for kind, name in store.judges() if kind == "model" and JUDGE_VERSION.search(name)]
+    has_former = any(voter.endswith(f"@{former[:8]}") for voter in voters)
+    version = f"@{(former if has_former else identity)[:8]}"
     places = {name: place_of(name) for name in (JUDGE_VERSION.sub("", voter) for voter in voters)}
     noted = {sheet.id.removeprefix(PREFIX): (sheet.path, sheet.tab) for sheet in store.sheets()}
     places |= {name: noted[name] for name in places.keys() & noted.keys()}
