@@ -8,7 +8,6 @@ import json
 import os
 import re
 import shutil
-import zlib
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from contextvars import ContextVar
@@ -21,7 +20,7 @@ from filelock import FileLock
 
 from pipeline.console import say
 from pipeline.errors import UserError, first_line
-from pipeline.hashing import digest, digest_files
+from pipeline.hashing import checksum, digest, digest_files
 
 T = TypeVar("T")
 
@@ -190,13 +189,7 @@ def write_value(kind: str, key: object, value: Any) -> None:
 
 
 def checksums(folder: Path) -> dict[str, int]:
-    found = {}
-    for path in (path for path in folder.iterdir() if path.name != CHECKSUMS):
-        found[path.name] = 0
-        with path.open("rb") as file:
-            while block := file.read(1 << 22):
-                found[path.name] = zlib.crc32(block, found[path.name])
-    return found
+    return {path.name: checksum(path) for path in folder.iterdir() if path.name != CHECKSUMS}
 
 
 def is_whole(folder: Path) -> bool:

@@ -11,8 +11,7 @@ from typing import Any, Literal, NoReturn, get_args, get_origin
 from pipeline.addresses import without_secrets
 from pipeline.api import COMMANDS, Command
 from pipeline.console import is_main_process, tell_recipe, visible
-from pipeline.distributed.exiting import exit_soon
-from pipeline.distributed.parents import exit_with_recipe
+from pipeline.distributed.exiting import exit_soon, exit_with_recipe
 from pipeline.errors import Refused, UserError, suggest
 from pipeline.settings.parsing import parse
 

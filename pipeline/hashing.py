@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import zlib
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -18,6 +19,15 @@ def digest_files(paths: Iterable[Path]) -> str:
         with path.open("rb") as file:
             hashes.append(hashlib.file_digest(file, "sha256").hexdigest())
     return digest(hashes)
+
+
+def checksum(path: Path) -> int:
+    """Finds damage, and is far quicker than a digest."""
+    value = 0
+    with path.open("rb") as file:
+        while block := file.read(1 << 22):
+            value = zlib.crc32(block, value)
+    return value
 
 
 def number(*values: object) -> int:

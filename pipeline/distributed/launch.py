@@ -13,7 +13,7 @@ import torch
 from accelerate import PartialState
 from accelerate.utils import check_cuda_p2p_ib_support
 
-from pipeline.distributed.parents import exit_with
+from pipeline.distributed.exiting import exit_with
 from pipeline.errors import UserError
 
 UNSUPPORTED = {

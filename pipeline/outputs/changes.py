@@ -22,7 +22,8 @@ def with_changes(earlier: list[Change], old: dict[str, Any], new: dict[str, Any]
 
 
 def describe(change: Change) -> str:
-    return f"--{change['what'].replace('_', '-')} changed after step {change['after_step']}."
+    flag = change["what"].removesuffix("_function").replace("_", "-")
+    return f"--{flag} changed after step {change['after_step']}."
 
 
 def progress_of(folder: Path) -> Output | None:

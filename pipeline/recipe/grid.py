@@ -11,7 +11,7 @@ from typing import Any
 
 from pipeline.errors import UserError
 from pipeline.hashing import digest
-from pipeline.recipe.rounds import Aliases, Entry, mapping
+from pipeline.recipe.rounds import Aliases, WrittenStage, mapping
 
 MOST_RUNS = 256
 LONGEST_LABEL = 24
@@ -27,7 +27,7 @@ def label(value: Any) -> str:
     return f"{words}_{digest(text)[:6]}".lstrip("_")
 
 
-def axes_of(entry: Entry, overridden: Collection[str], grids: Aliases) -> dict[str, list[Any]]:
+def axes_of(entry: WrittenStage, overridden: Collection[str], grids: Aliases) -> dict[str, list[Any]]:
     """A setting that the command line has `overridden` is no longer varied. An earlier grid stands for its runs."""
     axes = {name: values for name, values in mapping(entry.values["grid"], "`grid`").items() if name not in overridden}
     if entry.round:
@@ -45,7 +45,7 @@ def axes_of(entry: Entry, overridden: Collection[str], grids: Aliases) -> dict[s
     return axes
 
 
-def combinations(entry: Entry, overridden: Collection[str], grids: Aliases) -> list[Entry]:
+def combinations(entry: WrittenStage, overridden: Collection[str], grids: Aliases) -> list[WrittenStage]:
     """Each is named after its values, so that adding a value leaves the finished runs as they are."""
     if "grid" not in entry.values:
         return [entry]

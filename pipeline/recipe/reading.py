@@ -16,7 +16,7 @@ from pipeline.api import COMMANDS, Command
 from pipeline.errors import UserError, suggest
 from pipeline.methods import METHODS
 from pipeline.recipe.grid import combinations
-from pipeline.recipe.rounds import SECTIONS, Aliases, Entry, entries, mapping, numbered
+from pipeline.recipe.rounds import SECTIONS, Aliases, WrittenStage, entries, mapping, numbered
 from pipeline.settings.inference import EvalSettings, RunSettings
 from pipeline.settings.parsing import SERVED, Settings, as_list, parse, read_yaml
 
@@ -108,15 +108,15 @@ def report_folder(value: Any, aliases: Aliases, earlier: dict[str, Stage], stage
 
 
 def changed_entries(
-    written: list[Entry], sections: dict[str, list[dict[str, Any]]], assignments: list[str]
-) -> tuple[list[Entry], set[tuple[str, str]]]:
+    written: list[WrittenStage], sections: dict[str, list[dict[str, Any]]], assignments: list[str]
+) -> tuple[list[WrittenStage], set[tuple[str, str]]]:
     """The stages after `--set`, with each grid written out, and what was set. Every stage joins the `sections`."""
     for entry in written:
         for name in {entry.name, entry.written}:
             sections.setdefault(name, []).append(entry.values)
     for_one_run = [assignment for assignment in assignments if target(assignment)[0] not in sections]
     changed = {change(sections, assignment) for assignment in assignments if assignment not in for_one_run}
-    planned: list[Entry] = []
+    planned: list[WrittenStage] = []
     grids: Aliases = {}
     for entry in written:
         with about(entry.name):

@@ -17,7 +17,7 @@ Aliases = dict[str, list[str]]
 
 
 @dataclass(frozen=True)
-class Entry:
+class WrittenStage:
     written: str  # its name in the file
     round: int  # from 1, or 0 outside a block
     values: dict[str, Any]
@@ -41,22 +41,22 @@ def items(listed: Any, what: str) -> list[dict[str, Any]]:
     return [mapping(item, f"Stage {place}") for place, item in enumerate(listed, 1)]
 
 
-def entry(item: dict[str, Any], place: int, round: int, aliases: Aliases) -> Entry:
+def entry(item: dict[str, Any], place: int, round: int, aliases: Aliases) -> WrittenStage:
     name = str(item.get("name", item.get("stage", ""))).replace(" ", "-")
     reserved = (*SECTIONS, CURRENT) if round else SECTIONS
     if not re.fullmatch(r"\w[\w-]*", name) or name in reserved:
         raise UserError(f"Stage {place} needs a `name` of letters, digits, - and _, other than {', '.join(reserved)}.")
-    return Entry(name, round, {"stage": name} | {key: item[key] for key in item if key != "name"}, dict(aliases))
+    return WrittenStage(name, round, {"stage": name} | {key: item[key] for key in item if key != "name"}, dict(aliases))
 
 
-def rounds(block: dict[str, Any], aliases: Aliases) -> list[Entry]:
+def rounds(block: dict[str, Any], aliases: Aliases) -> list[WrittenStage]:
     """A block's stages, once for each round. Updates `aliases` in place to what they mean after the block."""
     count, start = block["rounds"], block.get("start")
     if block.keys() != {"rounds", "start", "stages"} or not isinstance(start, str):
         raise UserError("A block of rounds has just `rounds:` (how many), `start:` (the first model) and `stages:`.")
     if type(count) is not int or not 0 < count <= MOST_ROUNDS:
         raise UserError(f"`rounds` is a whole number from 1 to {MOST_ROUNDS}, not {count!r}.")
-    found: list[Entry] = []
+    found: list[WrittenStage] = []
     aliases[CURRENT] = aliases.get(start, [start])
     for round in range(1, count + 1):
         for place, item in enumerate(items(block["stages"], "A block of rounds"), 1):
@@ -72,8 +72,8 @@ def rounds(block: dict[str, Any], aliases: Aliases) -> list[Entry]:
     return found
 
 
-def entries(listed: Any) -> list[Entry]:
-    found: list[Entry] = []
+def entries(listed: Any) -> list[WrittenStage]:
+    found: list[WrittenStage] = []
     aliases: Aliases = {}
     for place, item in enumerate(items(listed, "A recipe"), 1):
         found += rounds(item, aliases) if "rounds" in item else [entry(item, place, 0, aliases)]

@@ -15,7 +15,7 @@ import yaml
 
 from pipeline.addresses import Address
 from pipeline.console import OUTCOME
-from pipeline.distributed.parents import RECIPE_PROCESS, is_alive
+from pipeline.distributed.exiting import RECIPE_PROCESS, is_alive
 from pipeline.recipe.reading import Stage
 
 # Seconds that the launcher waits after a signal before it kills a stage. Its default, 30, is less than one step of a

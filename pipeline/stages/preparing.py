@@ -42,7 +42,8 @@ def prepare(settings: TrainingSettings, world: World) -> Inputs:
         watch_judge = find_reward(needs.watch_judge, trusted, chat.continues_text, world=world)
         hashes["watch_judge"] = watch_judge.identity
     found = {name: find_function(given, name) for name, given in needs.functions.items()}
-    hashes |= {name: function_identity(function, world) for name, function in found.items()}
+    for name, function in found.items():  # --resume allows another function, but not one of ours in its place
+        hashes |= {name: "a function", f"{name}_function": function_identity(function, world)}
 
     data = read_data(settings, hashes, world)
     return Inputs(

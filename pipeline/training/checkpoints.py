@@ -7,7 +7,6 @@ beside the others and then renamed.
 import json
 import shutil
 import warnings
-import zlib
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -24,20 +23,12 @@ from pipeline.console import say
 from pipeline.distributed.sharding import local
 from pipeline.distributed.world import World, exchange
 from pipeline.errors import UserError, first_line
-from pipeline.hashing import digest
+from pipeline.hashing import checksum, digest
 from pipeline.outputs.workspace import flush_names, write_json
 
 VALUES, DRAFT = "state.json", "partial"
 # A process holds a file in memory, twice, while it writes it.
 FILES, SMALLEST_FILE, LARGEST_FILE = 32, 1 << 23, 1 << 29
-
-
-def checksum(path: Path) -> int:
-    value = 0
-    with path.open("rb") as file:
-        while block := file.read(1 << 22):
-            value = zlib.crc32(block, value)
-    return value
 
 
 def checksums(folder: Path, world: World | None) -> dict[str, int]:

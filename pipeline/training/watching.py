@@ -161,9 +161,10 @@ class Watcher:
         return watch
 
     def forget_other_measures(self) -> None:
-        """After --resume, what was seen on other prompts or by other rewards is no basis for comparing."""
+        """After --resume, what was seen on other prompts or by another reward or loss is no basis for comparing."""
         state, inputs, prompts = self.state, self.job.inputs, self.job.data.held_out_hash
-        rewards = digest([inputs.hashes.get("reward"), inputs.hashes.get("watch_judge")])
+        scoring = "loss_function" if "loss_function" in inputs.hashes else "reward"
+        rewards = digest([inputs.hashes.get(scoring), inputs.hashes.get("watch_judge")])
         if (state.prompts, state.rewards) != (prompts, rewards):
             state.first_scores, state.best_scores = [], []
         if state.prompts != prompts:

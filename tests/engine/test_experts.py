@@ -10,7 +10,7 @@ from peft import PeftModel
 
 import pipeline
 from pipeline import UserError
-from pipeline.commands.diagnosis import peak_bytes
+from pipeline.commands.doctor import peak_bytes
 from pipeline.distributed.world import World
 from pipeline.engine import libraries
 from pipeline.engine.files.saving import save

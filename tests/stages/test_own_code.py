@@ -20,10 +20,22 @@ def test_dpos_loss_in_a_file_trains_as_dpo_does_and_an_edit_is_another_run(stage
     assert [row["loss"] for row in own.metrics] == pytest.approx([row["loss"] for row in expected.metrics], rel=1e-2)
     assert own.metrics[2]["loss"] != pytest.approx(own.metrics[0]["loss"], rel=0.05)
     file.write_text(LOSS.format("(1 - leads).relu()"))
-    with pytest.raises(UserError, match="loss has changed"):
+    with pytest.raises(UserError, match="loss_function has changed"):
         stage("dpo", sft, loss=f"{file}:mine", out=own.path, **settings)
     hinge = stage("dpo", sft, loss=f"{file}:mine", max_steps=1, eval_every=0, length="learn")
     assert hinge.metrics[0]["loss"] == pytest.approx(1, abs=1e-3)
+
+
+def test_an_edited_loss_goes_on_with_resume_and_one_of_ours_does_not(stage, sft, tmp_path):
+    (file := tmp_path / "losses.py").write_text(LOSS.format("(1 - leads).relu()"))
+    settings = {"max_steps": 2, "eval_every": 0, "loss": f"{file}:mine", "length": "learn", "out": tmp_path / "out"}
+    with pytest.raises(UserError, match="Step 1 is saved"):
+        stage("dpo", sft, callbacks=lambda step, metrics: 1 / 0, **settings)
+    with pytest.raises(UserError, match="--resume allows only"):
+        stage("dpo", sft, resume=True, **settings | {"loss": "dpo"})
+    file.write_text(LOSS.format("(5 - leads).relu()"))
+    output = stage("dpo", sft, resume=True, **settings)
+    assert [round(row["loss"]) for row in output.metrics] == [1, 5] and "--loss changed after step 1." in str(output)
 
 
 @pytest.mark.parametrize(
