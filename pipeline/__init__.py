@@ -1,59 +1,8 @@
-"""Each command of `align` as a function that takes the same settings by keyword."""
+"""Each command of `align` as a function that takes the same settings by keyword. __init__.pyi has their types."""
 
-from pipeline.api import (
-    annotate,
-    chat,
-    check_data,
-    configure_preferences,
-    convert_data,
-    doctor,
-    dpo,
-    evaluate,
-    export,
-    export_preferences,
-    forget_annotator,
-    import_preferences,
-    init,
-    kto,
-    label_preferences,
-    ppo,
-    preference_stats,
-    reward,
-    rule_preferences,
-    run,
-    runs,
-    sample,
-    score,
-    sft,
-    show_preference,
-)
+from pipeline.api import FUNCTIONS
 from pipeline.errors import UserError
 
-__all__ = [
-    "UserError",
-    "annotate",
-    "chat",
-    "check_data",
-    "configure_preferences",
-    "convert_data",
-    "doctor",
-    "dpo",
-    "evaluate",
-    "export",
-    "export_preferences",
-    "forget_annotator",
-    "import_preferences",
-    "init",
-    "kto",
-    "label_preferences",
-    "ppo",
-    "preference_stats",
-    "reward",
-    "rule_preferences",
-    "run",
-    "runs",
-    "sample",
-    "score",
-    "sft",
-    "show_preference",
-]
+globals().update(FUNCTIONS)
+__all__ = ["UserError"]
+__all__ += FUNCTIONS

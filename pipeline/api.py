@@ -1,66 +1,83 @@
-"""Every command: its words, its settings and the function that does it. Calling one is the Python API."""
+"""Every command: its words, its settings and the code that does it. The Python API is a function for each."""
 
-import inspect
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from importlib import import_module
-from pathlib import Path
+from inspect import Parameter, Signature
 from typing import Any
 
 from pipeline.methods import METHODS
 from pipeline.settings import data, inference, preferences
 from pipeline.settings.parsing import Settings, parse
+from pipeline.settings.sections import described, sections
 
 
+@dataclass(frozen=True)
 class Command:
-    def __init__(self, words: str, settings: type[Settings], function: str) -> None:
-        self.words, self.settings, self.function = words, settings, function
-        self.__doc__ = settings.__doc__
-        COMMANDS[words] = self
+    words: str
+    settings: type[Settings]
+    code: str  # module:name, within this package
+    name: str = ""  # in Python, where that differs from its words
 
-    @property
-    def __signature__(self) -> inspect.Signature:
-        return inspect.signature(self.settings)
-
-    def __call__(self, argument: Any = None, /, *, config: Path | str | None = None, **values: Any) -> Any:
-        if argument is not None:
-            if not self.settings.positional:
-                raise TypeError(f"{self.words} takes its settings by keyword")
-            values[self.settings.positional] = argument
-        result = self.run(parse(self.settings, values, config))
-        return list(result) if isinstance(result, Iterator) else result
+    def load(self) -> Callable[[Settings], Any]:
+        """The code is imported only now, since importing torch takes seconds."""
+        os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+        module, _, name = self.code.partition(":")
+        return getattr(import_module(f"pipeline.{module}"), name)
 
     def run(self, settings: Settings) -> Any:
-        """The function is imported only now, since importing torch takes seconds."""
-        os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
-        module, _, name = self.function.partition(":")
-        return getattr(import_module(f"pipeline.{module}"), name)(settings)
+        return self.load()(settings)
 
 
-COMMANDS: dict[str, Command] = {}
+def as_function(command: Command) -> Callable[..., Any]:
+    name, positional = command.name or command.words, command.settings.positional
 
-init = Command("init", data.InitSettings, "commands.init:run")
-run = Command("run", inference.RunSettings, "recipe.running:run")
-runs = Command("runs", data.RunsSettings, "commands.runs:run")
-sft = Command("sft", METHODS["sft"], "stages.stage:run_stage")
-reward = Command("reward", METHODS["reward"], "stages.stage:run_stage")
-dpo = Command("dpo", METHODS["dpo"], "stages.stage:run_stage")
-kto = Command("kto", METHODS["kto"], "stages.stage:run_stage")
-ppo = Command("ppo", METHODS["ppo"], "stages.stage:run_stage")
-evaluate = Command("eval", inference.EvalSettings, "commands.evaluate:run")
-score = Command("score", inference.ScoreSettings, "commands.score:run")
-chat = Command("chat", inference.ChatSettings, "commands.chat:run")
-export = Command("export", inference.ExportSettings, "commands.export:run")
-doctor = Command("doctor", inference.DoctorSettings, "commands.doctor:run")
-check_data = Command("data check", data.CheckSettings, "commands.check:run")
-convert_data = Command("data convert", data.ConvertSettings, "commands.convert:run")
-sample = Command("sample", inference.SampleSettings, "commands.sample:run")
-annotate = Command("annotate", preferences.AnnotateSettings, "commands.annotate:run")
-import_preferences = Command("prefs import", preferences.ImportSettings, "commands.prefs:import_votes")
-export_preferences = Command("prefs export", preferences.ExportSettings, "commands.prefs:export")
-preference_stats = Command("prefs stats", preferences.StatsSettings, "commands.prefs:stats")
-show_preference = Command("prefs show", preferences.ShowSettings, "commands.prefs:show")
-rule_preferences = Command("prefs rule", preferences.RuleSettings, "commands.prefs:rule")
-forget_annotator = Command("prefs forget", preferences.ForgetSettings, "commands.prefs:erase")
-label_preferences = Command("prefs label", inference.LabelSettings, "commands.label:run")
-configure_preferences = Command("prefs configure", preferences.ConfigureSettings, "commands.prefs:set_up")
+    def call(*arguments: Any, config: str | None = None, **values: Any) -> Any:
+        if arguments:
+            if not positional or positional in values or len(arguments) > 1:
+                raise TypeError(f"{name} takes {f'one {positional}, and ' if positional else ''}settings by keyword")
+            values[positional] = arguments[0]
+        result = command.run(parse(command.settings, values, config))
+        return list(result) if isinstance(result, Iterator) else result
+
+    lines, parameters = [f"{command.settings.__doc__}"], []
+    for heading, fields in sections(command.settings).items():
+        lines += ["", f"{heading}:"]
+        for setting, field in fields.items():
+            lines.append(f"    {setting}: {described(field)}")
+            kind = Parameter.POSITIONAL_OR_KEYWORD if setting == positional else Parameter.KEYWORD_ONLY
+            default = Parameter.empty if field.is_required() else field.default
+            parameters.append(Parameter(setting, kind, default=default))
+    parameters.append(Parameter("config", Parameter.KEYWORD_ONLY, default=None))
+    vars(call)["__signature__"] = Signature(sorted(parameters, key=lambda parameter: parameter.kind))
+    call.__module__, call.__doc__ = "pipeline", "\n".join(lines)
+    call.__name__ = call.__qualname__ = name
+    return call
+
+
+TABLE = [
+    Command("init", data.InitSettings, "commands.init:run"),
+    Command("run", inference.RunSettings, "recipe.running:run"),
+    Command("runs", data.RunsSettings, "commands.runs:run"),
+    *(Command(name, settings, "stages.stage:run_stage") for name, settings in METHODS.items()),
+    Command("eval", inference.EvalSettings, "commands.evaluate:run", "evaluate"),
+    Command("score", inference.ScoreSettings, "commands.score:run"),
+    Command("chat", inference.ChatSettings, "commands.chat:run"),
+    Command("export", inference.ExportSettings, "commands.export:run"),
+    Command("doctor", inference.DoctorSettings, "commands.doctor:run"),
+    Command("data check", data.CheckSettings, "commands.check:run", "check_data"),
+    Command("data convert", data.ConvertSettings, "commands.convert:run", "convert_data"),
+    Command("sample", inference.SampleSettings, "commands.sample:run"),
+    Command("annotate", preferences.AnnotateSettings, "commands.annotate:run"),
+    Command("prefs import", preferences.ImportSettings, "commands.prefs:import_votes", "import_preferences"),
+    Command("prefs export", preferences.StoreExportSettings, "commands.prefs:export", "export_preferences"),
+    Command("prefs stats", preferences.StatsSettings, "commands.prefs:stats", "preference_stats"),
+    Command("prefs show", preferences.ShowSettings, "commands.prefs:show", "show_preference"),
+    Command("prefs rule", preferences.RuleSettings, "commands.prefs:rule", "rule_preferences"),
+    Command("prefs forget", preferences.ForgetSettings, "commands.prefs:erase", "forget_annotator"),
+    Command("prefs label", inference.LabelSettings, "commands.label:run", "label_preferences"),
+    Command("prefs configure", preferences.ConfigureSettings, "commands.prefs:set_up", "configure_preferences"),
+]
+COMMANDS = {command.words: command for command in TABLE}
+FUNCTIONS = {function.__name__: function for function in map(as_function, TABLE)}

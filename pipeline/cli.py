@@ -6,7 +6,10 @@ import json
 import os
 import sys
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any, Literal, NoReturn, get_args, get_origin
+
+from pydantic.fields import FieldInfo
 
 from pipeline.addresses import without_secrets
 from pipeline.api import COMMANDS, Command
@@ -14,12 +17,13 @@ from pipeline.console import is_main_process, tell_recipe, visible
 from pipeline.distributed.exiting import exit_soon, exit_with_recipe
 from pipeline.errors import Refused, UserError, suggest
 from pipeline.settings.parsing import parse
+from pipeline.settings.sections import described, sections
 
 ABOUT = "Align a language model: instruction tuning, human rankings, a reward model, DPO or PPO, and a report."
 PLACEHOLDERS = {int: "N", float: "X"}
 
 
-class Parser(argparse.ArgumentParser):
+class FlagParser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise UserError(f"{message[0].upper()}{message[1:]}. See `{self.prog} --help`.")
 
@@ -34,37 +38,42 @@ def kinds(annotation: Any) -> list[Any]:
     return [annotation, *(kind for part in inner for kind in kinds(part))]
 
 
-def parser_for(command: Command) -> Parser:
-    parser = Parser(f"align {command.words}", description=command.__doc__, allow_abbrev=False)
+def placeholder(name: str, field: FieldInfo) -> str:
+    inside = kinds(field.annotation)
+    choices = [str(choice) for kind in inside if get_origin(kind) is Literal for choice in get_args(kind)]
+    number = next((PLACEHOLDERS[kind] for kind in inside if kind in (int, float)), None)
+    return "|".join(choices) or number or name.split("_")[-1].upper()
+
+
+def parser_for(command: Command) -> FlagParser:
+    about = command.settings.__doc__
+    parser = FlagParser(f"align {command.words}", description=about, allow_abbrev=False, add_help=False)
     usage = [parser.prog]
-    for name, field in command.settings.model_fields.items():
-        inside = kinds(field.annotation)
-        listed = get_origin(field.annotation) is list
-        default = "" if field.is_required() or field.default in (None, [], {}, False) else f" [{field.default}]"
-        options: dict[str, Any] = {"help": f"{field.description}{default}".replace("%", "%%")}
-        choices = [str(choice) for kind in inside if get_origin(kind) is Literal for choice in get_args(kind)]
-        number = next((PLACEHOLDERS[kind] for kind in inside if kind in (int, float)), None)
-        shown = "|".join(choices) or number or name.split("_")[-1].upper()
-        if name == command.settings.positional:
-            parser.add_argument(name, nargs="*" if listed else "?", metavar=shown, **options)
-            usage.insert(1, shown)
-            continue
-        if bool in inside:
-            options |= {"action": argparse.BooleanOptionalAction}
-        else:
-            options |= {"metavar": shown} | ({"nargs": "+", "action": "extend"} if listed else {})
-        parser.add_argument(flag(name), **options)
-        if field.is_required():
-            usage.append(f"{flag(name)} {shown}")
-    parser.add_argument("--config", metavar="FILE", help="A YAML file of these settings. Flags win over it.")
-    parser.add_argument("--json", action="store_true", help="Print the result as JSON.")
+    for heading, fields in sections(command.settings).items():
+        group = parser.add_argument_group(heading)
+        for name, field in fields.items():
+            listed, shown = get_origin(field.annotation) is list, placeholder(name, field)
+            add = partial(group.add_argument, help=described(field).replace("%", "%%"))
+            if name == command.settings.positional:
+                add(name, nargs="*" if listed else "?", metavar=shown)
+                usage.insert(1, shown)
+            elif bool in kinds(field.annotation):
+                add(flag(name), action=argparse.BooleanOptionalAction)
+            else:
+                add(flag(name), metavar=shown, nargs="+" if listed else None, action="extend" if listed else "store")
+                if field.is_required():
+                    usage.append(f"{flag(name)} {shown}")
+    group = parser.add_argument_group("Every command")
+    group.add_argument("--config", metavar="FILE", help="A YAML file of these settings. Flags win over it.")
+    group.add_argument("--json", action="store_true", help="Print the result as JSON.")
+    group.add_argument("-h", "--help", action="help", help="Show this help.")
     parser.usage = " ".join([*usage, "[settings]"])
     return parser
 
 
 def overview(prefix: str = "") -> str:
     width = max(map(len, COMMANDS)) + 2
-    rows = [f"  {words:<{width}}{command.__doc__}" for words, command in COMMANDS.items() if words.startswith(prefix)]
+    rows = [f"  {words:<{width}}{COMMANDS[words].settings.__doc__}" for words in COMMANDS if words.startswith(prefix)]
     return "\n".join(["usage: align COMMAND [settings]", "", ABOUT, "", *rows, "", "`align COMMAND --help` says more."])
 
 

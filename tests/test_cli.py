@@ -1,6 +1,7 @@
 """The command line: help without torch, and one clear message for each mistake, before any training."""
 
 import json
+import re
 import subprocess
 import sys
 
@@ -18,10 +19,23 @@ from pipeline.cli import main
 for words in ["", *{list(COMMANDS)}]:
     with contextlib.suppress(SystemExit):
         main([*words.split(), "--help"])
-assert "torch" not in sys.modules
+assert not sys.modules.keys() & {{"torch", "pandas", "datasets"}}
 """
     printed = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
     assert all(f"usage: align {words} " in printed for words in COMMANDS)
+
+
+@pytest.mark.parametrize("words", COMMANDS)
+def test_help_lists_each_setting_once_and_the_required_ones_first(words, capsys):
+    settings = COMMANDS[words].settings
+    with pytest.raises(SystemExit):
+        main([*words.split(), "--help"])
+    listed = [name.replace("-", "_") for name in re.findall(r"(?m)^  --([\w-]+)", capsys.readouterr().out)]
+    flags = {name: field for name, field in settings.model_fields.items() if name != settings.positional}
+    assert sorted(listed) == sorted([*flags, "config", "json"])
+    required = [name for name, field in flags.items() if field.is_required()]
+    assert listed[: len(required) + len(settings.usual)] == [*required, *settings.usual]
+    assert {name for names in settings.headings.values() for name in names} <= flags.keys()
 
 
 MISTAKES = {

@@ -15,13 +15,13 @@ from pipeline.preferences.store.ruling_changes import exclude, find_item, retire
 from pipeline.preferences.store.store import Store
 from pipeline.settings.preferences import (
     ConfigureSettings,
-    ExportSettings,
     ForgetSettings,
     ImportSettings,
     PlanSettings,
     RuleSettings,
     ShowSettings,
     StatsSettings,
+    StoreExportSettings,
 )
 
 
@@ -38,7 +38,7 @@ def import_votes(settings: ImportSettings) -> Imported:
         return import_into(store, intake)
 
 
-def export(settings: ExportSettings) -> Iterator[Json]:
+def export(settings: StoreExportSettings) -> Iterator[Json]:
     with Store(settings.store) as store:
         yield from export_rows(store)
 

@@ -8,34 +8,38 @@ import pyarrow as pa
 import pyarrow.parquet
 
 from pipeline.data import limits
+from pipeline.data.text_files import NumberedRow, malformed
 from pipeline.errors import UserError, first_line
 
 BATCH = 64
 
 
-def too_large(name: object, row: int) -> UserError:
-    return UserError(f"{name}, line {row}: {limits.ROW_TOO_LARGE}.")
-
-
-def read_parquet(name: object, file: IO[bytes]) -> Iterator[tuple[int, dict[str, Any]]]:
+def read_parquet(name: str, file: IO[bytes]) -> Iterator[NumberedRow]:
     try:
         parquet, start = pyarrow.parquet.ParquetFile(file, buffer_size=1 << 20), 1
         for group in map(parquet.metadata.row_group, range(parquet.num_row_groups)):
             if group.num_rows and group.total_byte_size > group.num_rows * limits.ROW_CHARACTERS:
-                raise too_large(name, start)  # known from the footer, before anything is unpacked
+                raise malformed(name, start, limits.ROW_TOO_LARGE)  # known from the footer, before anything is unpacked
             start += group.num_rows
         yield from read_batches(name, parquet.iter_batches(batch_size=BATCH, use_threads=False))
     except (pa.ArrowException, UnicodeError) as error:
         raise UserError(f"{name} is not a readable Parquet file: {first_line(error)}") from error
 
 
-def read_batches(name: object, batches: Iterable[Any]) -> Iterator[tuple[int, dict[str, Any]]]:
+def read_dataset(name: str, dataset: Any) -> Iterator[NumberedRow]:
+    # A class label is stored as its position in a list of names, and `winner` needs the name.
+    classes = {column: kind.names for column, kind in dataset.features.items() if hasattr(kind, "names")}
+    for line, row in read_batches(name, dataset.with_format("arrow").iter(BATCH)):
+        yield line, row | {column: dict(enumerate(names)).get(row[column]) for column, names in classes.items()}
+
+
+def read_batches(name: str, batches: Iterable[Any]) -> Iterator[NumberedRow]:
     start = 1
     for batch in batches:
         if batch.nbytes > limits.ROW_CHARACTERS:
             for index in range(len(batch)):
                 if batch.slice(index, 1).nbytes > limits.ROW_CHARACTERS:
-                    raise too_large(name, start + index)
+                    raise malformed(name, start + index, limits.ROW_TOO_LARGE)
         nested = {field.name: field.type for field in batch.schema if field.type.num_fields or is_json(field.type)}
         for line, row in enumerate(batch.to_pylist(), start):
             yield line, row | {column: as_written(row[column], kind) for column, kind in nested.items()}

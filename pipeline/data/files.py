@@ -33,7 +33,7 @@ def read_file(path: Path, rule: HeaderRule, sheet: str | None = None) -> Rows:
                 from pipeline.data.arrow import read_parquet  # slow to import
 
                 with open_binary(path) as file:
-                    yield from read_parquet(path, file)
+                    yield from read_parquet(str(path), file)
             case "workbook":
                 from pipeline.data.workbooks import read_workbook  # slow to import
 

@@ -11,6 +11,7 @@ from pipeline.data import shapes, values
 from pipeline.data.assembly import NamedCells
 from pipeline.data.columns import SYNONYMS, VAGUE_EDITS, name_columns, plain_name
 from pipeline.data.group import Group, Malformed, RuledOut, Unusable
+from pipeline.data.in_memory import MAPPED
 from pipeline.data.labels import NO, YES, Label, LabelReader, kind_of, word
 from pipeline.data.sources import Part, Source, content_hash, parts
 from pipeline.data.text_files import LeftOut, NumberedRow, malformed
@@ -185,6 +186,7 @@ def unreadable(
     if shape is None:
         found = ", ".join(values.show(name) for name in list(record)[:12])
         remedy = f"{source.path},prompt=COLUMN,response=COLUMN (or response_a=, response_b= and winner=)"
+        remedy = MAPPED if source.rows else remedy
         return malformed(file, line, f"the columns {found} match no known shape. Say what they hold, as in {remedy}")
     return None
 

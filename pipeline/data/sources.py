@@ -3,20 +3,31 @@
 import glob
 import os
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, PlainSerializer, PlainValidator, field_validator, model_validator
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    InstanceOf,
+    PlainSerializer,
+    PlainValidator,
+    field_validator,
+    model_validator,
+)
 
 from pipeline.addresses import URL_START, Address
 from pipeline.data import files, shapes
 from pipeline.data.columns import SYNONYMS, name_columns, plain_name
 from pipeline.data.folders import folder_files
+from pipeline.data.in_memory import ROWS, Table, classes_of
 from pipeline.data.tables import HeaderRule
 from pipeline.data.text_files import LeftOut, Rows
+from pipeline.data.values import show
 from pipeline.errors import UserError, first_line, suggest
 from pipeline.hashing import digest, digest_files
 
@@ -41,7 +52,8 @@ class Source(BaseModel):
 
     model_config = ConfigDict(extra="forbid", frozen=True, coerce_numbers_to_str=True)
 
-    path: CheckedAddress
+    path: CheckedAddress  # or the name of `rows`
+    rows: InstanceOf[Table] | None = Field(None, exclude=True, repr=False)
     limit: int | None = Field(None, gt=0)
     split: str | None = None
     config: str | None = None
@@ -65,13 +77,21 @@ class Source(BaseModel):
             return {"path": os.fspath(value)}
         if isinstance(value, Address):
             return {"path": value}
-        if not isinstance(value, str):
+        if isinstance(value, Source):
             return value
+        if not isinstance(value, str):
+            options = dict(value) if names_source(value) else {"rows": value}
+            if "rows" in options and "path" in options:
+                raise ValueError("a source has a path or rows. Drop one of the two.")
+            if "rows" in options:
+                table = Table(options["rows"])
+                options |= {"path": table.name, "rows": table}
+            return options
         login = match[0] if (match := LOGIN.match(value)) and not os.path.exists(value) else ""
-        path, *options = [value] if os.path.exists(value) else re.split(r",(?=\w+=)", value[len(login) :])
+        path, *pairs = [value] if os.path.exists(value) else re.split(r",(?=\w+=)", value[len(login) :])
         fields: dict[str, Any] = {"path": to_address(login + path), "columns": {}}
-        for name, _, setting in (option.partition("=") for option in options):
-            given = fields if name in cls.model_fields and name != "columns" else fields["columns"]
+        for name, _, setting in (pair.partition("=") for pair in pairs):
+            given = fields if name in cls.model_fields and name not in ("columns", "rows") else fields["columns"]
             if name in given and name not in REPEATABLE:
                 raise ValueError(f"'{name}' is given twice for one source. Keep one.")
             given[name] = f"{given[name]}+{setting}" if name in given else setting
@@ -103,6 +123,25 @@ class Source(BaseModel):
                 raise UserError(f"{self.path} {what}, so '{option}' does not apply. Remove it.")
 
 
+def names_source(value: object) -> bool:
+    """Whether this is a source with options. A row may have a column `path` too, but it has those of a shape."""
+    if not isinstance(value, Mapping) or not value.keys() & {"path", "rows"}:
+        return False
+    return not shapes.recognise(tuple(name_columns(tuple(map(str, value)))))
+
+
+def as_sources(value: Any) -> Any:
+    """A list holds either sources or rows, and a list of rows is one source."""
+    if not isinstance(value, list | tuple):
+        return [value]
+    rows = [item for item in value if isinstance(item, Mapping) and not names_source(item)]
+    if not rows or "datasets.DatasetDict" in classes_of(rows[0]):
+        return value
+    if any(isinstance(item, str | os.PathLike) or names_source(item) for item in value):
+        raise ValueError('this list mixes rows with sources. Give [ROWS, PATH], or {"rows": ROWS} if all are rows.')
+    return [value]
+
+
 @dataclass(frozen=True)
 class Part:
     """One file or one split of a data set."""
@@ -118,6 +157,9 @@ Parts = tuple[list[Part], list[LeftOut]]
 def parts(source: Source) -> Parts:
     """What is read of a source, and what is not."""
     source.refuse("is not a preference store", *STORE_OPTIONS)
+    if table := source.rows:
+        source.refuse("is not a file", "split", "config", "data_dir", "revision", "sheet", "header")
+        return [Part(table.name, table.records, lambda: table.content)], []
     if URL_START.match(source.path):
         raise UserError(f"{source.path} is neither a store nor a local path. Download the data, and give its path.")
     path = Path(source.path).expanduser()
@@ -135,6 +177,8 @@ def parts(source: Source) -> Parts:
         left_out = {file: "not a data file" for file in matched if not files.kind(file) or file.name.startswith("~$")}
         found = [file for file in matched if file not in left_out] or matched
     if not found:
+        if len(source.path.split()) > 1 and not files.kind(path):
+            raise UserError(f"{show(source.path)}: no such file or folder. Prompts go in a file, or in {ROWS}.")
         if HUB_NAME.fullmatch(source.path) and not files.kind(path) and not path.parent.is_dir():
             return hub_parts(source)
         siblings = [str(other) for other in path.parent.glob("*") if files.kind(other) or other.is_dir()]
@@ -196,13 +240,9 @@ def split_parts(source: Source, loaded: Any) -> Parts:
 
 
 def dataset_part(source: Source, dataset: Any) -> Part:
-    from pipeline.data import arrow
+    from pipeline.data.arrow import read_dataset
 
-    def records() -> Rows:
-        # A class label is stored as its position in a list of names, and `winner` needs the name.
-        classes = {column: kind.names for column, kind in dataset.features.items() if hasattr(kind, "names")}
-        for line, row in arrow.read_batches(source.path, dataset.with_format("arrow").iter(arrow.BATCH)):
-            yield line, row | {column: dict(enumerate(names)).get(row[column]) for column, names in classes.items()}
+    records = partial(read_dataset, source.path, dataset)
 
     def content() -> str:
         stored = [Path(file["filename"]) for file in dataset.cache_files]

@@ -14,7 +14,7 @@ from pipeline.console import progress
 from pipeline.data import shapes
 from pipeline.data.group import JUDGE_VERSION, Group, Malformed, RuledOut, Unusable, agreement
 from pipeline.data.reading import LABEL, Column, Entries, Entry
-from pipeline.data.text_files import LeftOut, malformed
+from pipeline.data.text_files import LeftOut, malformed, place_of
 from pipeline.data.uses import NO_RANKING, NO_RESPONSE, NO_THUMB, USES, Use
 from pipeline.errors import UserError
 
@@ -140,7 +140,7 @@ class DataStats(Coverage):
         self.skipped[str(reason)] += 1
         if isinstance(reason, RuledOut):
             self.ruled_out += 1
-        self.first_skipped.setdefault(str(reason), f"{file}, line {line}")
+        self.first_skipped.setdefault(str(reason), place_of(file, line))
         if log:
             print(json.dumps({"file": file, "line": line, "reason": str(reason)}), file=log)
 

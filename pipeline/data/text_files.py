@@ -11,6 +11,7 @@ from pipeline.errors import UserError
 
 NumberedRow = tuple[int, dict[str, Any]]  # the line on which a row starts, and its values by column name
 
+IN_MEMORY = "(in memory)"  # ends the name of rows that are passed in Python
 NOT_UTF8 = re.compile("[\x00\udc80-\udcff]")
 
 
@@ -21,8 +22,12 @@ class LeftOut(str):
 Rows = Iterator[NumberedRow | LeftOut]
 
 
+def place_of(path: Path | str, line: int) -> str:
+    return f"{path}, {'row' if str(path).endswith(IN_MEMORY) else 'line'} {line}"
+
+
 def malformed(path: Path | str, line: int, cause: object) -> UserError:
-    return UserError(f"{path}, line {line}: {str(cause).rstrip('.')}.")
+    return UserError(f"{place_of(path, line)}: {str(cause).rstrip('.')}.")
 
 
 def open_binary(path: Path) -> Any:

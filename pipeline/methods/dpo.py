@@ -30,6 +30,7 @@ class DpoSettings(Comparing, Previewing, TrainingSettings):
         description="Direct preference optimisation (DPO)",
         rates=RATES,
     )
+    usual = ("beta", "loss", *TrainingSettings.usual)
 
     loss: Annotated[FunctionName, PlainValidator(ours_or_function), AS_NAME] = "dpo"
     """dpo, ipo, simpo, robust, or a function from leads to losses as file.py:name. simpo has no reference."""

@@ -16,8 +16,10 @@ from pipeline.settings.parts import (
     Hardware,
     ModelAndData,
     Optimising,
+    Recording,
     Rendering,
     RewardName,
+    Watching,
     Writing,
 )
 
@@ -67,8 +69,9 @@ class Needs:
     takes_steps: bool = True
 
 
-class TrainingSettings(Hardware, Rendering, Adapting, Optimising, Writing, ModelAndData):
+class TrainingSettings(Hardware, Rendering, Adapting, Recording, Optimising, Watching, Writing, ModelAndData):
     method: ClassVar[Method]
+    usual: ClassVar[Sequence[str]] = ("epochs", "max_steps", "learning_rate", "batch_size", "full", "overwrite")
 
     def needs(self) -> Needs:
         return Needs()

@@ -23,6 +23,13 @@ class PpoSettings(Generating, TrainingSettings):
         rates=Rates(lora=(3e-4, 2e-5), full=(2e-6, 3e-7)),
         curves=("reward", "kl", "length"),
     )
+    usual = ("responses", "max_new_tokens", "kl_target", *TrainingSettings.usual)
+    headings = {
+        "Rewards": ("reward_weights", "stop_penalty", "watch_judge"),
+        "Staying near the starting model": ("kl_coefficient", "max_kl", "final_kl", "ptx_data", "ptx_weight"),
+        "The update": ("advantages", "ppo_epochs", "minibatches", "clip", "sampler_logprobs"),
+        "The critic": CRITIC_SETTINGS,
+    }
 
     reward: RewardNames = Field(min_length=1)
     """A reward stage's output, a Hub classifier, or a function as module:name or file.py:name. Several are summed."""

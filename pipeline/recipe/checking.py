@@ -41,6 +41,8 @@ class Checker:
     def present(self, sources: list[Source]) -> list[Source]:
         """Without the stores that an earlier stage has yet to fill."""
         for source in sources:
+            if source.rows:
+                raise UserError("A recipe holds no rows. Give each source a `path`, and put the rows in that file.")
             if source.path in self.models:
                 raise UserError(f"{source.path} is a model, not data.")
         return [source for source in sources if source.path not in self.stores]

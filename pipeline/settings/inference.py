@@ -21,7 +21,6 @@ from pipeline.settings.parts import (
 )
 from pipeline.settings.served import ModelName, ServedName
 
-Names = Annotated[list[Name], BeforeValidator(as_list)]
 SERVING_TEMPERATURE = 0.7
 
 
@@ -57,6 +56,8 @@ class Prompting(Settings):
 
 class SampleSettings(Hardware, Rendering, Answering, Prompting):
     """Draw responses for people to rank, or for a model to learn from."""
+
+    usual = ("responses", "temperature", "max_new_tokens", "system_prompt")
 
     store: CheckedAddress
     """A SQLite path or a database URL. The store is made if there is none."""
@@ -110,6 +111,13 @@ class LabelSettings(Rewarding, ChatJudging):
 
 class EvalSettings(Hardware, Rendering, ChatJudging, Answering, Writing, Prompting):
     """Compare models with a baseline, or audit a reward model."""
+
+    usual = ("baseline", "judge", "chat_judge", "store", "max_prompts", "require", "overwrite")
+    headings = {
+        "Judging": ("endpoint", "rubric", "length"),
+        "Regressions": ("measure", "must_not_fall", "must_not_rise", "copied_from", "by", "text"),
+        "Benchmarks": ("tasks", "task_folder", "task_limit", "fewshot"),
+    }
 
     baseline: ModelName | None = None
     """The model to beat, which may be served too. Leave it out when --model is a reward model."""
@@ -196,7 +204,7 @@ class ExportSettings(Writing):
 class ChatSettings(Hardware, Templating, Answering):
     """Talk to a model, or to two side by side."""
 
-    model: Names = Field(min_length=1, max_length=2)
+    model: Annotated[list[Name], BeforeValidator(as_list)] = Field(min_length=1, max_length=2)
     """One or two Hub names, folders or stage outputs."""
     temperature: float = Field(SERVING_TEMPERATURE, ge=0)
     """Sampling temperature. 0 always takes the likeliest token."""

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, TypeVar
 
@@ -10,7 +10,8 @@ import yaml
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 from pipeline.addresses import is_url, public
-from pipeline.data.sources import Source
+from pipeline.data.in_memory import classes_of
+from pipeline.data.sources import Source, as_sources
 from pipeline.errors import UserError, suggest
 
 
@@ -19,6 +20,8 @@ class Settings(BaseModel):
         extra="forbid", frozen=True, use_attribute_docstrings=True, allow_inf_nan=False, defer_build=True
     )
     positional: ClassVar[str | None] = None  # the field that a command line gives without a flag
+    usual: ClassVar[Sequence[str]] = ()  # the few that people often set, which the help lists after the required ones
+    headings: ClassVar[Mapping[str, Sequence[str]]] = {}  # under which the help lists the command's own settings
 
     def ignored(self) -> frozenset[str]:
         """Settings that have no effect, given the others."""
@@ -29,8 +32,17 @@ S = TypeVar("S", bound=Settings)
 SERVED = re.compile(r",\s*(endpoint|key_env|(api[_-])?key)\s*=")  # in the name of a served model
 
 
+def libraries_of(value: object) -> set[str]:
+    return {name.partition(".")[0] for name in classes_of(value)}
+
+
 def as_text(value: Any) -> Any:
     """A name or a path. A URL is neither, and its secrets would go wherever a name goes."""
+    if libraries_of(value) & {"torch", "transformers", "peft", "tokenizers"}:
+        raise ValueError(
+            f"give a Hub name or a folder, not a loaded {type(value).__name__}. Call save_pretrained(FOLDER) on the "
+            "model and on its tokenizer, and pass FOLDER."
+        )
     if isinstance(value, str) and SERVED.search(value):
         raise ValueError("only sample and eval take a served model, to answer. A served judge is given by --endpoint.")
     if isinstance(value, str) and is_url(value):
@@ -44,7 +56,7 @@ def as_list(value: Any) -> Any:
 
 Name = Annotated[str, BeforeValidator(as_text), Field(min_length=1)]  # a Hub name, a path or a stage's output
 Folder = Annotated[Path, BeforeValidator(as_text)]
-Sources = Annotated[list[Source], BeforeValidator(as_list)]
+Sources = Annotated[list[Source], BeforeValidator(as_sources)]
 
 
 class UniqueKeyLoader(yaml.SafeLoader):
@@ -99,6 +111,8 @@ def explain(problem: Any) -> str:
         return f"{message}."
     if problem["type"] == "missing":
         return f"The setting '{'.'.join(names)}' is required."
+    if problem["type"] == "too_short" and problem["input"] in ([], ()):
+        return f"The setting '{names[0]}' is an empty list. Give at least one."
     if problem["type"] == "extra_forbidden":
         return f"'{names[0]}' has no option '{names[-1]}'. {suggest(names[-1], Source.model_fields)}"
     if problem["type"] == "value_error":

@@ -1,5 +1,6 @@
 """Groups of settings that several commands share."""
 
+import inspect
 import json
 import os
 import re
@@ -10,7 +11,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import AfterValidator, BeforeValidator, Field, PlainSerializer, PlainValidator, model_validator
 
 from pipeline.errors import UserError
-from pipeline.settings.parsing import Folder, Name, Settings, Sources, as_list, as_text
+from pipeline.settings.parsing import Folder, Name, Settings, Sources, as_list, as_text, libraries_of
 
 # These change how a result is reached and never the result, so a change in them redoes nothing.
 OPERATIONAL = frozenset(
@@ -19,8 +20,17 @@ OPERATIONAL = frozenset(
 )
 
 
+def is_function(value: Any) -> bool:
+    """A model, a tokenizer and a pipeline are callable too. A module of the user's own may well be a reward."""
+    is_torchs_own = type(value).__module__.startswith("torch.")  # such as a wrapper around a model
+    if callable(value) and (is_torchs_own or libraries_of(value) & {"transformers", "peft"}):
+        calls = value, getattr(value, "forward", value)
+        return any("completions" in inspect.signature(call).parameters for call in calls)
+    return callable(value)
+
+
 def reward_or_function(value: Any) -> Any:
-    if not callable(value) and not (isinstance(value := as_text(value), str) and value):
+    if not is_function(value) and not (isinstance(value := as_text(value), str) and value):
         raise ValueError("give a reward model, a classifier, or a function as module:name or file.py:name.")
     return value
 
@@ -133,8 +143,6 @@ class ModelAndData(Settings):
     """A Hub name, a folder, or a stage's output."""
     data: Sources = Field(min_length=1)
     """Files, folders, globs, Hub data sets or stores, each with options as in PATH,limit=500,split=test."""
-    seed: int = 0
-    """Decides initial weights, the order of the data, and samples."""
 
 
 class Adapting(Settings):
@@ -160,7 +168,7 @@ class Adapting(Settings):
         return self
 
 
-class Optimising(Settings):
+class Watching(Settings):
     eval_data: Sources = []
     """Held-out data. Its prompts are removed from the training data. By default a share of --data is held out."""
     held_out: float = Field(0.05, ge=0, lt=1)
@@ -173,6 +181,15 @@ class Optimising(Settings):
     """The result: the best healthy model of those measured, or the last. `best` also stops a run that only worsens."""
     snapshots: bool = False
     """Also write each model that is measured to OUT/snapshots/step-N."""
+
+    @model_validator(mode="after")
+    def watched_if_needed(self) -> Self:
+        if self.snapshots and self.eval_every == 0:
+            raise ValueError("--snapshots are taken when the model is measured. Drop it, or --eval-every 0")
+        return self
+
+
+class Optimising(Settings):
     epochs: float | None = Field(None, gt=0)
     """Passes over the data. By default one, and more for a small set."""
     max_steps: int | None = Field(None, gt=0)
@@ -193,6 +210,11 @@ class Optimising(Settings):
     """Gradients are clipped to this norm."""
     activation_checkpointing: bool | None = None
     """Recompute activations to save memory. By default this follows the device's memory."""
+    seed: int = 0
+    """Decides initial weights, the order of the data, and samples."""
+
+
+class Recording(Settings):
     resume: bool = False
     """Continue an unfinished run although its reward or data changed. An unchanged one continues without this."""
     checkpoint_every: int = Field(25, gt=0)
@@ -203,9 +225,3 @@ class Optimising(Settings):
     """Also send metrics to these."""
     callbacks: Functions = []
     """Functions, each as file.py:name, that are called with the step's number and its metrics after each step."""
-
-    @model_validator(mode="after")
-    def watched_if_needed(self) -> Self:
-        if self.snapshots and self.eval_every == 0:
-            raise ValueError("--snapshots are taken when the model is measured. Drop it, or --eval-every 0")
-        return self

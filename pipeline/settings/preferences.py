@@ -8,8 +8,8 @@ from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 from pipeline.data.sources import CheckedAddress
 from pipeline.settings.parsing import Folder, Settings, Sources, as_list
 
-Label = Annotated[str, Field(min_length=1, coerce_numbers_to_str=True)]  # an id or a name
-Labels = Annotated[list[Label], BeforeValidator(as_list)]
+Identifier = Annotated[str, Field(min_length=1, coerce_numbers_to_str=True)]  # an id or a name
+Identifiers = Annotated[list[Identifier], BeforeValidator(as_list)]
 Names = Annotated[list[Annotated[str, Field(pattern=r"\S")]], BeforeValidator(as_list)]
 
 
@@ -33,7 +33,7 @@ class ImportSettings(StoreSettings):
     """A row's id column identifies its item. Without this, or without such a column, its content does."""
 
 
-class ExportSettings(StoreSettings):
+class StoreExportSettings(StoreSettings):
     """Write every item and vote of a store as JSON Lines."""
 
 
@@ -49,22 +49,22 @@ class ShowSettings(StoreSettings):
 
     positional = "item"
 
-    item: Label
+    item: Identifier
     """The item's id, as `prefs stats` and `prefs export` give it."""
 
 
 class RuleSettings(StoreSettings):
     """Settle a dispute, retire items or exclude people, or undo that."""
 
-    settle: Label | None = None
+    settle: Identifier | None = None
     """The id of an item on which --ranks replaces the votes."""
     ranks: list[int] = []
     """Each response's place, in the order of `prefs show`. 1 is best, and equal places tie."""
     all_bad: bool = False
     """With --settle: no response is an example to imitate."""
-    retire: Labels = []
+    retire: Identifiers = []
     """The ids of items that are no longer to be shown or trained on."""
-    exclude: Labels = []
+    exclude: Identifiers = []
     """People whose votes are no longer to count. They get no more items."""
     undo: bool = False
     """Take the ruling back."""
@@ -83,7 +83,7 @@ class ForgetSettings(StoreSettings):
 
     positional = "name"
 
-    name: Label
+    name: Identifier
     """The person's name, in any capitals and spacing."""
 
 

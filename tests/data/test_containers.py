@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from pipeline.api import check_data, convert_data
+from pipeline import check_data, convert_data
 from pipeline.data import json_rows, limits
 from pipeline.data.reading import Entry, read_source
 from pipeline.data.sources import Source, content_hash

@@ -8,7 +8,7 @@ import datasets
 import openpyxl
 import pytest
 
-from pipeline.api import check_data, convert_data
+from pipeline import check_data, convert_data
 from pipeline.data import json_rows
 from pipeline.errors import UserError
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import datasets
 import pytest
 
-from pipeline.api import convert_data
+from pipeline import convert_data
 from pipeline.data import limits
 
 PAGE = (Path(__file__).parents[2] / "docs" / "data.md").read_text()

@@ -5,7 +5,7 @@ import json
 
 import pytest
 
-from pipeline.api import check_data, convert_data
+from pipeline import check_data, convert_data
 from pipeline.data.group import assistant, user
 from pipeline.errors import UserError
 

@@ -7,8 +7,7 @@ import pytest
 from transformers import LlamaConfig
 
 import pipeline
-from pipeline import UserError
-from pipeline.api import check_data
+from pipeline import UserError, check_data
 from pipeline.cli import main
 from tests import tiny
 from tests.vocabularies import chat_tokenizer

@@ -11,7 +11,7 @@ from pipeline.data.group import Group, Malformed, RuledOut, Unusable
 from pipeline.data.reading import Entry, read_source
 from pipeline.data.sources import Source
 from pipeline.data.stats import Coverage, some_of
-from pipeline.data.text_files import malformed
+from pipeline.data.text_files import malformed, place_of
 from pipeline.errors import UserError
 from pipeline.preferences.store.address import is_store
 from pipeline.preferences.store.exporting import own_id, restored, with_added_columns
@@ -78,7 +78,7 @@ class Intake:
                 self.take_row(entry, entry.content, file)
             except Unusable as reason:
                 self.unreadable[str(reason)] += 1
-                self.first_unreadable.setdefault(str(reason), f"{entry.file}, line {entry.line}")
+                self.first_unreadable.setdefault(str(reason), place_of(entry.file, entry.line))
             except (Malformed, UserError) as error:
                 raise malformed(entry.file, entry.line, error) from None
 
@@ -98,7 +98,7 @@ class Intake:
                 offer.copy(record, index)
 
     def take_row(self, entry: Entry, group: Group, file: File) -> None:
-        place = f"{entry.file}, line {entry.line}"
+        place = place_of(entry.file, entry.line)
         given_id = own_id(group) if self.own_ids else ""
         id = self.id_prefix + given_id if given_id else None
         if entry.shape == shapes.EXPORT.name:
