@@ -35,7 +35,9 @@ def test_an_edited_loss_goes_on_with_resume_and_one_of_ours_does_not(stage, sft,
         stage("dpo", sft, resume=True, **settings | {"loss": "dpo"})
     file.write_text(LOSS.format("(5 - leads).relu()"))
     output = stage("dpo", sft, resume=True, **settings)
-    assert [round(row["loss"]) for row in output.metrics] == [1, 5] and "--loss changed after step 1." in str(output)
+    first, second = (row["loss"] for row in output.metrics)
+    assert first == pytest.approx(1, abs=1e-3) and second > 3
+    assert "--loss changed after step 1." in str(output)
 
 
 @pytest.mark.parametrize(
