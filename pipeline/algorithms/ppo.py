@@ -68,7 +68,7 @@ class Ppo(Online):
         metrics["tokens"] = sum(tree_size([episode.tokens for episode in group]) for group in episodes)
 
         # 2. Stop if the policy has run away from the reference. Else answer the KL with the coefficient.
-        may_go_on = step.allows_kl(metrics["kl"])
+        may_go_on = step.report_kl(metrics["kl"])
         metrics["kl_coefficient"] = kl_coefficient = self.kl_coefficient(metrics["kl"])
         if not may_go_on:
             return metrics

@@ -15,6 +15,7 @@ from pipeline.judges.chat_models import find_chat_judge
 from pipeline.judges.functions import names_function
 from pipeline.judges.rewards import Reward, Scorer, find_reward
 from pipeline.judges.verdicts import Verdict
+from pipeline.outputs.output import read_output
 from pipeline.outputs.public import public_name
 from pipeline.preferences.store.records import Item
 from pipeline.preferences.store.store import Store
@@ -36,7 +37,8 @@ class Judge:
 
     def trained(self, source: ModelSource) -> bool:
         """Whether a stage optimised the model against this judge, or on its labels. An edited one matches by name."""
-        lineage = source.manifest.get("lineage", [])
+        output = source.output and read_output(source.output.path)  # anew, now that this judge's hash is known
+        lineage = output.manifest["lineage"] if output else []
         if any({self.name, public_name(self.name)}.intersection(step.get("labelled_by", ())) for step in lineage):
             return True
         names = (self.name, public_name(self.name)) if self.scores and names_function(self.name) else ()

@@ -68,7 +68,7 @@ def find_callback(given: FunctionName) -> Callable[[int, dict[str, Any]], None]:
     function, title = find_function(given, "callback"), f"The callback {reward_name(given)}"
     try:
         inspect.signature(function).bind(0, {})
-    except TypeError:
+    except (TypeError, ValueError):
         raise UserError(f"{title} must take (step, metrics).") from None
 
     def call(step: int, metrics: dict[str, Any]) -> None:

@@ -24,7 +24,7 @@ def surely_better(first: Scores, second: Scores) -> bool:
     pairs = np.array([pair for pair in zip(first, second, strict=False) if None not in pair], float)
     if len(pairs) < 3:
         return False
-    scores = finite(pairs)
+    scores = finite(pairs, gap=0.5)
     leads = (scores[:, 0] - scores[:, 1]).tolist()
     rounding = 1e-6 * float(np.abs(scores).max())  # by which equal scores may differ
     return fmean(leads) > rounding and beyond_chance(fmean(leads), [leads], 0.95)

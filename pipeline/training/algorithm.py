@@ -19,8 +19,8 @@ class Step(NamedTuple):
     number: int  # from 1
     indices: list[int]  # of the examples in the corpus
     examples: list[Example]
-    # For a method that measures the KL before it changes anything. If this returns False, the step is to end at once.
-    allows_kl: Callable[[float], bool]
+    # Tells the watcher the KL, before the step changes anything. False means that the run has gone back, and ends.
+    report_kl: Callable[[float], bool]
 
 
 @dataclass(frozen=True)

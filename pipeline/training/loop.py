@@ -1,6 +1,7 @@
 """The loop that every stage runs. Randomness follows from the seed and the step, so no generator's state is saved."""
 
 import time
+from collections.abc import Callable
 from functools import partial
 from typing import Any, Protocol
 
@@ -42,7 +43,7 @@ class Loop:
                     metrics = self.take_step(self.done + 1, log)
                     self.done += 1
                     log.step(metrics)
-                    self.call_back(metrics)
+                    self.call_back(metrics, received)
                     if self.is_over() or self.done % job.settings.checkpoint_every == 0:
                         self.save()
                     self.stop_if_told(received())
@@ -67,7 +68,7 @@ class Loop:
         examples = [job.data.train[index] for index in indices]
         for model in self.algorithm.models:
             model.optimizer.set_rate(rate_share)
-        metrics = self.algorithm.step(Step(number, indices, examples, partial(self.allows_kl, log)))
+        metrics = self.algorithm.step(Step(number, indices, examples, partial(self.report_kl, log)))
         tokens = metrics.pop("tokens", None) or sum(tree_size(example.sequences) for example in examples)
         peak_bytes = max(job.world.gather(memory.peak_bytes(policy.backbone.device)))
         return {
@@ -82,23 +83,24 @@ class Loop:
     def is_over(self) -> bool:
         return self.done >= self.job.schedule.steps or self.watcher.ends_run
 
-    def allows_kl(self, log: Log, kl: float) -> bool:
+    def report_kl(self, log: Log, kl: float) -> bool:
         self.watch_if_due(log, kl)
-        return self.watcher.allows_kl(self.done, kl)
+        return self.watcher.report_kl(self.done, kl)
 
     def watch_if_due(self, log: Log, kl: float = 0) -> None:
         started = time.perf_counter()
         if watch := self.watcher.watch_if_due(self.done, self.is_over(), kl):
             log.watched(watch, self.done, time.perf_counter() - started)
-            if watch.step and self.job.settings.snapshots:
+            if watch.step and not watch.is_extra and self.job.settings.snapshots:
                 self.publisher.snapshot(self.algorithm, watch)
 
-    def call_back(self, metrics: dict[str, Any]) -> None:
+    def call_back(self, metrics: dict[str, Any], received: Callable[[], int]) -> None:
         try:
             for callback in self.job.inputs.callbacks:
                 self.job.world.once(partial(callback, self.done, as_json(metrics)))
         except UserError as failure:
             self.save()
+            self.stop_if_told(received())
             failure.args = (f"{failure} Step {self.done} is saved, and the same command continues.",)
             raise
 

@@ -118,13 +118,16 @@ def current_values(
     """Until format 3, PPO had earlier weights of its own to go back to, beside the watcher's."""
     if "copies" in values:
         return values
-    state = {"has_signal": True, "begun_on": held_out_hash} | values["state"]  # which format 1 did not note
+    state = {"has_signal": True} | values["state"]  # format 1 noted neither this nor the next two
+    state["begun_on"] = state.get("begun_on") or held_out_hash
+    state.setdefault("controller", {"level": state.get("kl_coefficient")})
     watching = {"kept_step": 0, "safe_step": state.get("good_step", 0), "stopped": state.get("stopped", "")}
     watching |= values.get("watching", {})
     rewards = [hashes.get(name) for name in ("reward", "watch_judge")]
     if watching.get("rewards") == digest([reward and in_format_2(reward) for reward in rewards]):
         watching["rewards"] = digest(rewards)
     steps = {"kept/": watching["kept_step"], "algorithm/good/": watching["safe_step"]}
+    # Where both are of one step, one copy will do.
     prefixes = {step: prefix for prefix, step in steps.items() if any(name.startswith(prefix) for name in tensor_names)}
     return values | {
         "state": state,

@@ -32,6 +32,7 @@ class Watch(BaseModel):
     unhealthy: str = ""  # why, if it is
     worse_than: int | None = None  # an earlier step that was surely better
     worse_than_start: bool = False
+    is_extra: bool = False  # made only because the KL is near its limit
 
 
 class WatchState(BaseModel):
@@ -57,15 +58,15 @@ class Watcher:
     On a few prompts the very best score is partly luck, and a later model has learnt from more data.
 
     Only the watcher goes back to earlier weights. It holds copies of the kept step and of the safe one. With --full,
-    one copy serves as both, and is renewed by extra watches while the KL is near its limit.
+    one copy serves as both: of the latest step that passed both a watch and the next step's measure of its KL.
     """
 
     def __init__(self, algorithm: Algorithm, job: Job) -> None:
         self.algorithm, self.job, self.model = algorithm, job, algorithm.models[0]
         self.plan = WatchPlan(**job.choices.choose("watching", self.new_plan))
         self.keeps_best = job.settings.keep == "best" and self.plan.measures
-        self.has_one_copy = self.keeps_best and job.settings.full
         self.max_kl = algorithm.health.max_kl if algorithm.health else math.inf
+        self.shares_copy = self.keeps_best and job.settings.full and self.max_kl < math.inf
         self.state = WatchState()
         self.copies: dict[int, Weights] = {}  # by step
 
@@ -83,10 +84,10 @@ class Watcher:
         if step in needed and step not in self.copies:
             self.copies[step] = self.model.snapshot()
 
-    def allows_kl(self, step: int, kl: float) -> bool:
-        """Takes the KL of the model's present weights. Past the limit, the model goes back and the run ends."""
+    def report_kl(self, step: int, kl: float) -> bool:
+        """Takes the KL of the model's present weights. Past the limit, the model goes back, and this returns False."""
         state = self.state
-        if kl > self.max_kl:
+        if not kl <= self.max_kl:  # NaN is past it too
             self.model.restore(self.copies[state.safe_step])
             state.stopped = (
                 f"KL reached {kl:.1f} nats, past --max-kl {self.max_kl:g}, so training stopped. "
@@ -94,16 +95,18 @@ class Watcher:
             )
             say(state.stopped)
             return False
-        is_due = not self.job.settings.full or kl > self.max_kl / 2 or step % FULL_COPY_EVERY == 0
-        if is_due and not self.has_one_copy:
+        if self.shares_copy:
+            if any(watch.step == step and not self.fault(watch) for watch in state.history):
+                state.kept_step = state.safe_step = step
+        elif not self.job.settings.full or kl > self.max_kl / 2 or step % FULL_COPY_EVERY == 0:
             state.safe_step = step
-            self.copy_weights(step)
+        self.copy_weights(step)
         return True
 
     @property
     def gave_up(self) -> bool:
-        latest = [watch for watch in self.state.history if watch.step][-PATIENCE:]
-        return self.keeps_best and sum(bool(watch.unhealthy or watch.worse_than) for watch in latest) == PATIENCE
+        latest = [watch for watch in self.state.history if watch.step and not watch.is_extra][-PATIENCE:]
+        return self.keeps_best and sum(bool(self.fault(watch)) for watch in latest) == PATIENCE
 
     @property
     def ends_run(self) -> bool:
@@ -117,19 +120,24 @@ class Watcher:
         step = self.step_in_weights(steps_taken)
         if not self.plan.every or any(watch.step == step for watch in self.state.history):
             return None
-        is_near_limit = self.has_one_copy and self.max_kl / 2 < kl <= self.max_kl
-        is_due = is_last or is_near_limit or step % self.plan.every == 0
-        return self.watch(step, is_last) if is_due else None
+        if is_last or step % self.plan.every == 0:
+            return self.watch(step, is_last)
+        if self.shares_copy and self.max_kl / 2 < kl <= self.max_kl:  # so that the way back is short
+            (watch := self.watch(step, is_last)).is_extra = True
+            return watch
+        return None
 
     def watch(self, step: int, is_last: bool) -> Watch:
         state = self.state
         watch = self.measure(step) if self.plan.measures else Watch(step=step, figures={})
         state.history = sorted([*state.history, watch], key=lambda watch: watch.step)
-        if self.keeps_best and step > state.kept_step and not self.fault(watch):
+        if not self.keeps_best or step <= state.kept_step or self.fault(watch):
+            return watch
+        if is_last:  # these weights need no copy, since they stay in the model
             state.kept_step = step
-            if not is_last:  # the last weights need no copy, since they are in the model
-                state.safe_step = step if self.has_one_copy else state.safe_step
-                self.copy_weights(step)
+        elif not self.shares_copy:  # else `report_kl` has yet to pass them
+            state.kept_step = step
+            self.copy_weights(step)
         return watch
 
     def measure(self, step: int) -> Watch:
@@ -180,12 +188,13 @@ class Watcher:
         findings, choice = self.algorithm.conclude(), self.explain(step, last_step)
 
         # No step has measured the KL of the very last weights, and a watch's few answers may have missed it.
-        kl = findings.results.get("kl", 0)
-        if step == steps_taken and kl > self.max_kl and not self.allows_kl(step, kl):
+        kl, has_limit = findings.results.get("kl", 0), self.max_kl < math.inf
+        if has_limit and step == steps_taken and not kl <= self.max_kl:
+            self.report_kl(step, kl)
             step = last_step = state.safe_step
             findings, choice = self.algorithm.conclude(), Findings({"kept_step": step})
 
-        stop = Findings({"stopped": bool(state.stopped)} if self.max_kl < math.inf else {})
+        stop = Findings({"stopped": bool(state.stopped)} if has_limit else {})
         if state.stopped:
             went_back = [f"The weights went back to step {step}."] if step == last_step else []
             stop += Findings(summary=[state.stopped, *went_back])

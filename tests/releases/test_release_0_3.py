@@ -157,6 +157,15 @@ def test_a_store_keeps_its_votes_rulings_and_corrected_labels(store):
     assert_holds(pipeline.export_preferences(store=store), STORES[store]["rows"])
 
 
+@pytest.mark.heavy
+def test_a_judge_that_a_stored_model_was_trained_against_is_known_under_another_name():
+    file, function = RUNS["ppo-helper"]["settings"]["reward"].split(":")
+    shutil.copy(file, "renamed.py")
+    settings = {"data": "new.jsonl", "judge": f"renamed.py:{function}", "max_new_tokens": 2, "out": "report"}
+    report = pipeline.evaluate(model="finished/ppo-helper", baseline="base", **settings).results
+    assert report["models"][0]["trained_against_judge"]
+
+
 def test_an_unchanged_judge_keeps_its_name_and_its_labels():
     result = pipeline.label_preferences(store="votes.db", reward="helped.py:score").to_json()
     assert (result["judge"], result["labelled"]) == (STORES["judge"], 0)

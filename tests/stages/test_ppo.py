@@ -11,6 +11,8 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 import pipeline
 from pipeline import UserError
+from pipeline.episodes.episode import Episode
+from pipeline.training.health import HealthLimits
 from pipeline.training.model import TrainableModel
 from pipeline.training.watching import Watcher
 from tests import tiny
@@ -211,13 +213,35 @@ def test_watched_full_ppo_holds_one_copy_and_still_keeps_a_late_model_below_max_
     held, copy_weights = [], Watcher.copy_weights
     monkeypatch.setattr(Watcher, "copy_weights", lambda *given: (copy_weights(*given), held.append([*given[0].copies])))
     how = {"full": True, "learning_rate": 1e-3, "schedule": "constant", "batch_size": 16, "stop_penalty": 0}
-    output = ppo(vowels, base, max_kl=2, max_steps=40, eval_every=100, eval_limit=32, snapshots=True, **how)
+    how["warmup"] = 0
+    output = ppo(vowels, base, max_kl=2, max_steps=40, eval_every=100, eval_limit=32, **how)
     near_limit = [row["step"] - 1 for row in output.metrics if 1 < row["kl"] <= 2]
     assert [row["step"] for row in output.watched] == [0, *near_limit]
     assert output.results["stopped"] and output.results["kept_step"] in near_limit
     assert max(map(len, held)) == 1
-    kept = output.path / f"snapshots/step-{output.results['kept_step']}"
+    kept = ppo(vowels, base, max_steps=output.results["kept_step"], eval_every=0, **how)
     torch.testing.assert_close(tiny.weights(output), tiny.weights(kept), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(("full", "past_limit"), [(False, math.nan), pytest.param(True, 99, marks=pytest.mark.fp32)])
+def test_a_step_that_a_watch_passed_is_not_kept_if_the_next_finds_it_past_max_kl(ppo, monkeypatch, full, past_limit):
+    report = Watcher.report_kl
+    monkeypatch.setattr(
+        Watcher, "report_kl", lambda self, step, kl: report(self, step, past_limit if step == 2 else kl)
+    )
+    output = ppo(tiny.says_yes, full=full, max_steps=4, eval_every=1, learning_rate=1e-4, snapshots=True)
+    assert [(row["step"], row["unhealthy"]) for row in output.watched] == [(0, None), (1, None), (2, None)]
+    assert output.results["stopped"] and output.results["kept_step"] == 1
+    torch.testing.assert_close(tiny.weights(output), tiny.weights(output.path / "snapshots/step-1"), rtol=0, atol=0)
+
+
+@pytest.mark.fp32
+def test_extra_watches_near_max_kl_end_no_run(ppo, monkeypatch):
+    monkeypatch.setattr(Episode, "kl", 6.0)
+    monkeypatch.setattr(HealthLimits, "problem", lambda *_: "it is planted")
+    output = ppo(tiny.says_yes, full=True, max_kl=10, max_steps=5, eval_every=100, learning_rate=1e-4, snapshots=True)
+    assert [row["step"] for row in output.watched] == [0, 1, 2, 3, 4, 5]
+    assert (output.results["steps"], output.results["kept_step"], output.manifest["snapshots"]) == (5, 0, [5])
 
 
 @pytest.mark.heavy
