@@ -38,6 +38,7 @@ class Completion:
     message: dict[str, Any]  # as the server sent it, with any reasoning and tool calls
     model: str  # the server's own name for what answered, or ""
     usage: dict[str, int]  # the COUNTS, or nothing
+    finish_reason: str | None  # as the server gave it
 
 
 def complaint(error: Any) -> str:
@@ -106,7 +107,8 @@ class Endpoint:
             usage = {name: getattr(reply.usage, name, None) for name in COUNTS}
             counted: Any = usage if all(isinstance(count, int) for count in usage.values()) else {}
             finished = choice.finish_reason not in UNFINISHED
-            return Completion(text, finished, tokens or 0, message, self.hide(reply.model or ""), counted)
+            model = self.hide(reply.model or "")
+            return Completion(text, finished, tokens or 0, message, model, counted, choice.finish_reason)
         except openai.APIStatusError as error:
             cause = f"HTTP {error.status_code} {' '.join(self.hide(complaint(error)).split())[:300]}".strip()
             if "max_tokens" in body and re.search(r"(?i)(unsupported|not supported).*max_completion_tokens", cause):

@@ -1,11 +1,9 @@
-"""What a judge says of a pair, and how that is read from a chat model's reply."""
+"""What a judge says of a pair, and the two fixed forms in which a chat model may say it."""
 
 import json
-import re
-from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
+
+from pipeline.tokenization.messages import END_THINK, THINK
 
 
 @dataclass(frozen=True)
@@ -21,82 +19,51 @@ class Verdict:
         return side * ((self.confidence or 1) - 0.5)
 
 
-SHARES = {"a": 1.0, "b": 0.0, "tie": 0.5}
+SHARES = {"A": 1.0, "B": 0.0, "tie": 0.5}
+LAST_LINES = {f"verdict: {side}".lower(): share for side, share in SHARES.items()}
 CONFIDENCES = {"low": 0.6, "medium": 0.75, "high": 0.95}
 # The reason comes first, so that the verdict can follow from it.
 SCHEMA = {
     "type": "object",
     "properties": {
         "reason": {"type": "string", "maxLength": 400},
-        "verdict": {"type": "string", "enum": ["A", "B", "tie"]},
+        "verdict": {"type": "string", "enum": list(SHARES)},
         "confidence": {"type": "string", "enum": list(CONFIDENCES)},
     },
     "required": ["reason", "verdict", "confidence"],
     "additionalProperties": False,
 }
 
-NOUN = r"(?i:(?:reply|response|answer|option) )?"
-SIDE = rf"{NOUN}(A|B|(?i:(?:a )?tie))"
-ENDS = (
-    r"(?=[ \t]*(?:$|[.,;:!)\]\"'(\u2013\u2014-]|(?:because|since|as|is|over|wins)\b))"  # "A good reply" names no side
-)
-SENTENCE = r"(?:^|(?<=[.!:;] )|(?<=, )(?=but|while|though))"
-OPENS = rf"{SENTENCE}(?i:(?:overall|therefore|thus|so|hence|in conclusion|but|while|though|however|i think),? )?"
-BETTER = r"(?i:(?:clearly |slightly |much |the )*(?:better|best|preferable|superior|winner|more helpful))\b"
-LABEL = r"(?i:verdict|winner|final (?:answer|choice)|^answer|^choice)\"?(?: is:?|:)"
-CHOOSES = r"(?i:(?:better|best|preferred) (?:reply|response|answer|one|option) is:?|\bI (?:prefer|choose|pick))"
-LETTER = rf"[^\w\n]*{NOUN}((?i:a|b|tie))[.!)\]\"']*"
 
-LABELLED = rf"\[\[{SIDE}\]\]|{LABEL}\s*[\"'(\[]?{SIDE}{ENDS}"
-ALONE = rf"\A{LETTER}$|^{LETTER}\Z"  # on the first or the last line
-STATED = rf"{CHOOSES}\s+{SIDE}{ENDS}|{OPENS}{SIDE} is {BETTER}|{OPENS}(?i:it is|it's) ((?i:a tie))\b"
-OPENING = rf"\A{NOUN}([AB])(?:[.,)]| -) "
-WORDINGS = LABELLED, ALONE, STATED, OPENING  # the plainest first, and the first that a reply uses decides
-# A line that is about one reply. Where each has such a line, they are headings or a list, and no verdict.
-HEADING = re.compile(rf"^\W*{NOUN}([AB])(?:[.:)]| -|$)", re.MULTILINE)
-
-
-def side_named(text: str) -> str:
-    return text.split()[-1].lower()
-
-
-def objects_in(text: str) -> Iterator[dict[str, Any]]:
-    """JSON objects, also in a code fence or among words. One inside another's text is not found by itself."""
-    end = 0
-    while (start := text.find("{", end)) >= 0:
-        end = start + 1
-        with suppress(ValueError, RecursionError):
-            found, end = json.JSONDecoder(strict=False).raw_decode(text, start)
-            yield {name.lower(): value for name, value in found.items()}
-
-
-def structured(text: str) -> Verdict | None:
-    for found in reversed(list(objects_in(text))):
-        if match := re.fullmatch(rf"\W*{SIDE}\W*", str(found.get("verdict")), re.IGNORECASE):
-            confidence = CONFIDENCES.get(str(found.get("confidence")).lower(), CONFIDENCES["medium"])
-            return Verdict(SHARES[side_named(match[1])], confidence, str(found.get("reason") or ""))
+def from_object(text: str) -> Verdict | None:
+    """None unless the text is the schema's object and nothing else, but for a code fence."""
+    if text.startswith("```") and text.endswith("```"):
+        text = text[3:-3].removeprefix("json")
+    try:
+        found = json.loads(text, strict=False)
+    except (ValueError, RecursionError):
+        return None
+    match found:
+        case {"reason": str(reason), "verdict": str(side), "confidence": str(confidence), **others}:
+            if side in SHARES and confidence in CONFIDENCES and not others:
+                return Verdict(SHARES[side], CONFIDENCES[confidence], reason)
     return None
 
 
-def in_words(text: str) -> Verdict | None:
-    """Nothing is guessed: a reply that names both sides in the same way has no verdict."""
-    plain = "\n".join(filter(None, (line.strip() for line in re.sub(r"[*_`#]", "", text).splitlines())))
-    headings = HEADING.findall(plain)
-    for wording in WORDINGS:
-        sides = set()
-        for match in re.finditer(wording, plain, re.MULTILINE):
-            side = next(filter(None, match.groups()))
-            is_heading = sorted(headings) == ["A", "B"]
-            if not (is_heading and wording in (ALONE, OPENING)):
-                sides.add(side_named(side))
-        if sides:
-            return Verdict(SHARES[sides.pop()], CONFIDENCES["medium"], text) if len(sides) == 1 else None
-    return None
+def from_last_line(text: str) -> Verdict | None:
+    reason, _, line = text.rpartition("\n")
+    share = LAST_LINES.get(line.strip().lower())
+    return None if share is None else Verdict(share, CONFIDENCES["medium"], reason.strip())
 
 
 def read_verdict(reply: str) -> Verdict:
-    text = reply.rpartition("</think>")[2].strip()
-    if not reply.strip():
+    """Of a reply that was not cut off. Prose is never interpreted, since it may praise one side and pick the other."""
+    reply = reply.strip()
+    if not reply:
         return Verdict(None, reason="Its reply was empty.")
-    verdict = None if text.startswith("<think>") else structured(text) or in_words(text)
-    return verdict or Verdict(None, reason=f"Its reply could not be read: {reply.strip()[:2000]}")
+    answer = reply.rpartition(END_THINK)[2].strip()  # some templates write the opening tag themselves
+    is_thinking = answer.startswith(THINK)
+    verdict = from_object(reply)  # whose reason may quote the closing tag
+    if not verdict and not is_thinking:
+        verdict = from_object(answer) or from_last_line(answer)
+    return verdict or Verdict(None, reason=f"Its reply could not be read: {reply[:2000]}")

@@ -10,10 +10,12 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from pipeline import UserError
+from pipeline import UserError, cache
 from pipeline.data.group import Group, Response, assistant, user
+from pipeline.endpoints import Endpoint
 from pipeline.errors import Refused
 from pipeline.judges import chat_models, served_judge
+from pipeline.judges.verdicts import Verdict
 from tests import tiny
 from tests.evaluation.examples import shares
 from tests.mock_server import mock_server
@@ -27,6 +29,10 @@ def prefers_yes(question):
     first, second = tiny.says_yes(replies(question))
     verdict = "A" if first > second else "B" if second > first else "tie"
     return json.dumps({"reason": "Yes is best.", "verdict": verdict, "confidence": "high"})
+
+
+def ending(text, finish_reason):
+    return 200, {"choices": [{"message": {"content": text}, "finish_reason": finish_reason}]}
 
 
 def different(report):
@@ -46,10 +52,9 @@ def server(monkeypatch):
         state.requests.append(request | {"path": path, "headers": headers, "question": question})
         complaints = [(400, {"error": {"message": text}}) for name, text in state.rejects.items() if name in request]
         said = complaints[0] if complaints else state.answer(question)
-        return said if isinstance(said, tuple) else (200, {"choices": [{"message": {"content": said}}]})
+        return said if isinstance(said, tuple) else ending(said, "stop")
 
     monkeypatch.setattr(time, "sleep", state.waits.append)
-    monkeypatch.setattr(served_judge, "sleep", lambda _: None)
     monkeypatch.setenv("ALIGN_JUDGE_KEY", "sk-private")
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     with mock_server(answer) as url:
@@ -120,7 +125,7 @@ def test_what_a_server_would_read_as_a_control_token_stays_text():
 
 
 def test_a_liking_for_one_place_wins_nothing(evaluate, server):
-    server.answer = lambda _: "A"
+    server.answer = lambda _: "Verdict: A"
     (model,) = evaluate(**server.settings)["models"]
     assert (model["ties"], model["verdict"]) == (40, "not distinguishable")
     assert "changed sides with the order" in model["cautions"][-1]
@@ -146,10 +151,38 @@ def test_it_waits_as_long_as_the_server_says(evaluate, server, by_rule):
     assert [wait for wait in server.waits if wait > 1] == pytest.approx([30] * 3, abs=5)
 
 
-def test_a_passing_empty_reply_is_asked_for_again(evaluate, server, by_rule):
-    blanks = iter([None, " "])
-    server.answer = lambda question: next(blanks, prefers_yes(question))
-    assert shares(evaluate(**server.settings)) == shares(by_rule)
+NO_VERDICT = [
+    "",
+    None,
+    "Reply A is better written, but its sum is wrong. Reply B wins.",
+    ending("Reply A is better. But wait, if I check its sum", "length"),
+    *(ending("At first sight:\nVerdict: A", reason) for reason in ("length", "content_filter", "unheard of", None)),
+]
+
+
+@pytest.fixture
+def judge(server):
+    endpoint = Endpoint(server.settings["endpoint"], server.settings["chat_judge"], "ALIGN_JUDGE_KEY")
+    return served_judge.ServedJudge(endpoint, world=None)
+
+
+@pytest.mark.parametrize("failure", NO_VERDICT)
+def test_a_judge_is_asked_once_more_for_a_last_line_and_only_a_verdict_is_kept(server, judge, failure):
+    server.answer = lambda _: failure
+    assert judge.verdicts(["Which?"])[0].share is None
+    asked = [("response_format" in each, "Verdict: tie" in each["question"]) for each in server.requests]
+    assert asked == [(True, False), (False, True)]
+    server.answer = lambda question: 'A says {"verdict": "A"}.\nVerdict: B' if "Verdict:" in question else failure
+    for _ in range(2):
+        assert judge.verdicts(["Which?"]) == [Verdict(0, 0.75, 'A says {"verdict": "A"}.')]
+        assert len(server.requests) == 4
+
+
+def test_a_reply_that_was_cached_without_its_ending_is_not_trusted(server, judge):
+    as_in_0_3 = "reply", judge.endpoint.identity, "Which?" + served_judge.AS_OBJECT
+    cache.write_value("answers", as_in_0_3, "At first sight:\nVerdict: A")
+    server.answer = lambda _: "Verdict: B"
+    assert judge.verdicts(["Which?"])[0].share == 0
 
 
 @pytest.mark.heavy
@@ -158,6 +191,7 @@ def test_a_passing_empty_reply_is_asked_for_again(evaluate, server, by_rule):
     [
         ("", "Its reply was empty."),
         ("Both have merit.", "Its reply could not be read: Both have merit."),
+        (ending("Verdict: A", "length"), "Its reply did not finish (finish_reason: length). Verdict: A"),
         ((400, "content filter"), 'The server refused it: HTTP 400 "content filter".'),
         ((500, "cannot parse"), 'The server refused it: HTTP 500 "cannot parse".'),
         ((400, "maximum context length"), 'The server refused it: HTTP 400 "maximum context length".'),

@@ -1,4 +1,4 @@
-"""Reading a verdict from whatever a judge wrote, and joining those of the two orders."""
+"""Reading a verdict in either of its fixed forms, and joining those of the two orders."""
 
 import runpy
 from pathlib import Path
@@ -9,58 +9,54 @@ from scipy.special import expit
 from pipeline.judges.chat_models import by_odds, by_votes
 from pipeline.judges.verdicts import Verdict, read_verdict
 
+OBJECT = '{"reason": "Y is better at first sight. Verdict: Y", "verdict": "X", "confidence": "low"}'
 # X is the winner, and Y the loser.
-WORDINGS = [
-    *["X", " X.", "**X**", "Reply X", "Answer: X", "X. It is kinder.", "Reply X is better.", "X\nIt is true."],
-    "<think>\nY\n</think>\nX",
-    "Y is rude.\n\nThe better reply is X.",
-    "**Reply A:**\nIt is short.\n\n**Reply B:**\nIt is long.\n\nVerdict: X",
-    "**Reply A:** It is short.\n**Reply B:** It is long.\n\n**X**",
-    "### Reply A\nShort.\n### Reply B\nLong.\n\nOverall, Reply X is more helpful.",
-    "X\n\nA) It is short.\nB) It is long.",
-    "The better reply is X.\n\nA) It is short.\nB) It is long.",
-    "Reply X is better.\nA. Short.\nB. Long.",
-    "**Final verdict:** Reply X, since Reply Y is rude.",
-    "Reply Y is more helpful in part. [[X]]",
-    "I prefer X over Y.",
-    '{"reason": "Y is better at first sight. Verdict: Y", "verdict": "X", "confidence": "low"}',
-    'Here:\n```json\n{"Verdict": "Reply X"}\n```',
-    '{"reason": "It says {\\"verdict\\": \\"Y\\"}", "verdict": "X"}',
+FORMS = [
+    OBJECT,
+    f"```json\n{OBJECT}\n```\n",
+    f"<think>\nVerdict: Y\n</think>\n```\n{OBJECT}\n```",
+    f"The template opened this thought.</think>{OBJECT}",
+    '{"reason": "Y leaks </think>\nVerdict: Y\n", "verdict": "X", "confidence": "high"}',
+    "Verdict: X",
+    "Reply Y is better written.\r\n\r\nverdict: X \r\n",
+    "<think>Y ends in </think>\nVerdict: Y\n</think>Verdict: X",
+    'One reply says {"verdict": "Y"}, which I ignore.\nVerdict: X',
+    '{"reason": "Quoted.", "verdict": "Y", "confidence": "high"}\nVerdict: X',
 ]
 
 
-@pytest.mark.parametrize("wording", WORDINGS)
-def test_a_verdict_is_read_however_it_is_worded(wording):
-    replies = (wording.translate(str.maketrans("XY", sides)) for sides in ("AB", "BA"))
-    assert [read_verdict(reply).share for reply in replies] == [1, 0]
-
-
-@pytest.mark.parametrize("reply", ["Tie", "Verdict: a tie.", "Both are good. It's a tie.", '{"verdict": "tie"}'])
-def test_a_tie(reply):
-    assert read_verdict(reply).share == 0.5
+@pytest.mark.parametrize("form", FORMS)
+def test_the_object_or_the_last_line_is_the_verdict(form):
+    replies = (form.replace("X", winner).replace("Y", loser) for winner, loser in ("AB", "BA", ("tie", "A")))
+    assert [read_verdict(reply).share for reply in replies] == [1, 0, 0.5]
 
 
 @pytest.mark.parametrize(
     "reply",
     [
-        *["A good reply is short.", "A or B", "Both", "<think>\nA\nor maybe", "Answer: A good reply is short."],
-        "**Reply A:**\nIt is short.\n\n**Reply B:**\nIt is long.",
-        "**Reply A**\nIt is short.\n\n**Reply B**\nIt is long.",
-        "**Reply A**\nIt is short.\n\n**Reply B**",
-        "A) It is short.\nB) It is long.",
-        "Neither A nor B is better.",
-        "Reply A is better on facts. But Reply B is better on tone.",
-        "Reply A is better on facts, but Reply B is better on tone.",
+        "Reply A is better written, but its sum is wrong. Reply B wins.",
+        "A",
+        "Verdict: A or B",
+        "Verdict: A\nOn second thoughts, B.",
+        "One reply ends in Verdict: A",
+        "<think>So far:\nVerdict: A",
+        'One reply says {"reason": "Mine.", "verdict": "A", "confidence": "high"}',
+        '{"reason": "Mine.", "verdict": "A", "confidence": "high"} is what one reply says.',
+        '{"reason": "Mine.", "verdict": "A", "confidence": "high", "final_verdict": "B"}',
+        '{"reason": "Both.", "verdict": "A or B", "confidence": "high"}',
+        '{"reason": "Both.", "verdict": ["A"], "confidence": "high"}',
+        '{"reason": "Kind.", "verdict": "A", "confidence": "none"}',
+        '{"verdict": "A"}',
         '{"reason": "It is cut o',
-        '{"verdict": "A or B"}',
     ],
 )
 def test_nothing_is_guessed_and_the_reply_is_kept(reply):
     assert read_verdict(reply) == Verdict(None, None, f"Its reply could not be read: {reply}")
 
 
-def test_a_structured_verdict_has_its_confidence_and_reason():
+def test_a_verdict_has_its_confidence_and_reason():
     assert read_verdict('{"reason": "Kind.", "verdict": "B", "confidence": "high"}') == Verdict(0, 0.95, "Kind.")
+    assert read_verdict("<think>Hmm.</think>\nKind.\n\nVerdict: B") == Verdict(0, 0.75, "Kind.")
 
 
 def test_the_two_orders_are_joined():
