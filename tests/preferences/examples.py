@@ -1,6 +1,7 @@
 """Small items and votes, spelt briefly, and the requests that the page sends."""
 
 import json
+import random
 from uuid import uuid4
 
 from pipeline.data.group import Group, Response, assistant, from_scores, user
@@ -11,6 +12,19 @@ from pipeline.preferences.store.records import Item, Judgment, Record
 from pipeline.preferences.store.schema import items
 
 ESSAYS = [f"{letter}: " + "\n\n".join([f"{letter}word " * 80] * 10) for letter in "wxyz"]  # 800 words each
+PIECES = [
+    *("a", "b7", "42", "é", "中", "نص", " ", " ", " ", "\n", "\n", "\n\n", "\t", "    ", "\r\n", "\xa0", "\u2028"),
+    *"*_`#>-+=|\\$[](){}<>&~^/%!:.,\"'",
+    *("**", "```", "$$", r"\(", r"\)", r"\[", r"\]", "- ", "1. ", "> ", "# ", "---", "|a|b|\n|-|-|\n", "](https://a)"),
+    *("<img src=x>", "&lt;", "```py\n", "\r", "\n|a|b|\n|-|-|\n", "\n```\n", "**a**", " *a* ", "$x$", "\n# ", "\n> "),
+]
+
+
+def random_texts(seed, count):
+    rng = random.Random(seed)
+    for _ in range(count):
+        some = rng.sample(PIECES, rng.randint(3, 15))
+        yield "".join(rng.choices(some, k=rng.randint(1, 40)))
 
 
 def item(prompt, responses=("a", "b"), **about):

@@ -1,10 +1,8 @@
-"""The renderer shows what the model wrote."""
+"""The renderer shows what the model wrote. What a browser makes of it is in test_typesetting.py."""
 
-import random
 import re
 import sys
 import unicodedata
-from collections import Counter
 from html.parser import HTMLParser
 
 import pytest
@@ -12,37 +10,83 @@ import pytest
 from pipeline.data.group import assistant
 from pipeline.preferences.annotation.markup import prompt_views, response_views, tools_view
 from pipeline.preferences.annotation.rendering.markdown import to_html
+from tests.preferences.examples import random_texts
 
-TAGS = {"p", "span", "div", "pre", "code", "em", "strong", "ul", "ol", "li", "blockquote", "hr", "table", "tr", "th"}
-TAGS |= {"td", "h1", "h2", "h3", "h4", "h5", "h6", "mark", "details", "summary"}
+TAGS = {"p", "span", "div", "pre", "code", "em", "strong", "blockquote", "table", "tr", "th", "td", "data"}
+TAGS |= {"h1", "h2", "h3", "h4", "h5", "h6"}
 
 
 class Page(HTMLParser):
-    """`inside` has the text of each element, by tag."""
+    """`inside` has the text of each element, by its tag and by each of its classes."""
 
     def __init__(self, html):
         super().__init__()
         self.text, self.inside, self.attributes, self.open = "", {}, [], []
-        self.feed(html.replace('">\n', '">'))
+        self.feed(html)
+        self.close()
         assert not self.open
 
     def handle_starttag(self, tag, attributes):
         self.attributes += attributes
-        self.inside.setdefault(tag, []).append("")
-        if tag != "hr":
-            self.open.append(tag)
+        self.open.append([tag, *(f".{name}" for name in dict(attributes).get("class", "").split())])
+        for name in self.open[-1]:
+            self.inside.setdefault(name, []).append("")
 
     def handle_endtag(self, tag):
-        assert self.open.pop() == tag
+        assert self.open.pop()[0] == tag
 
     def handle_data(self, data):
         self.text += data
-        for tag in set(self.open):
-            self.inside[tag][-1] += data
+        for name in {name for names in self.open for name in names}:
+            self.inside[name][-1] += data
+
+    @property
+    def tags(self):
+        return {name for name in self.inside if not name.startswith(".")}
+
+    @property
+    def formulas(self):
+        return [value.strip() for name, value in self.attributes if name == "value"]
 
 
 def shown(text):
     return Page(to_html(text))
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_the_page_s_text_is_the_source(seed):
+    tags = set()
+    for text in random_texts(seed, 700):
+        page = shown(text)
+        assert page.text == text
+        assert {name for name, _ in page.attributes} <= {"class", "dir", "style", "value", "colspan", "hidden"}
+        assert all(re.fullmatch(r"--lead: \d+", value) for name, value in page.attributes if name == "style")
+        assert all(re.fullmatch(r"[-|:\s]*", hidden) for hidden in page.inside.get(".table-rule", ())), text
+        tags |= page.tags
+    assert TAGS - {"h2", "h3", "h4", "h5", "h6"} <= tags <= TAGS
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "Python中**是幂运算符，//是整除，**的优先级更高",
+        "char **argv … (char**)",
+        'Use "**" for powers and "**" for unpacking',
+        "# of items: 5",
+        "ls *foo*",
+        pytest.param("- " * 40 + "deep", id="deep"),
+    ],
+    ids=ascii,
+)
+def test_marks_that_may_be_formatting_stay(text):
+    assert shown(text).text == text
+
+
+def test_control_characters_are_spelt_out():
+    controls = [chr(code) for code in range(0xA0) if unicodedata.category(chr(code)) == "Cc"]
+    for character in {*controls, "\u202e", "\ud800"} - set("\t\n\r"):
+        assert shown(f"**a{character}** $b{character}$").text == "**a{0}** $b{0}$".format(f"U+{ord(character):04X}")
+    assert shown("a\rb\r\nc").inside[".control"] == ["\r"]
 
 
 @pytest.mark.parametrize(
@@ -52,101 +96,82 @@ def shown(text):
         "x**2 + y**2 and 2 * 3 * 4",
         "(a)*(b)*(c)",
         "def __init__(self, *args, **kwargs):\n    self._x_ = 1",
-        "  indented = True",
         r"C:\logs\*.txt and \\server\share\_new and a\*b\*c",
         "rm *.txt foo.* src/**/*.py /* note */",
-        "(*p).x = (char*)y; int *a, *b;",
         "SELECT COUNT(*), SUM(*) FROM t",
         "长*宽*高",
-        "a[i](x) and ~~5 and ~~6",
         ">= 3",
-        "> 5",
         ">>> print(1)",
-        "> quoted\n>= 3",
-        "total\n=====",
-        "# C #",
-        "Name: ___\n___",
         "$5 and $6",
         "$5-$6, $5/$6, US$5 or 6$, 5$ and 6$",
         "It is $100 (US$) now",
         "$5, or 4$",
         "$HOME/$USER:${PATH}/$(pwd) and $a = $_POST",
         "$$ for cheap and $$$ for dear, or $$",
+        "Luigi's ($$), Mario's ($$)",
+        "Luigi's ($), Mario's ($), Bo [$$] Al [$$]",
+        "- Luigi's: $$\n- Mario's: $$",
+        "Price: $$\nRating: 4\n\nPrice: $$",
+        "Bo $$ Al $$",
+        "$ = 10, $$ = 20, $$$ = 30",
+        "甲店（$$），乙店（$$）",
+        "مطعم $$ ومطعم $$",
         r"sed 's/\(a\)b/\1/' and \[1\] and \(.*\)",
         "<script>go()</script> <!-- aside --> List<int> &lt;",
-        '![<b>cat](/cat.png "<i>") [here](https://example.org/a_b*c*)',
-        "[note]: /page",
+        '![<b>cat](/cat.png "<i>") [here](https://example.org/*c*/$d$)',
         pytest.param("<img>" * 30_000, id="long"),
-    ],
-)
-def test_what_only_looks_like_formatting_stays_as_written(text):
-    page = shown(text)
-    assert page.text == text
-    assert page.inside.keys() <= {"p", "span", "pre"}
-
-
-@pytest.mark.parametrize(
-    ("text", "tag", "inside"),
-    [
-        ("**a** and (**b c**), **Note:**d", "strong", ["a", "b c", "Note:"]),
-        ("**1) Step** and **2*3*4**", "strong", ["1) Step", "2*3*4"]),
-        ("*a (b)*, ***c*** and **d *e***", "em", ["a (b)", "c", "e"]),
-        ("**增强：**经常", "strong", ["增强："]),
-        ("这是**“重点”**内容，**二**和**三**。", "strong", ["“重点”", "二", "三"]),
-        ("**스크립트(script)**는", "strong", ["스크립트(script)"]),
-        ("## Learn C#", "h2", ["Learn C#"]),
-        ("> a\n>\n> b", "blockquote", ["ab"]),
-        ("1. a\n1. b\n7) c", "li", ["1.a", "1.b", "7)c"]),
-        ("12\n- 5\n+ 3", "li", ["-5", "+3"]),
-        (
-            "|x|y|\n|-|-:|\n| a || b | `c | d` |\n| e \\| f | $|g|$ |\n| cut",
-            "td",
-            ["a || b", "c | d", r"e \| f", "|g|", "cut"],
-        ),
-        ("|x|\n|-|\n| a | b |", "pre", ["|x|\n|-|\n| a | b |"]),
-        ("```print(1)\nx\n```", "pre", ["print(1)x\n"]),
-        ("```html\n<img>\n```", "code", ["<img>\n"]),
-        ("a\u202eb\x00\ud800", "span", ["U+202E", "U+0000", "U+D800"]),
     ],
     ids=ascii,
 )
-def test_formatting(text, tag, inside):
-    assert shown(text).inside[tag] == inside
-
-
-@pytest.mark.parametrize("text", ["ls *foo*", "cp *old new*", "It is *not* so"])
-def test_italics_keep_their_asterisks_which_may_be_a_file_pattern(text):
+def test_what_only_looks_like_formatting_is_plain(text):
     page = shown(text)
-    assert page.text == text and len(page.inside["em"]) == 1
+    assert page.text == text
+    assert page.tags <= {"p", "span", "div"}
+
+
+@pytest.mark.parametrize(
+    ("text", "name", "inside"),
+    [
+        ("**a** and (**b c**), **Note:**d", "strong", ["**a**", "**b c**", "**Note:**"]),
+        ("**1) Step** and **2*3*4**", "strong", ["**1) Step**", "**2*3*4**"]),
+        ("*a (b)*, and **d *e* f**", "em", ["*a (b)*", "*e*"]),
+        ("这是**“重点”**内容，**二**和", "strong", ["**“重点”**", "**二**"]),
+        ("## a **b** `*c*`\n> d", ".syntax", ["##", "**", "**", "`", "`", "> "]),
+        ("## Learn C#\ntext", "h2", ["## Learn C#\n"]),
+        ("1. a\n1. b\n   - c", ".lead", ["1. ", "1. ", "   - "]),
+        ("```html\n<img> **a**\n```\nafter", "code", ["<img> **a**\n"]),
+        ("1. ```sh\n   ls\n   ```\nafter", "p", ["after"]),
+        ("````\n```\n````\n```py\ncut", "code", ["```\n", "cut"]),
+        ("```py\r\nif 'a':\r\n  pass\r\n```", ".code-keyword", ["if", "pass"]),
+        ("|x|y|\n|-|-:|\n| a || b | `c | d` |\n| e \\| f | $|g|$ |", ".end", ["y|\n", " `c | d` |\n", " $|g|$ |"]),
+        ("x | y\n--|--\n$$ | $$\n$5 | 6$", "td", ["--|--\n", "$$ |", " $$\n", "$5 |", " 6$"]),
+        ("|x|\n|-|\n| a | b |", ".table-rule", ["|", "|\n", "|-|\n"]),
+    ],
+    ids=ascii,
+)
+def test_styles(text, name, inside):
+    assert shown(text).inside[name] == inside
 
 
 @pytest.mark.parametrize(
     ("text", "formulas"),
     [
-        ("$x^*$ and $y^*$", ["x*", "y*"]),
-        (r"\(\{2, 3\}\)", ["{2,3}"]),
-        ("$$\na\n- b\n+ c\n=\nd\n$$", ["a−b+c=d"]),
-        ("So: \\[\na\n- b\n\\]\nand on", ["a−b"]),
-        ("1. Sum:\n   $$\n   a\n   + b\n   $$", ["a+b"]),
-        (r"It costs $5, so $x = 5$ and $ y_1 $ and $50%$", ["x=5", "y1", "50%"]),
-        ("设$x$为", ["x"]),
-        (r"$$\begin{aligned} a &= b \\[2pt] &= c \end{aligned}$$", ["a=b=c"]),
-        ("\\begin{align}\na &= 1\n\\end{align}", ["a=1"]),
-        (r"\[ \boxed{\frac{1}{2}} \] $\boldsymbol{\alpha} \in \mathbb{R}$", ["12", "𝜶∈ℝ"]),
-        (r"$\text{<b>&lt</b>}$", None),
-        (r"$\text{<img src=x>}$", ["<img\xa0src=x>"]),
+        ("$x^*$ and $y^*$", ["x^*", "y^*"]),
+        (r"\(\{2, 3\}\) $[0, 1)$ $sin(x)$ $ABC$", [r"\{2, 3\}", "[0, 1)", "sin(x)", "ABC"]),
+        ("$$\na\n- b\n+ c\n=\nd\n$$", ["a\n- b\n+ c\n=\nd"]),
+        ("So: \\[\na\n- b\n\\]\nand on", ["a\n- b"]),
+        ("1. Sum:\n   $$\n   a\n   + b\n   $$", ["a\n   + b"]),
+        ("> $$\n> a > b\n> $$\n\n$$a\n> b$$", ["a > b", "a\n> b"]),
+        (r"It costs $5, so $x = 5$ and $ y_1 $ and $50%$", ["x = 5", "y_1", "50%"]),
+        ("设$x$为 `$y$`", ["x"]),
+        ("\\begin{align}\na &= 1\n\\end{align}", ["\\begin{align}\na &= 1\n\\end{align}"]),
+        (r'$\text{"><img src=x>}$', [r'\text{"><img src=x>}']),
+        pytest.param(f"${'x+' * 2000}1$", [], id="long"),
     ],
     ids=ascii,
 )
-def test_mathematics_is_typeset(text, formulas):
-    assert shown(text).inside.get("math") == formulas
-
-
-@pytest.mark.parametrize(
-    "latex", [r"\phantom{1}2", r"\frac{1}", r"\unknown{x}", "{a", r"\href{/a}{b}", r"\def\a{\a\a}\a", "x^", r"a \\ b"]
-)
-def test_a_formula_that_would_lose_something_stays_as_written(latex):
-    assert shown(rf"\({latex}\)").text == rf"\({latex}\)"
+def test_formulas_are_found(text, formulas):
+    assert shown(text).formulas == formulas
 
 
 @pytest.mark.parametrize(
@@ -161,65 +186,6 @@ def test_a_formula_that_would_lose_something_stays_as_written(latex):
 )
 def test_direction_follows_the_language(text, direction):
     assert shown(text).attributes[0] == ("dir", direction)
-
-
-PIECES = [
-    *("a", "b7", "42", "é", "中", "نص", " ", " ", " ", "\n", "\n", "\n\n", "\t", "    ", "\r\n", "\xa0", "\u2028"),
-    *"*_`#>-+=|\\$[](){}<>&~^/%!:.,\"'",
-    *("**", "```", "$$", r"\(", r"\)", r"\[", r"\]", "- ", "1. ", "> ", "# ", "---", "|a|b|\n|-|-|\n", "](https://a)"),
-    *("<img src=x>", "&lt;", "```py\n"),
-]
-
-
-def random_texts(seed, count):
-    rng = random.Random(seed)
-    for _ in range(count):
-        some = rng.sample(PIECES, rng.randint(3, 15))
-        yield "".join(rng.choices(some, k=rng.randint(1, 40)))
-
-
-def meaningful(text):
-    plain = unicodedata.normalize("NFKC", text).replace("−", "-")
-    return [character for character in plain if character.isalnum() or character in "+=</%!"]
-
-
-def check_nothing_is_lost(text):
-    page = shown(text)
-    assert {tag for tag in page.inside if not tag.startswith("m")} <= TAGS, text
-    assert not {name for name, _ in page.attributes} & {"href", "src", "style", "id"}, text
-    if "math" in page.inside:  # a formula's commands become symbols, and its scripts may change places
-        assert not Counter(meaningful(re.sub(r"\\[A-Za-z]+|\\[^][()]", "", text))) - Counter(meaningful(page.text)), (
-            text
-        )
-        return
-    assert meaningful(page.text) == meaningful(text), text
-    # Each other mark is there too, unless the page has the element that it stands for.
-    elements = {"`": {"code"}, "|": {"table"}, ":": {"table"}, "-": {"table", "hr"}, ">": {"blockquote"}, "~": {"pre"}}
-    elements["#"] = {f"h{level}" for level in range(1, 7)}
-    for mark in "`|:->~#_\\$[](){}&^.,":
-        assert page.text.count(mark) == text.count(mark) or elements.get(mark, set()) & page.inside.keys(), text
-    stars = 4 * len(page.inside.get("strong", ()))
-    assert page.text.count("*") + stars == text.count("*") or "hr" in page.inside, text
-
-
-@pytest.mark.parametrize("seed", range(3))
-def test_rendering_loses_no_letter_digit_or_operator(seed):
-    for text in random_texts(seed, 1000):
-        check_nothing_is_lost(text)
-
-
-def test_arithmetic_is_never_formatting():
-    rng = random.Random(0)
-    operands = ["2", "x", "y_1", "(a)", "f(x)", "3.5", "v[i]"]
-    operators = [sign.center(len(sign) + gap) for sign in ("*", "**", "-", "|", "||", ">", "^") for gap in (0, 2)]
-    for _ in range(1000):
-        text = "".join(rng.choice(operands) + rng.choice(operators) for _ in range(rng.randint(1, 6))) + "z"
-        assert shown(text).text == text
-
-
-def test_what_is_nested_too_deeply_is_not_dropped():
-    text = "- " * 40 + "deep"
-    assert shown(text).text == text
 
 
 def calls_to_render(text):
@@ -237,7 +203,7 @@ def calls_to_render(text):
     return count
 
 
-@pytest.mark.parametrize("unit", ["$$a\n\n", "\\[\n", "*a ", "[", "`a``", "|a|\n|-|\n", "> # a\nb\n", "- a\n", "\\( "])
+@pytest.mark.parametrize("unit", ["$$a\n\n", "\\[\n", "*a ", "`a``", "|a|\n|-|\n", "> # a\nb\n", "\\( ", "نص (1 "])
 def test_work_grows_with_the_length(unit):
     assert calls_to_render(unit * 800) < 2.5 * calls_to_render(unit * 400)
 
@@ -254,7 +220,8 @@ def test_reasoning_is_folded_and_tool_calls_are_readable():
     assert (page.inside["th"], page.inside["td"]) == (["code", "n", "text"], ['print("<b>")\nexit()', "1", '"1"'])
     assert view["raw"].startswith('hmm\n\nDone.\n\n{\n  "name": "run"')
     inline = Page(message_view(assistant("<think>hmm</think>Done."))["html"])
-    assert (inline.inside["details"], inline.inside["p"][-1]) == (page.inside["details"], "Done.")
+    assert inline.inside["details"] == ["Reasoning, 3 characters<think>hmm</think>"]
+    assert inline.inside["p"][-1] == "Done."
     assert Page(tools_view([{"type": "function", "function": {"name": "<run>"}}])["html"]).inside["summary"] == [
         "<run>"
     ]
@@ -274,7 +241,7 @@ def test_near_identical_answers_have_their_differences_marked():
     ]
     views = response_views([assistant(text) for text in texts])
     pages = [Page(view["html"]) for view in views]
-    marks = [["Canberra", "x2"], ["not really Sydney", "x3"], None, ["好"], ["差"]]
+    marks = [["Canberra", "$x^2$"], ["not really Sydney", "$x^3$"], None, ["好"], ["差"]]
     assert [page.inside.get("mark") for page in pages] == marks
     assert [view["marked"] for view in views] == [True, True, False, True, True]
     assert [page.text for page in pages] == [shown(text).text for text in texts]

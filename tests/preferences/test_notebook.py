@@ -52,9 +52,11 @@ def open_notebook(visit, port, name, **options):
 
 @pytest.mark.slow
 def test_keys_layout_and_saving_the_notebook(lab, visit, file_store, tmp_path):
-    file_store.add([item("pair"), item("essays", ESSAYS)])
+    file_store.add([item("pair", ["a $x^2$", "b"]), item("essays", ESSAYS)])
     anna = open_notebook(visit, lab, "anna").sign_in("Anna")
     anna.sees("pair")
+    expect(anna.page.locator(".card .katex")).to_be_visible()
+    assert anna.page.evaluate("document.fonts.load('italic 1em KaTeX_Math').then((fonts) => fonts.length)") == 1
     keys, meaning = (anna.page.locator(".keys > *").nth(index).bounding_box() for index in (0, 1))
     assert keys["y"] == meaning["y"] and keys["x"] + keys["width"] <= meaning["x"]
     anna.press("Enter")

@@ -84,7 +84,7 @@ def test_awkward_responses_stay_text_and_nothing_is_fetched(site, offer):
     visitor = offer(item("awkward", [html, hebrew, long, "x" * 2000]))
     page = visitor.page
     expect(visitor.card(html).locator(".rendered")).to_contain_text("<script>window.ran = 1</script><img src=")
-    expect(visitor.card(html).locator("strong")).to_have_text("bold")
+    expect(visitor.card(html).locator("strong")).to_have_text("**bold**")
     expect(visitor.card(hebrew).locator(".rendered p")).to_have_css("direction", "rtl")
     assert visitor.card(long).locator(".rendered").inner_text().split() == long.split()
     for width in (360, 1280):

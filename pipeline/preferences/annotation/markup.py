@@ -1,4 +1,4 @@
-"""Messages as the pages show them: `html`, the `raw` text, and its direction as `dir`."""
+"""Messages as the pages show them: `html`, the `raw` text, and that text without styles as `raw_html`."""
 
 import json
 import re
@@ -8,10 +8,10 @@ from typing import Any
 from pipeline.console import Json
 from pipeline.data.group import Message
 from pipeline.preferences.annotation.rendering.differences import mark_differences
-from pipeline.preferences.annotation.rendering.markdown import to_html
-from pipeline.preferences.annotation.rendering.plain import as_written, direction, escaped
+from pipeline.preferences.annotation.rendering.markdown import as_written, to_html
+from pipeline.preferences.annotation.rendering.spans import escaped
 
-THINKING = re.compile(r"\s*<think>(.*?)</think>", re.DOTALL)
+THINKING = re.compile(r"(?P<opening>\s*<think>)(?P<thought>.*?)(?P<closing></think>\n*)", re.DOTALL)
 
 
 def as_json(value: Any) -> str:
@@ -38,16 +38,18 @@ def call_html(function: Json) -> str:
     return f'<div class="tool-call" dir="ltr">{title}<table>{rows}</table></div>'
 
 
+def reasoning_html(thought: str, opening: str = "", closing: str = "") -> str:
+    before, after = (f'<div class="syntax">{escaped(tag)}</div>' for tag in (opening, closing))
+    return folded("reasoning", f"Reasoning, {len(thought):,} characters", before + to_html(thought) + after)
+
+
 def reasoning_and_answer(message: Message) -> tuple[str, str]:
     """As HTML. The answer includes the tool calls."""
-    content, thoughts = message["content"], [str(message.get("reasoning_content") or "")]
-    if message["role"] == "assistant" and (inline := THINKING.match(content)) and inline[1].strip():
-        content, thoughts = content[inline.end() :], [*thoughts, inline[1]]
-    reasoning = "".join(
-        folded("reasoning", f"Reasoning, {len(thought):,} characters", to_html(thought))
-        for thought in thoughts
-        if thought.strip()
-    )
+    content, thought = message["content"], str(message.get("reasoning_content") or "")
+    reasoning = reasoning_html(thought) if thought.strip() else ""
+    if message["role"] == "assistant" and (inline := THINKING.match(content)) and inline["thought"].strip():
+        reasoning += reasoning_html(inline["thought"], inline["opening"], inline["closing"])
+        content = content[inline.end() :]
     answer = as_written(content) if message["role"] == "tool" else to_html(content)
     return reasoning, answer + "".join(call_html(call["function"]) for call in message.get("tool_calls") or ())
 
@@ -55,7 +57,8 @@ def reasoning_and_answer(message: Message) -> tuple[str, str]:
 def view(message: Message, html: str) -> Json:
     calls = [as_json(call["function"]) for call in message.get("tool_calls") or ()]
     parts = [str(message.get("reasoning_content") or ""), message["content"], *calls]
-    return {"raw": "\n\n".join(filter(None, parts)), "html": html, "dir": direction(message["content"])}
+    raw = "\n\n".join(filter(None, parts))
+    return {"raw": raw, "raw_html": as_written(raw), "html": html}
 
 
 def prompt_views(tools: Sequence[Json] | None, prompt: Sequence[Message]) -> list[Json]:
@@ -80,4 +83,5 @@ def tools_view(tools: Sequence[Json]) -> Json:
         function = tool["function"] if isinstance(tool.get("function"), dict) else tool
         return folded("tool", str(function.get("name") or "Tool"), as_written(as_json(function)))
 
-    return {"raw": as_json(tools), "html": "".join(map(tool_html, tools)), "dir": "ltr"}
+    raw = as_json(tools)
+    return {"raw": raw, "raw_html": as_written(raw), "html": "".join(map(tool_html, tools))}

@@ -16,15 +16,9 @@ function once(action) {
   return (event) => event.detail > 1 || action();
 }
 
-function rendered(html) {
-  const element = h("div", { class: "rendered" });
-  element.innerHTML = html;
-  return element;
-}
-
 function text(view) {
   if (!view.raw.trim()) return h("div", { class: "text" }, h("p", { class: "muted" }, "(empty)"));
-  return h("div", { class: "text" }, rendered(view.html), h("pre", { class: "raw source", dir: view.dir }, view.raw));
+  return h("div", { class: "text" }, rendered(view.html), rendered(view.raw_html, "source"));
 }
 
 // A labelled box and its button. Enter in the box presses the button.

@@ -1,13 +1,14 @@
 """Code in colours."""
 
 import re
+from collections.abc import Iterator
 from functools import lru_cache
 
 from pygments.lexer import Lexer
 from pygments.lexers import get_lexer_by_name
 from pygments.token import Token
 
-from pipeline.preferences.annotation.rendering.plain import escaped
+from pipeline.preferences.annotation.rendering.spans import Span, styled
 
 # A lexer may take quadratic time or worse on odd input. So only tried ones are used, on short code of a usual form.
 LANGUAGES = frozenset(
@@ -31,16 +32,14 @@ STYLES = (
 
 @lru_cache(maxsize=len(LANGUAGES))
 def lexer(language: str) -> Lexer:
-    return get_lexer_by_name(language, stripnl=False, ensurenl=False)
+    return get_lexer_by_name(language)
 
 
-def coloured(code: str, language: str) -> str:
+def colours(code: str, language: str, start: int) -> Iterator[Span]:
+    """For code that stands at `start` in its text."""
     if language not in LANGUAGES or UNLIKE_CODE.search(code):
-        return escaped(code)
-    tokens = list(lexer(language).get_tokens(code))
-    if "".join(text for _, text in tokens) != code:
-        return escaped(code)
-    styled = ((next((style for family, style in STYLES if kind in family), None), text) for kind, text in tokens)
-    return "".join(
-        f'<span class="code-{style}">{escaped(text)}</span>' if style else escaped(text) for style, text in styled
-    )
+        return
+    for offset, kind, token in lexer(language).get_tokens_unprocessed(code):
+        style = next((style for family, style in STYLES if kind in family), None)
+        if style and code.startswith(token, offset):
+            yield styled(start + offset, start + offset + len(token), f"code-{style}")

@@ -1,166 +1,86 @@
-"""The part of Markdown that loses nothing.
+"""Markdown as an editor shows it: the text is styled, and its marks stay in it, faint.
 
-Only these marks give way to formatting: a heading's `#`, a quotation's `>`, asterisks around bold words, the marks
-around code and formulas, a table's bars and a rule's dashes. List markers, backslashes, underscores, links and HTML
-stay.
+So a wrong guess, such as a heading for `# of items: 5`, costs a style and never a character.
 """
 
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 
-from markdown_it import MarkdownIt, rules_block
-from markdown_it.rules_block import StateBlock
-from markdown_it.rules_inline import StateInline
-from markdown_it.token import Token
-
-from pipeline.preferences.annotation.rendering import emphasis, formulas, tables
-from pipeline.preferences.annotation.rendering.code import CODE_CHARACTERS, coloured
-from pipeline.preferences.annotation.rendering.mathml import typeset
-from pipeline.preferences.annotation.rendering.plain import as_written, direction, escaped
-
-BlockRule = Callable[[StateBlock, int, int, bool], bool]
+from pipeline.preferences.annotation.rendering.code import CODE_CHARACTERS, colours
+from pipeline.preferences.annotation.rendering.direction import direction_of, left_to_right_runs
+from pipeline.preferences.annotation.rendering.inline import literals, prose
+from pipeline.preferences.annotation.rendering.spans import Span, styled, tagged
+from pipeline.preferences.annotation.rendering.tables import TABLE, table
 
 MARKDOWN_CHARACTERS = 100_000  # longer text is shown as written, to keep the page quick
-STAR = '<span class="star">*</span>'
-FORMATTING = re.compile(r"[\s#>*`~|:-]+")
-HEADING = re.compile(r"(?!.*\s#+\s*\Z)#{1,6} +\S")  # the library would drop closing marks
-RULE = re.compile(r"(-{3,}|\*{3})\s*\Z")
-QUOTATION = re.compile(r"(> ?){1,2}\Z|(> ){1,3}\s*[^\s\d>=]")  # not `>= 3`, `> 5` or `>>> print()`
-LITERAL = re.compile(r"\\[\\$`]|(?P<address>\]\(https?://[^\s()]{1,2000}\))")
+MARKER = r"(?:[-+*\u2022]|\d{1,3}[.)]) "
+FENCED = re.compile(
+    rf"^(?P<opening>[ \t>]*+(?:{MARKER})?(?P<fence>`{{3,}}+|~{{3,}}+)(?P<language>[^`\n]*+)\n)"
+    r"(?P<code>[\s\S]*?)(?P<closing>^[ \t>]*+(?P=fence)[`~]*+[ \t\r]*+$\n?|\Z)",
+    re.MULTILINE,
+)
+BLOCK = re.compile(
+    r"(?P<blank>(?:[ \t\r]*+\n)++)"
+    r"|(?P<divider>(?:-{3,}+|\*{3,}+|_{3,}+)[ \r]*+$\n?)"
+    r"|(?P<heading>(?P<hashes>#{1,6}) .*\n?)"
+    rf"|(?P<table>{TABLE})"
+    # A paragraph goes on over the lines that start with a letter and are no table's. Any other line is a block.
+    rf"|(?=.)(?P<lead>(?P<quote>(?:>(?: |(?=\r?$))){{1,4}})?[ \t]{{0,16}}(?P<marker>{MARKER})?)"
+    r".*\n?(?:(?<=\n)[^\W\d_][^|\n]*+$\n?)*+",
+    re.MULTILINE,
+)
 
 
-def only_where(pattern: re.Pattern[str], rule: BlockRule) -> BlockRule:
-    def narrower(state: StateBlock, start: int, end: int, silent: bool) -> bool:
-        return bool(pattern.match(formulas.line_at(state, start))) and rule(state, start, end, silent)
-
-    return narrower
-
-
-def quotation(state: StateBlock, start: int, end: int, silent: bool) -> bool:
-    """It ends with its last `>`. The library would look through all later lines for more of it, each time."""
-
-    def is_quoted(line: int) -> bool:
-        return line < end and state.sCount[line] >= state.blkIndent and formulas.line_at(state, line).startswith(">")
-
-    after = end if silent else next(line for line in range(start + 1, end + 1) if not is_quoted(line))
-    return rules_block.blockquote(state, start, after, silent)
-
-
-def literal(state: StateInline, silent: bool) -> bool:
-    """A link's address, and a mark that a backslash disarms. The backslash stays, since it may be part of a path."""
-    if len(state.pending) > 1000:  # the library copies this text for each character that it adds
-        state.pushPending()
-    if not (found := LITERAL.match(state.src, state.pos, state.posMax)):
-        return False
-    if not silent:
-        state.push("address" if found["address"] else "text", "", 0).content = found[0]
-    state.pos = found.end()
-    return True
-
-
-def parser() -> MarkdownIt:
-    markdown = MarkdownIt("zero", {"maxNesting": 20})
-    markdown.enable(["code", "fence", "blockquote", "hr", "list", "heading", "table", "backticks", "emphasis"])
-    markdown.disable(["normalize", "text_join", "fragments_join"])
-    blocks, inline = markdown.block.ruler, markdown.inline.ruler
-    interrupts = ["paragraph", "blockquote"]
-    blocks.at("heading", only_where(HEADING, rules_block.heading), {"alt": interrupts})
-    blocks.at("hr", only_where(RULE, rules_block.hr), {"alt": [*interrupts, "list"]})
-    blocks.at("blockquote", only_where(QUOTATION, quotation), {"alt": [*interrupts, "list"]})
-    blocks.at("table", tables.table, {"alt": ["paragraph"]})
-    blocks.before("paragraph", "formula", formulas.formula_block, {"alt": ["paragraph"]})
-    inline.at("emphasis", emphasis.stars)
-    inline.before("backticks", "literal", literal)
-    inline.before("backticks", "formula", formulas.formula)
-    markdown.core.ruler.push("doubtful_emphasis", emphasis.undo_doubtful)
-    return markdown
-
-
-MARKDOWN = parser()
+def as_written(text: str) -> str:
+    direction = direction_of(text)
+    html = tagged(text, left_to_right_runs(text, 0, direction))
+    return f'<div class="as-written" dir="{direction}">{html}</div>'
 
 
 def to_html(text: str) -> str:
     if len(text) > MARKDOWN_CHARACTERS:
         return as_written(text)
-    lines = re.split(r"\r\n?|\n", text)
-    blocks = list(top_blocks(MARKDOWN.parse("\n".join(lines))))
-    starts = [block[0].map[0] for block in blocks if block[0].map]
-    writer, parts = HtmlWriter(), []
-    for block, start, end in zip(blocks, starts, [*starts[1:], len(lines)], strict=False):
-        source = "\n".join(lines[start:end]).rstrip()
-        if block[0].type == "paragraph_open" and source.startswith((" ", "\t")):  # it may be code without a fence
-            indent = Token("text", "", 0, content=source[: len(source) - len(source.lstrip())])
-            block[1].children = [indent, *(block[1].children or ())]
-        parts.append(writer.block(block) if is_whole(block, source) else as_written(source))
-    return "".join(parts)
+    spans: list[Span] = []
+    position, colours_left = 0, CODE_CHARACTERS
+    for found in FENCED.finditer(text):
+        spans += blocks(text[position : found.start()], position)
+        spans += [Span(*found.span(), "pre", 'dir="ltr"'), Span(*found.span("code"), "code")]
+        spans += [styled(*found.span(part), "syntax") for part in ("opening", "closing")]
+        spans += left_to_right_runs(found["code"], found.start("code"), "ltr")
+        if len(found["code"]) <= colours_left:
+            colours_left -= len(found["code"])
+            spans += colours(found["code"], found["language"].strip().lower(), found.start("code"))
+        position = found.end()
+    return tagged(text, [*spans, *blocks(text[position:], position)])
 
 
-def top_blocks(tokens: Sequence[Token]) -> Iterator[Sequence[Token]]:
-    start = 0
-    for end, token in enumerate(tokens, 1):
-        if token.level == 0 and token.nesting < 1:
-            yield tokens[start:end]
-            start = end
+def blocks(text: str, start: int) -> list[Span]:
+    """For a text without fenced code, which stands at `start`."""
+    inner, mask = literals(text)
+    outer: list[Span] = []
+    direction = "ltr"
+    for found in BLOCK.finditer(mask):
+        goes_on = found["blank"] or found["lead"]  # so a Latin name in an Arabic list stays on the list's side
+        if not (goes_on and direction == "rtl"):
+            direction = direction_of(found[0])
+        outer += block(found, direction)
+    return [span._replace(start=start + span.start, end=start + span.end) for span in outer + inner]
 
 
-def is_whole(block: Sequence[Token], source: str) -> bool:
-    """The last check: the library drops what is nested too deeply, and takes any `>` in a quotation for its mark."""
-    if block[0].type == "blockquote_open" and re.search(r"^[ >]*>(?: *[=\d]|[^\s>])", source, re.MULTILINE):
-        return False
-    kept = (marker(token) if token.type == "list_item_open" else token.info + token.content for token in block)
-    is_shallow = all(token.level < MARKDOWN.options["maxNesting"] - 1 for token in block)
-    return is_shallow and FORMATTING.sub("", "".join(kept)) == FORMATTING.sub("", source)
-
-
-def marker(item: Token) -> str:
-    return item.info + item.markup
-
-
-def prose(tokens: Sequence[Token]) -> str:
-    """Without code and formulas, which run left to right in any language."""
-    return " ".join(child.content for token in tokens for child in token.children or () if child.type == "text")
-
-
-class HtmlWriter:
-    """For one text."""
-
-    def __init__(self) -> None:
-        self.colours_left = CODE_CHARACTERS
-
-    def block(self, tokens: Sequence[Token]) -> str:
-        if tokens[0].nesting:
-            tokens[0].attrSet("dir", direction(prose(tokens)))
-        return "".join(map(self.token, tokens))
-
-    def token(self, token: Token) -> str:
-        match token.type:
-            case "inline":
-                return "".join(map(self.token, token.children or ()))
-            case "text":
-                return escaped(token.content)
-            case "as_written":
-                return as_written(token.content)
-            case "address":
-                return f']<span class="address" dir="ltr">{escaped(token.content[1:])}</span>'
-            case "em_open":  # nothing tells `is *not*` from `ls *foo*`, so italics keep their asterisks
-                return f"{STAR}<em>"
-            case "em_close":
-                return f"</em>{STAR}"
-            case "code_inline":
-                return f'<code dir="ltr">{escaped(token.content)}</code>'
-            case "fence" | "code_block":
-                return self.code(token.content, token.info.strip())
-            case "formula":
-                return typeset(**token.meta) or f'<span class="latex" dir="ltr">{escaped(token.content)}</span>'
-            case "list_item_open":  # the marker is text, since a wrong number or a minus sign must show
-                return f'<li><span class="marker">{marker(token)}</span><div>'
-            case "list_item_close":
-                return "</div></li>"
-        attributes = "".join(f' {name}="{value}"' for name, value in token.attrs.items() if name in ("dir", "class"))
-        return f"</{token.tag}>" if token.nesting < 0 else f"<{token.tag}{attributes}>"
-
-    def code(self, code: str, label: str) -> str:
-        language = label.lower() if len(code) <= self.colours_left else ""
-        self.colours_left -= len(code) if language else 0
-        caption = f'<span class="language">{escaped(label)}</span>' if label else ""
-        return f'<pre dir="ltr">{caption}<code>{coloured(code, language)}</code></pre>'
+def block(found: re.Match[str], direction: str) -> Iterator[Span]:
+    mask, (start, end) = found.string, found.span()
+    if found["blank"] or found["divider"]:
+        yield Span(start, end, "div", f'class="{found.lastgroup}"')
+    elif found["table"]:
+        yield from table(mask, start, end, direction)
+    elif found["heading"]:
+        yield Span(start, end, f"h{len(found['hashes'])}", f'dir="{direction}"')
+        yield styled(*found.span("hashes"), "syntax")
+        yield from prose(mask, found.end("hashes"), end, direction)
+    else:
+        tag = "blockquote" if found["quote"] else "p"
+        width = len(found["lead"].expandtabs(4))
+        yield Span(start, end, tag, f'dir="{direction}" style="--lead: {width}"')
+        yield styled(*found.span("lead"), "lead")
+        yield styled(*found.span("quote"), "syntax")
+        yield from prose(mask, found.end("lead"), end, direction)

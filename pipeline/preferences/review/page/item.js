@@ -2,10 +2,7 @@
 
 function messageText(review, view) {
   if (!view.raw.trim()) return note("(empty)");
-  const element = h("div", { class: "rendered" });
-  if (review.raw) element.append(h("pre", { class: "as-written", dir: view.dir }, view.raw));
-  else element.innerHTML = view.html;
-  return element;
+  return rendered(review.raw ? view.raw_html : view.html);
 }
 
 // The last response needs no place, and responses that are all bad need no order.
