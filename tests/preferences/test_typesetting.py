@@ -96,6 +96,14 @@ def test_a_formula_that_fails_hides_text_or_has_no_bound_shows_its_source(page, 
     assert page.locator(".formula").inner_text() == rf"\({latex}\)"
 
 
+def test_reasoning_is_typeset_when_opened_and_takes_nothing_from_the_answer(page):
+    long = rf"$\text{{{'a' * 2991}}}$ "  # 3,000 characters, so six are within the limit
+    show(page, "$x$", reasoning_content=long * 8)
+    assert page.locator(".katex").count() == 1
+    page.locator("summary").click()
+    expect(page.locator("details .katex")).to_have_count(6)
+
+
 def test_a_formula_chooses_neither_its_colour_nor_any_size(page):
     show(page, r"$\color{white}7\hspace{900em}8$")
     ink = page.locator(".rendered").evaluate("(element) => getComputedStyle(element).color")
@@ -103,12 +111,14 @@ def test_a_formula_chooses_neither_its_colour_nor_any_size(page):
     assert page.locator(".katex").bounding_box()["width"] < PHONE
 
 
-def test_on_a_phone_a_formula_in_a_heading_wraps_or_scrolls(page):
+def test_on_a_phone_a_wide_formula_wraps_or_scrolls(page):
     terms = "+".join("abcdefghijklmnopqrstuvwxyz")
     show(page, f"# Sum ${terms}$\n## Fraction $\\frac{{{terms}+{terms}}}{{2}}$")
     assert page.locator("h1").evaluate("(heading) => heading.scrollWidth <= heading.clientWidth")
     assert page.locator("h2").evaluate("(heading) => (heading.scrollLeft = 50, heading.scrollLeft)") == 50
     assert page.evaluate("document.documentElement.scrollWidth") == PHONE
+    show(page, f"الناتج $$\\frac{{{terms}}}{{2}}$$")
+    assert page.locator(".formula").evaluate("(formula) => (formula.scrollLeft = 50, formula.scrollLeft)") == 50
 
 
 def test_on_a_phone_an_argument_with_a_long_name_is_readable(page):

@@ -1,7 +1,8 @@
 // Shows the HTML of markup.py, and typesets its formulas. A formula that cannot be shown whole keeps its source.
 
 const KATEX_OPTIONS = { trust: false, strict: "ignore", maxSize: 10, maxExpand: 1000 };
-const FORMULA_DEPTH = 200; // of elements within elements. A browser's tab crashes at a few thousand
+const FORMULA_DEPTH = 200; // of elements within elements. Browsers lay them out by recursion
+const LATEX_CHARACTERS = 20_000; // of one text's formulas, this much is typeset, so that the page stays quick
 const NOT_TYPESET = [
   // These hide their argument, or put it over other text.
   /\\([hv]?phantom|(math)?[lrc]lap|smash|raisebox|rule|m?kern|[hm]skip|tmspace|mathchoice|TextOrMath)(?![A-Za-z])/,
@@ -29,9 +30,20 @@ function typeset(formula) {
   formula.replaceChildren(...result.childNodes);
 }
 
+function typesetAll(formulas) {
+  let left = LATEX_CHARACTERS;
+  for (const formula of formulas) {
+    left -= formula.textContent.length;
+    if (left >= 0) typeset(formula);
+  }
+}
+
 function rendered(html, style = "rendered") {
   const element = h("div", { class: style });
   element.innerHTML = html;
-  element.querySelectorAll(".formula").forEach(typeset);
+  typesetAll(element.querySelectorAll(".formula:not(details *)"));
+  for (const folded of element.querySelectorAll("details")) {
+    folded.addEventListener("toggle", () => typesetAll(folded.querySelectorAll(".formula")), { once: true });
+  }
   return element;
 }

@@ -20,6 +20,7 @@ FORMULA = (
 )
 COMMAND = re.compile(r"\\[A-Za-z{]")
 SCRIPT = re.compile(r"[_^]\{[^{}]*\}")
+# Between dollar signs: a word, the border of two cells with prices, a quotation mark, or a script such as Arabic.
 PROSE = re.compile(r'[A-Za-z][a-z]{2,}+(?![(_^])|\s(?:or|to|is|in|of|if)\s|\d \| |["\u0400-\u1fff\u3000-\uffef]')
 UNFINISHED = re.compile(r"(?<![\^_\\])[-+*/=,:;(\[~]\Z|\A(?:[])/?!#@,;:]|<<)")
 SIGN = re.compile(r"[\\^_=+<>]")

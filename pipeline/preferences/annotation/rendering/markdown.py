@@ -24,7 +24,7 @@ BLOCK = re.compile(
     r"|(?P<divider>(?:-{3,}+|\*{3,}+|_{3,}+)[ \r]*+$\n?)"
     r"|(?P<heading>(?P<hashes>#{1,6}) .*\n?)"
     rf"|(?P<table>{TABLE})"
-    # A paragraph goes on over the lines that start with a letter and are no table's. Any other line is a block.
+    # A paragraph goes on over lines that start with a letter and have no bar. Any other line starts a new one.
     rf"|(?=.)(?P<lead>(?P<quote>(?:>(?: |(?=\r?$))){{1,4}})?[ \t]{{0,16}}(?P<marker>{MARKER})?)"
     r".*\n?(?:(?<=\n)[^\W\d_][^|\n]*+$\n?)*+",
     re.MULTILINE,

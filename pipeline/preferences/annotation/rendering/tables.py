@@ -8,6 +8,7 @@ from pipeline.preferences.annotation.rendering.inline import prose
 from pipeline.preferences.annotation.rendering.spans import Span, styled
 
 ROW = r"[^|\n]*+\|.*+\n?"
+# A header, a row such as `|:--|--:|`, and every line after it that has a bar.
 TABLE = rf"{ROW}(?=.*\|) *+\|?+(?: *+:?-++:? *+(?:\||(?=\r?$)))++[ \r]*+$\n?(?:{ROW})*+"
 LINE = re.compile(r".+\n?")
 BAR = re.compile(r"(?<![\\|])\|(?!\|)")  # neither escaped nor doubled
