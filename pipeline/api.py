@@ -50,7 +50,8 @@ def as_function(command: Command) -> Callable[..., Any]:
             default = Parameter.empty if field.is_required() else field.default
             parameters.append(Parameter(setting, kind, default=default))
     parameters.append(Parameter("config", Parameter.KEYWORD_ONLY, default=None))
-    vars(call)["__signature__"] = Signature(sorted(parameters, key=lambda parameter: parameter.kind))
+    signature = Signature(sorted(parameters, key=lambda parameter: parameter.kind))
+    vars(call).update(__signature__=signature, words=command.words)  # the walkthrough names its folders by `words`
     call.__module__, call.__doc__ = "pipeline", "\n".join(lines)
     call.__name__ = call.__qualname__ = name
     return call

@@ -9,6 +9,7 @@ import pipeline
 from pipeline import UserError
 from pipeline.errors import Interrupted
 from pipeline.methods.dpo import DpoSettings
+from pipeline.methods.method import Rates
 from pipeline.settings.inference import EvalSettings
 from pipeline.training import defaults
 from pipeline.training.optimizer import Optimizer
@@ -43,7 +44,7 @@ def test_a_changed_default_strands_no_run_and_new_runs_take_it(sft, files, tmp_p
         dpo("stopped")
     change_defaults(DpoSettings, beta=0.3)
     monkeypatch.setattr(defaults, "SMALLEST_BATCH", 16)
-    monkeypatch.setattr(defaults, "ANCHORED_RATES", (1e-2, 1e-2))
+    monkeypatch.setattr("pipeline.methods.dpo.ANCHORED_RATES", Rates(lora=(1e-2, 1e-2), full=(1e-2, 1e-2)))
     assert dpo("finished").manifest == finished.manifest
     assert [step["loss"] for step in dpo("stopped").metrics] == [step["loss"] for step in finished.metrics]
     assert dpo("stopped").manifest["settings"]["beta"] == 0.1
