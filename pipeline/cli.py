@@ -16,7 +16,7 @@ from pipeline.api import COMMANDS, Command
 from pipeline.console import is_main_process, tell_recipe, visible
 from pipeline.distributed.exiting import exit_soon, exit_with_recipe
 from pipeline.errors import Refused, UserError, suggest
-from pipeline.settings.parsing import parse
+from pipeline.settings.parsing import TRL_NAMES, parse
 from pipeline.settings.sections import described, sections
 
 ABOUT = "Align a language model: instruction tuning, human rankings, a reward model, DPO or PPO, and a report."
@@ -99,7 +99,8 @@ def execute(arguments: list[str]) -> int:
         if not word.startswith("-"):
             parser.error(f"'{word}' follows no flag")
         name = word.partition("=")[0]
-        raise UserError(f"There is no setting {name}. {suggest(name, map(flag, command.settings.model_fields))}")
+        meant = next((flag(ours) for theirs, ours in TRL_NAMES.items() if flag(theirs) == name.replace("_", "-")), name)
+        raise UserError(f"There is no setting {name}. {suggest(meant, map(flag, command.settings.model_fields))}")
     values = {name: value for name, value in vars(given).items() if value not in (None, [])}
     as_json, config = values.pop("json"), values.pop("config", None)
     try:

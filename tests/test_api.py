@@ -17,6 +17,7 @@ import pipeline
 from docs import write_settings
 from pipeline import UserError
 from pipeline.api import COMMANDS
+from pipeline.cli import main
 
 ROOT = Path(__file__).parents[1]
 ROWS = [{"prompt": "q", "responses": ["a", "bb"]}]
@@ -124,3 +125,15 @@ def test_mypy_flags_the_wrong_calls_and_no_others(tmp_path):
     printed = subprocess.run(command, cwd=ROOT, capture_output=True, text=True).stdout
     flagged = {int(line) for line in re.findall(r"script\.py:(\d+): error", printed)}
     assert flagged == {number for number, line in enumerate(TYPED.splitlines(), 1) if "# wrong" in line}, printed
+
+
+def test_trls_name_for_a_setting_leads_to_ours(capsys):
+    with pytest.raises(UserError, match="Did you mean 'out'"):
+        pipeline.sft(model="m", data="d", output_dir="o")
+    assert main(["dpo", "--lr", "1"]) == 1
+    assert "Did you mean '--learning-rate'" in capsys.readouterr().err
+
+
+def test_rows_in_memory_get_a_remedy_that_suits_them():
+    report = pipeline.check_data([{"prompt": "Hi", "respnse": "Hello"}], stage="sft")
+    assert '{"rows": ROWS, "columns"' in report.objection and "PATH" not in report.objection

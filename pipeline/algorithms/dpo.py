@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from pipeline.algorithms.anchor import anchor_loss, anchored
-from pipeline.algorithms.dpo_losses import preference_loss_of
+from pipeline.algorithms.dpo_losses import preference_loss_of, require_gradient
 from pipeline.algorithms.held_out import held_out_accuracy, observe_rankings
 from pipeline.algorithms.length import LengthOffset
 from pipeline.algorithms.losses import preference_terms, sums
@@ -49,6 +49,8 @@ class Dpo(Algorithm):
         self.settings, self.job, self.state = settings, job, State()
         self.loss = preference_loss_of(settings, job.inputs.functions.get("loss"))
         self.length = LengthOffset.fit(job.data.train, self.loss.of_vote) if settings.length == "neutral" else None
+        if self.loss.has_reference and not settings.sft_weight:
+            require_gradient(job.data.train, self.loss, self.length)
         self.policy = job.policy(holds_rows=settings.length == "neutral")
         self.models = [self.policy]
         reference = job.reference() if self.loss.has_reference else None

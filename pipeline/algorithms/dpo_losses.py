@@ -7,11 +7,13 @@ import torch
 from torch import Tensor
 from torch.nn.functional import softplus
 
-from pipeline.algorithms.losses import VoteLoss, bradley_terry
+from pipeline.algorithms.length import LengthOffset
+from pipeline.algorithms.losses import VoteLoss, bradley_terry, preference_terms
 from pipeline.errors import UserError
 from pipeline.judges.users_code import users_code
 from pipeline.methods.dpo import DpoSettings
 from pipeline.settings.parts import reward_name
+from pipeline.tokenization.corpus import Corpus
 
 
 def robust(leads: Tensor, label_smoothing: float) -> Tensor:
@@ -49,6 +51,18 @@ def preference_loss_of(settings: DpoSettings, function: VoteLoss | None = None) 
     }[str(settings.loss)]
 
 
+def require_gradient(train: Corpus, loss: PreferenceLoss, length: LengthOffset | None) -> None:
+    """Every reward starts at 0. If no vote pulls on any there, the model would never change."""
+    for example in train:
+        rewards = torch.zeros(len(example.responses), requires_grad=True)
+        terms = preference_terms(rewards, [example], loss.of_vote, length.of([example]) if length else ())
+        if torch.autograd.grad(terms["loss"].sum(), rewards)[0].any():
+            return
+    if length and length.slope:
+        raise UserError("There is nothing to learn: under this loss, length explains every vote. Pass --length learn.")
+    raise UserError("There is nothing to learn: the votes favour no response over another. Check how they were made.")
+
+
 def checked(function: VoteLoss, title: str) -> VoteLoss:
     """The user's function, once it is seen to teach the right thing. Every lead is 0 when training starts."""
 
@@ -70,6 +84,6 @@ def checked(function: VoteLoss, title: str) -> VoteLoss:
         raise UserError(f"{title} mixes the votes, so its result would depend on the batch. Treat each lead alone.")
     if slopes[1] >= 0:
         raise UserError(
-            f"{title} does not fall as the winner's lead grows from 0, so winners would not gain. Check it."
+            f"{title} does not fall as the winner's lead grows from 0, so winners would not gain. Check its sign."
         )
     return loss

@@ -14,7 +14,7 @@ from pipeline.console import progress
 from pipeline.data import shapes
 from pipeline.data.group import JUDGE_VERSION, Group, Malformed, RuledOut, Unusable, agreement
 from pipeline.data.reading import LABEL, Column, Entries, Entry
-from pipeline.data.text_files import LeftOut, malformed, place_of
+from pipeline.data.text_files import IN_MEMORY, LeftOut, malformed, place_of
 from pipeline.data.uses import NO_RANKING, NO_RESPONSE, NO_THUMB, USES, Use
 from pipeline.errors import UserError
 
@@ -180,9 +180,11 @@ class DataStats(Coverage):
                 mapping = "response_a=COLUMN,response_b=COLUMN,winner=COLUMN (chosen= and rejected= if one always won)"
             names = [*self.read_as, *self.unread]
             columns = f"Its columns are: {', '.join(names[:20])}. " if names else ""
+            is_in_memory = any(IN_MEMORY in place for place in self.first_skipped.values())
+            example = f'{{"rows": ROWS, "columns": dict({mapping})}}' if is_in_memory else f"PATH,{mapping}"
             return (
                 f"This stage needs {needed}, but the data holds {', '.join(self.shapes)} ({self.reasons()}). "
-                f"{columns}Give other data, or map columns as in PATH,{mapping}."
+                f"{columns}Give other data, or map columns as in {example}."
             )
         remedies = []
         if TOO_LONG in self.skipped:

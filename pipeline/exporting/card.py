@@ -28,6 +28,8 @@ def training_step(step: Json) -> str:
     amount = f"{step['steps']:,} steps" if step["steps"] else "a linear probe"
     method = METHODS[step["stage"]].method
     line = f"1. {method.description} on {names(step['data'])}: {step['examples']:,} examples, {amount}."
+    if "loss" in step:
+        line += f" Its loss was the function {code(step['loss'])}."
     if rewards := step.get("rewards"):
         line += f" Rewarded by {names([reward['reward'] for reward in rewards])}."
     if made := step.get("model_made"):

@@ -4,7 +4,6 @@ from typing import Annotated, Any, Self
 
 from pydantic import Field, PlainValidator, model_validator
 
-from pipeline.errors import suggest
 from pipeline.methods.method import Comparing, Method, Needs, Previewing, Rates, TrainingSettings
 from pipeline.settings.parts import AS_NAME, FunctionName, reward_name, users_function
 
@@ -15,7 +14,7 @@ ANCHORED_RATES = RATES._replace(lora=(8e-4, 1e-5))  # without the anchor, half o
 
 def ours_or_function(value: Any) -> Any:
     if isinstance(value, str) and value.isidentifier() and value not in LOSSES:
-        raise ValueError(f"there is no loss '{value}'. {suggest(value, LOSSES)} Your own is file.py:name.")
+        raise ValueError(f"there is no loss '{value}'. Choose from {', '.join(LOSSES)}, or give file.py:name.")
     return value if value in LOSSES else users_function(value)
 
 
@@ -47,8 +46,8 @@ class DpoSettings(Comparing, Previewing, TrainingSettings):
 
     @property
     def anchor_strength(self) -> float:
-        """Other losses are on other scales, for which no default has been measured."""
-        is_default = self.length == "neutral" and self.loss in ("dpo", "robust")
+        """IPO's and SimPO's losses are on other scales, for which no default has been measured."""
+        is_default = self.length == "neutral" and self.loss not in ("ipo", "simpo")
         return float(is_default) if self.anchor is None else self.anchor
 
     def needs(self) -> Needs:

@@ -125,6 +125,7 @@ def model_card(stage: str, path: Path, manifest: dict[str, Any], adapter: bool, 
     history = [
         f"1. **{step['stage']}** on {', '.join(f'`{name}`' for name in step['data'])}: "
         + (f"{step['steps']:,} steps" if step["steps"] else "a linear probe")
+        + "".join(f", with the {part} `{step[part]}`" for part in ("loss", "reward") if part in step)
         for step in manifest["lineage"]
     ]
     parts = [
@@ -140,7 +141,7 @@ def model_card(stage: str, path: Path, manifest: dict[str, Any], adapter: bool, 
         "This folder holds local paths and samples of the data. To publish the model, use `align export`.",
         "## Training",
         "\n".join(history),
-        "\n".join(f"- {line}" for line in manifest["summary"] if not line.startswith(" ")),
+        "\n".join(f"- {line.removesuffix(' The first:')}" for line in manifest["summary"] if not line.startswith(" ")),
         "`manifest.json` has every setting, the library versions and the hashes of the inputs.",
         "## Loading",
         f"```python\n{loading_lines(path, manifest, adapter)}\n```",

@@ -30,6 +30,9 @@ class Settings(BaseModel):
 
 S = TypeVar("S", bound=Settings)
 SERVED = re.compile(r",\s*(endpoint|key_env|(api[_-])?key)\s*=")  # in the name of a served model
+# For suggestions, since the nearest spelling would be another setting.
+TRL_NAMES = {"lr": "learning_rate", "num_train_epochs": "epochs", "output_dir": "out", "train_dataset": "data"}
+TRL_NAMES |= {"num_generations": "responses", "max_completion_length": "max_new_tokens"}
 
 
 def libraries_of(value: object) -> set[str]:
@@ -97,7 +100,7 @@ def parse(model: type[S], values: Mapping[str, Any], config: Path | str | None =
     merged = (read_yaml(Path(config)) if config else {}) | dict(values)
     for name in merged:
         if name not in model.model_fields:
-            raise UserError(f"There is no setting '{name}'. {suggest(name, model.model_fields)}")
+            raise UserError(f"There is no setting '{name}'. {suggest(TRL_NAMES.get(name, name), model.model_fields)}")
     try:
         return model.model_validate(merged)
     except ValidationError as error:

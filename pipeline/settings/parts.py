@@ -36,9 +36,9 @@ def reward_or_function(value: Any) -> Any:
 
 
 def users_function(value: Any) -> Any:
-    if not callable(value) and not FUNCTION.fullmatch(value := str(as_text(value))):
-        raise ValueError("give a function as module:name or file.py:name.")
-    return value
+    if not callable(value) and not (isinstance(value, str) and FUNCTION.fullmatch(value)):
+        raise ValueError("give a plain function, or its name as module:name or file.py:name.")
+    return value if callable(value) else as_text(value)
 
 
 def reward_name(value: Any) -> str:

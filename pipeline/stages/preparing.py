@@ -73,6 +73,7 @@ def find_callback(given: FunctionName) -> Callable[[int, dict[str, Any]], None]:
 
     def call(step: int, metrics: dict[str, Any]) -> None:
         with users_code(f"{title} failed", keeps_stdout=not isinstance(given, str)):
-            function(step, metrics)
+            if inspect.iscoroutine(result := function(step, metrics)):
+                functions.awaited(result)
 
     return call

@@ -127,6 +127,8 @@ class Publisher:
             entry["model_made"] = model_made
         if labellers := data.labelling_models():
             entry["labelled_by"] = labellers
+        if "loss" in job.inputs.functions:
+            entry["loss"] = settings.model_dump(mode="json")["loss"]
         if reward:
             entry |= {"reward": reward.name, "reward_hash": reward.identity, "rewards": reward.described()}
         lineage = [*(step for parent in job.inputs.parents for step in parent.manifest.get("lineage", [])), entry]

@@ -4,6 +4,7 @@ import json
 
 import pytest
 import torch
+from transformers import TrainerCallback
 
 import pipeline
 from pipeline import UserError
@@ -15,7 +16,7 @@ LOSS = "import torch\n\n\ndef mine(leads):\n    return {}\n"
 
 def test_dpos_loss_in_a_file_trains_as_dpo_does_and_an_edit_is_another_run(stage, sft, tmp_path):
     (file := tmp_path / "losses.py").write_text(LOSS.format("-torch.nn.functional.logsigmoid(leads)"))
-    settings = {"max_steps": 3, "eval_every": 0, "anchor": 1}
+    settings = {"max_steps": 3, "eval_every": 0, "learning_rate": None}
     expected, own = stage("dpo", sft, **settings), stage("dpo", sft, loss=f"{file}:mine", **settings)
     assert [row["loss"] for row in own.metrics] == pytest.approx([row["loss"] for row in expected.metrics], rel=1e-2)
     assert own.metrics[2]["loss"] != pytest.approx(own.metrics[0]["loss"], rel=0.05)
@@ -24,6 +25,20 @@ def test_dpos_loss_in_a_file_trains_as_dpo_does_and_an_edit_is_another_run(stage
         stage("dpo", sft, loss=f"{file}:mine", out=own.path, **settings)
     hinge = stage("dpo", sft, loss=f"{file}:mine", max_steps=1, eval_every=0, length="learn")
     assert hinge.metrics[0]["loss"] == pytest.approx(1, abs=1e-3)
+    card = (pipeline.export(model=hinge, out=tmp_path / "export").path / "README.md").read_text()
+    assert "Its loss was the function `losses.py:mine`." in card and str(tmp_path) not in card
+
+
+@pytest.mark.parametrize(
+    ("loss", "ranks", "cause"),
+    [(lambda leads: (1 - leads).relu(), [1, 2], "length explains every vote"), ("dpo", [1, 1], "favour no response")],
+)
+def test_votes_that_pull_on_nothing_train_no_model(stage, sft, loss, ranks, cause):
+    rows = [
+        {"prompt": prompt, "responses": ["yes indeed it is", "no"], "ranks": ranks} for prompt in tiny.questions(24)
+    ]
+    with pytest.raises(UserError, match=f"nothing to learn.*{cause}"):
+        stage("dpo", sft, data=rows, loss=loss)
 
 
 def test_an_edited_loss_goes_on_with_resume_and_one_of_ours_does_not(stage, sft, tmp_path):
@@ -43,7 +58,7 @@ def test_an_edited_loss_goes_on_with_resume_and_one_of_ours_does_not(stage, sft,
 @pytest.mark.parametrize(
     ("loss", "cause"),
     [
-        ("dpoo", "Did you mean 'dpo'"),
+        ("dpoo", "Choose from dpo, ipo"),
         ("missing.py:mine", "The loss's file missing.py does not exist"),
         (lambda leads: leads.exp(), "does not fall"),
         (lambda leads: (-leads).relu(), "does not fall"),
@@ -67,8 +82,11 @@ def test_callbacks_get_each_steps_metrics_and_are_no_part_of_the_run(stage, sft,
         print(f"own step {step}")
         metrics.clear()
 
+    async def noting(step, metrics):
+        seen.append((step, metrics))
+
     settings = {"reward": tiny.says_yes, "max_steps": 2, "eval_limit": 0}
-    output = stage("ppo", sft, callbacks=[meddling, lambda *given: seen.append(given)], **settings)
+    output = stage("ppo", sft, callbacks=[meddling, noting], **settings)
     assert seen == [(row["step"], row) for row in output.metrics] and len(seen) == 2
     assert capsys.readouterr().out == "own step 1\nown step 2\n"
     stage("ppo", sft, out=output.path, **settings)
@@ -100,3 +118,5 @@ def test_a_callbacks_prints_stay_out_of_the_commands_result(sft, files, tmp_path
 def test_a_callback_that_cannot_take_the_metrics_is_refused_before_training(base, files, tmp_path):
     with pytest.raises(UserError, match=r"must take \(step, metrics\)"):
         pipeline.sft(model=base, data=files / "demonstrations.jsonl", out=tmp_path, callbacks=[lambda metrics: None])
+    with pytest.raises(UserError, match="callbacks: give a plain function"):
+        pipeline.sft(model=base, data=files / "demonstrations.jsonl", out=tmp_path, callbacks=[TrainerCallback()])
