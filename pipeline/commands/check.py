@@ -5,7 +5,7 @@ from itertools import groupby, islice
 from typing import TYPE_CHECKING
 
 from pipeline.data.reading import Dataset, groups_in, read
-from pipeline.data.report import SHOWN_RESPONSES, Report, Span, outline
+from pipeline.data.report import SHOWN_RESPONSES, Piece, Report, outline
 from pipeline.data.stats import DataStats
 from pipeline.data.uses import USE_FOR
 from pipeline.methods import METHODS
@@ -25,11 +25,11 @@ def run(settings: CheckSettings) -> Report:
     stage = glance(open_datasets(data, "groups")) if settings.stage == "auto" else settings.stage
     use = USE_FOR[METHODS[stage].method.learns_from]
     datasets = open_datasets(data, use)
-    example: list[list[Span]] = []
+    example: list[list[Piece]] = []
     if settings.model is None:
         stats = DataStats(use)
         for group, _ in stats.select(read(datasets), lambda _: None):
-            example = example or [[Span(outline(group), False)]]
+            example = example or [[Piece(outline(group), False)]]
         return Report(stage, stats, stats.objection(settings.max_skipped), example)
 
     from pipeline.engine.files.source import locate
@@ -64,7 +64,7 @@ def glance(datasets: Sequence[Dataset]) -> str:
     return "sft" if any(group.responses for group in rows) else "ppo"
 
 
-def marked(chat: "Chat", example: "Example", is_scored: bool) -> list[list[Span]]:
+def marked(chat: "Chat", example: "Example", is_scored: bool) -> list[list[Piece]]:
     """Each sequence of an example, cut wherever training starts or stops."""
     result = []
     for tokens in example.sequences[:SHOWN_RESPONSES]:
@@ -74,7 +74,7 @@ def marked(chat: "Chat", example: "Example", is_scored: bool) -> list[list[Span]
         for flag, run in groupby([False] * (len(tokens) - len(trained)) + trained):
             end += len(list(run))
             text = chat.decode(tokens[:end])  # from the start, since a piece decoded alone may lose its space
-            spans.append(Span(text[shown:], flag))
+            spans.append(Piece(text[shown:], flag))
             shown = len(text)
         result.append(spans)
     return result

@@ -14,7 +14,7 @@ SHOWN_RESPONSES = 4
 OPEN, CLOSE = "⟦", "⟧"
 
 
-class Span(NamedTuple):
+class Piece(NamedTuple):
     text: str
     trained: bool
 
@@ -24,7 +24,7 @@ class Report:
     stage: str
     stats: DataStats
     objection: str | None
-    example: list[list[Span]]
+    example: list[list[Piece]]
     max_length: int | None = None
     skipped_list: str | None = None
 

@@ -155,7 +155,7 @@ def test_old_checkpoints_are_pruned_and_hold_no_frozen_weights(unfinished, alone
     assert saved_steps(unfinished) == [3, 4]
     trained = tiny.weights(alone("reward"))
     names = checkpoints.shapes(checkpoints.saved(unfinished / "checkpoints")[-1]).keys()
-    forms = "0/weights/{}", "0/moments/{}/exp_avg", "0/moments/{}/exp_avg_sq", "kept/{}"
+    forms = "0/weights/{}", "0/moments/{}/exp_avg", "0/moments/{}/exp_avg_sq", "copies/3/{}"
     assert names == {form.format(name.removeprefix("base_model.model.")) for name in trained for form in forms}
 
 

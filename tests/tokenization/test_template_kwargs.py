@@ -20,12 +20,14 @@ def stock(chat, **kwargs):
     return chat.tokenizer.apply_chat_template(Q, add_generation_prompt=True, return_dict=False, **kwargs)
 
 
-@pytest.mark.parametrize("purpose", ["sft", "reward", "dpo", "ppo"])
-def test_a_rows_kwargs_reach_every_stage(purpose):
+@pytest.mark.parametrize("form", ["demonstrations", "conversations", "preferences", "prompts"])
+def test_a_rows_kwargs_reach_every_stage(form):
     chat, responses = publishers_chat("gptoss"), [Response(assistant(text)) for text in "ab"]
     kwargs = {"reasoning_effort": "low", "meant_for_another_model": 1}
-    group = Group(Q, responses[: 1 if purpose == "sft" else 2], [Comparison(0, 1, 1)], chat_template_kwargs=kwargs)
-    ((example,), _) = BUILDERS[purpose](chat, group, 10_000)
+    group = Group(
+        Q, responses[: 1 if form == "demonstrations" else 2], [Comparison(0, 1, 1)], chat_template_kwargs=kwargs
+    )
+    ((example,), _) = BUILDERS[form](chat, group, 10_000)
     expected = stock(chat, reasoning_effort="low")
     assert example.sequences[0][: len(expected)] == expected != stock(chat)
 
