@@ -80,10 +80,12 @@ def test_a_reward_learns_the_votes_that_are_not_left_out(fill, stage, sft, tmp_p
 @pytest.mark.parametrize(("name", "use"), [("dpo", "preferences"), ("sft", "demonstrations")])
 def test_the_manifest_names_the_votes_and_later_votes_do_not_change_it(fill, stage, sft, tmp_path, name, use):
     fill(store := str(tmp_path / "votes.db"))
+    with Store(store, "write") as opened:  # the two people disagree on all the others, which leaves DPO only ties
+        put(opened, item("early"), vote("annotator-1", 1, 2))
     settings = {"max_steps": 1, "held_out": 0, "out": tmp_path / "out"}
     first = stage(name, sft, data=f"{store},labels=human", **settings)
     (votes,) = open_datasets([Source(path=store, labels="human")], use)
-    until = 4 * COUNT  # each item, and its three judgments
+    until = 4 * COUNT + 2  # each item, and its judgments
     assert first.manifest["data"] == [{"path": store, "labels": "human", "until": until, "hash": votes.content_hash()}]
     with Store(store, "write") as opened:
         put(opened, item("late"), vote("annotator-1", 1, 2))
