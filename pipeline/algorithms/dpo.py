@@ -49,7 +49,7 @@ class Dpo(Algorithm):
         self.settings, self.job, self.state = settings, job, State()
         self.loss = preference_loss_of(settings, job.inputs.functions.get("loss"))
         self.length = LengthOffset.fit(job.data.train, self.loss.of_vote) if settings.length == "neutral" else None
-        if self.loss.has_reference and not settings.sft_weight:
+        if "loss" in job.inputs.functions and not settings.sft_weight:
             require_gradient(job.data.train, self.loss, self.length)
         self.policy = job.policy(holds_rows=settings.length == "neutral")
         self.models = [self.policy]

@@ -31,7 +31,10 @@ def test_dpos_loss_in_a_file_trains_as_dpo_does_and_an_edit_is_another_run(stage
 
 @pytest.mark.parametrize(
     ("loss", "ranks", "cause"),
-    [(lambda leads: (1 - leads).relu(), [1, 2], "length explains every vote"), ("dpo", [1, 1], "favour no response")],
+    [
+        (lambda leads: (1 - leads).relu(), [1, 2], "length explains every vote"),
+        (lambda leads: (-leads).exp(), [1, 1], "favour no response"),
+    ],
 )
 def test_votes_that_pull_on_nothing_train_no_model(stage, sft, loss, ranks, cause):
     rows = [
