@@ -130,7 +130,8 @@ def test_dpo_that_writes_garbage_is_not_the_result(stage, sft):
     assert last.results["accuracy"] == 1 and last.results["kl"] > 10
     assert "The result is step 16, although" in str(last)
     assert best.results["kl"] < 10 and best.results["stop_rate"] > 0.8
-    assert best.results["kept_step"] < next(row["step"] for row in best.watched if row["unhealthy"])
+    sound = [row["step"] for row in best.watched if not row["unhealthy"] and not row["worse_than"]]
+    assert best.results["kept_step"] == sound[-1] < best.watched[-1]["step"]  # a run may recover for a while
 
 
 def test_garbage_is_found_when_the_data_leaves_nothing_to_hold_out(stage, sft):
