@@ -1,16 +1,16 @@
-"""configs/reasoning.yaml against TRL's GRPOTrainer: right answers by minutes of training. It takes hours on two cores.
+"""configs/reasoning.yaml against TRL's GRPOTrainer: right answers by minutes of training.
 
-python -m benchmarks.reasoning DATA_FOLDER --validate --peer-rates 3e-5 1e-4 3e-4    # finds TRL's best rate
-python -m benchmarks.reasoning DATA_FOLDER --peer-rates 1e-4                         # the test, with that rate
+python -m benchmarks.reasoning DATA_FOLDER
 python -m benchmarks.reasoning --rehearse
 
-Repeating a command goes on where it stopped. Run nothing else meanwhile, since it reads the clock.
+TRL's rate and the size of its passes are chosen on a part of the training problems. Repeating the command goes on
+where it stopped. Run nothing else while a model trains, since that is timed.
 """
 
 import argparse
 import json
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -37,8 +37,11 @@ ROOT = Path(__file__).parents[1]
 READER = f"{ROOT}/data/reasoning/problems.py:boxed"
 TRAINING, EVALUATION = yaml.safe_load((ROOT / "configs/reasoning.yaml").read_text())["stages"]
 VALIDATED = 4  # about one training problem in so many stands in for the test
-PEER_TIME, PEER_SNAPSHOTS = 2, 4  # TRL gets twice our time, in which it saves so many models
-PEER_ROWS = 8  # answers in one of its passes
+STEPS, TRIAL_STEPS = 4, 2  # of each side, and of each trial of TRL's
+# Each trial has a rate, and a number of answers in a pass. The rate decides only what is learnt, and the passes only
+# the time, so one set of trials finds the best of both.
+TRIALS = {3e-5: 4, 1e-4: 2, 3e-4: 8}
+GAIN = 0.1  # that the plot marks
 
 
 @dataclass(frozen=True)
@@ -54,8 +57,9 @@ class Experiment:
 class Point(NamedTuple):
     minutes: float
     right: float
-    low: float | None
-    high: float | None
+    gain: float  # over the start, with its paired interval
+    low: float
+    high: float
 
 
 class Clock:
@@ -78,43 +82,48 @@ def source(path: Path) -> str:
 
 
 def train_ours(work: Experiment) -> tuple[Output, dict[float, Path]]:
-    """Also returns its snapshots, by their minutes."""
+    """Also returns a snapshot of each step, by its minutes. The watches that take them are no part of those."""
     clock = Clock(work.out / "align.clock")
     settings = {name: value for name, value in TRAINING.items() if name != "name"}
     settings |= {"model": work.model, "data": source(work.train), "max_steps": work.steps, "out": work.out / "align"}
-    output = pipeline.ppo(**settings, snapshots=True, callbacks=[clock.tick], accept_failure=True)
-    return output, {clock.minutes(step): path for step, path in snapshots_in(output.path).items()}
+    snapshots = {"snapshots": True, "eval_every": 1, "eval_limit": 8}
+    output = pipeline.ppo(**settings | snapshots, callbacks=[clock.tick], accept_failure=True)
+    watches = {watch["step"]: watch["seconds"] / 60 for watch in read_log(output.path / "watched.jsonl")}
+    return output, {
+        clock.minutes(step) - sum(watches[earlier] for earlier in range(1, step)): path
+        for step, path in snapshots_in(output.path).items()
+    }
 
 
 class Timekeeper(TrainerCallback):
-    """Has TRL save a model after each equal share of its minutes, and stop after the last."""
-
-    def __init__(self, clock: Clock, minutes: float) -> None:
-        self.clock, self.share = clock, minutes / PEER_SNAPSHOTS
+    def __init__(self, clock: Clock) -> None:
+        self.clock = clock
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self.clock.tick(state.global_step)
-        before, now = (self.clock.minutes(step) // self.share for step in (state.global_step - 1, state.global_step))
-        control.should_save, control.should_training_stop = now > before, now >= PEER_SNAPSHOTS
+
+    def on_save(self, *_: Any, **__: Any) -> None:
+        self.clock.last = time.perf_counter()  # saving a snapshot is not training
 
 
-def train_peer(work: Experiment, rate: float, minutes: float, ours: Output) -> dict[float, Path]:
+def train_peer(work: Experiment, rate: float, rows: int, ours: Output) -> dict[float, Path]:
     """With our adapter, room and answers in a step, and TRL's own groups, loss and lack of a KL penalty."""
     folder, settings, on_cpu = work.out / f"trl-{rate:g}", ours.manifest["settings"], not torch.cuda.is_available()
     clock, done = Clock(work.out / f"{folder.name}.clock"), folder / "done"
     if not done.exists():
         config = trl.GRPOConfig(
             str(folder),
-            per_device_train_batch_size=PEER_ROWS,
-            gradient_accumulation_steps=settings["batch_size"] * settings["responses"] // PEER_ROWS,
+            per_device_train_batch_size=rows,
+            gradient_accumulation_steps=settings["batch_size"] * settings["responses"] // rows,
             max_completion_length=settings["max_new_tokens"],
-            max_steps=10**6,
+            max_steps=work.steps,
             learning_rate=rate,
             lr_scheduler_type="constant",  # so that every snapshot is as good as a run of its length
             use_cpu=on_cpu,
             bf16=not on_cpu,
             gradient_checkpointing=False,
-            save_strategy="no",
+            save_steps=1,
+            logging_steps=1,
             report_to="none",
             disable_tqdm=True,
         )
@@ -125,63 +134,80 @@ def train_peer(work: Experiment, rate: float, minutes: float, ours: Output) -> d
             train_dataset=Dataset.from_list(list(map(load_function(READER, "reader"), read_log(work.train)))),
             processing_class=AutoTokenizer.from_pretrained(work.model, padding_side="left"),
             peft_config=LoraConfig(task_type="CAUSAL_LM", r=RANK, lora_alpha=ALPHA, target_modules="all-linear"),
-            callbacks=[Timekeeper(clock, minutes)],
+            callbacks=[Timekeeper(clock)],
         )
         trainer.train(resume_from_checkpoint=get_last_checkpoint(folder))
         done.touch()
     return {clock.minutes(int(path.name.removeprefix("checkpoint-"))): path for path in folder.glob("checkpoint-*")}
 
 
-def evaluated(work: Experiment, model: Any, name: str, **more: Any) -> Output:
-    settings = {"data": source(work.test), "judge": EVALUATION["judge"], "out": work.out / "scores" / name}
-    return pipeline.evaluate(model=model, **settings | more)
+def point(work: Experiment, model: Path, minutes: float) -> Point:
+    """In bf16 for both sides, which is faster where the processor has it."""
+    report = pipeline.evaluate(
+        model=model,
+        baseline=work.model,
+        data=source(work.test),
+        judge=EVALUATION["judge"],
+        length=EVALUATION["length"],
+        measure=f"{ROOT}/{EVALUATION['measure']}",
+        responses=work.responses,
+        precision="bf16",
+        out=work.out / "scores" / "-".join(model.relative_to(work.out).parts),
+    )
+    (score,) = (change for change in report.results["models"][0]["changes"] if change["name"] == "reward")
+    return Point(minutes, score["value"], *(score["difference"][end] for end in ("value", "low", "high")))
 
 
-def point(work: Experiment, model: Any, name: str, minutes: float) -> Point:
-    (scored,) = evaluated(work, model, name, responses=work.responses).results["models"]
-    return Point(minutes, *(scored["score"][end] for end in ("value", "low", "high")))
+def curve(work: Experiment, snapshots: dict[float, Path]) -> list[Point]:
+    points = [point(work, path, minutes) for minutes, path in sorted(snapshots.items())]
+    return [Point(0, points[0].right - points[0].gain, 0, 0, 0), *points]
 
 
 def draw(curves: dict[str, list[Point]], path: Path) -> None:
     figure = Figure((7, 4.2), layout="constrained")
     axes = figure.add_subplot()
     for name, points in curves.items():
-        minutes = [each.minutes for each in points]
+        minutes, start = [each.minutes for each in points], points[0].right
         (line,) = axes.plot(minutes, [100 * each.right for each in points], "o-", label=name)
-        ends = ([100 * (end or 0) for end in side] for side in zip(*(each[2:] for each in points), strict=True))
-        axes.fill_between(minutes, *ends, color=line.get_color(), alpha=0.1, linewidth=0)
-    axes.set(xlabel="minutes of training", ylabel="right answers (%), with a 95% interval")
+        lows, highs = ([100 * (start + getattr(each, end)) for each in points] for end in ("low", "high"))
+        axes.fill_between(minutes, lows, highs, color=line.get_color(), alpha=0.1, linewidth=0)
+    axes.axhline(100 * (start + GAIN), color="grey", linestyle=":", label=f"{100 * GAIN:g} points over the start")
+    axes.set(xlabel="minutes of training", ylabel="right answers (%)")
     axes.spines[["top", "right"]].set_visible(False)
     axes.legend(loc="lower right", frameon=False)
     figure.savefig(path, dpi=120)
 
 
-def compare(work: Experiment, peer_rates: list[float], peer_minutes: float | None) -> None:
-    ours, snapshots = train_ours(work)
-    trained = {"align": snapshots}
-    for rate in peer_rates:
-        trained[f"TRL at {rate:g}"] = train_peer(work, rate, peer_minutes or PEER_TIME * max(snapshots), ours)
+def tuned_peer(work: Experiment, ours: Output) -> tuple[float, int]:
+    """TRL's best rate, and its fastest passes. Every trial's first step has the same answers."""
+    out = work.out / "trials"
+    train, test = validation(work.train, out)
+    trial = replace(work, train=train, test=test, out=out, steps=TRIAL_STEPS)
+    snapshots = {rate: train_peer(trial, rate, rows, ours) for rate, rows in TRIALS.items()}
+    first_step = {TRIALS[rate]: min(models) for rate, models in snapshots.items()}
+    right = {rate: point(trial, models[max(models)], max(models)).right for rate, models in snapshots.items()}
+    print("TRL's right answers by rate:", right, "\nIts first step's minutes by answers in a pass:", first_step)
+    return max(right, key=right.__getitem__), min(first_step, key=first_step.__getitem__)
 
-    start, curves = point(work, work.model, "start", 0), {}
-    for name, models in trained.items():
-        folder = name.replace(" ", "-")
-        later = [point(work, path, f"{folder}-{path.name}", minutes) for minutes, path in sorted(models.items())]
-        curves[name] = [start, *later]
-        print(name, *(f"{each.right:.1%} after {each.minutes:.1f} min" for each in curves[name]), sep="\n  ")
+
+def compare(work: Experiment) -> None:
+    ours, snapshots = train_ours(work)
+    rate, rows = tuned_peer(work, ours)
+    trained = {"align, on default settings": snapshots, f"TRL, at {rate:g}": train_peer(work, rate, rows, ours)}
+    curves = {name: curve(work, models) for name, models in trained.items()}
+    for name, points in curves.items():
+        print(name)
+        for minutes, right, gain, low, high in points:
+            print(f"  {minutes:5.1f} min  {right:.1%}  {gain:+.1%} ({low:+.1%} to {high:+.1%})")
     draw(curves, work.out / "reasoning.png")
     table = {name: [each._asdict() for each in points] for name, points in curves.items()}
     (work.out / "curves.json").write_text(json.dumps(table, indent=1))
-
-    as_in_recipe = {name: EVALUATION[name] for name in ("responses", "length", "measure")}
-    report = evaluated(work, ours, "result", baseline=work.model, **as_in_recipe)
-    print(report)
-    for model in (report.results["baseline"], *report.results["models"]):
-        print(f"{model['name']}: pass@1 {model['pass_at']['1']:.1%}, pass@4 {model['pass_at']['4']:.1%}")
 
 
 def validation(train: Path, out: Path) -> tuple[Path, Path]:
     """SVAMP varies each story several times, so the problems that begin with one word stay on one side."""
     rows = read_log(train)
+    out.mkdir(exist_ok=True)
     held = [row for row in rows if number(row["question"].split()[0]) % VALIDATED == 0]
     rest = [row for row in rows if row not in held]
     return tiny.write_rows(out / "train.jsonl", rest), tiny.write_rows(out / "test.jsonl", held)
@@ -189,7 +215,7 @@ def validation(train: Path, out: Path) -> tuple[Path, Path]:
 
 def rehearsal(out: Path) -> Experiment:
     """A tiny model that boxes a 1 or a 2, where 1 is always right."""
-    rows = [{"question": question, "answer": "1"} for question in tiny.questions(40)]
+    rows = [{"question": f"{place}. {text}", "answer": "1"} for place, text in enumerate(tiny.questions(40))]
     train, test = tiny.write_rows(out / "train.jsonl", rows[:32]), tiny.write_rows(out / "test.jsonl", rows[32:])
     if not (model := out / "model").exists():
         prompts = [load_function(READER, "reader")(row)["prompt"] for row in rows[:32]]
@@ -197,30 +223,25 @@ def rehearsal(out: Path) -> Experiment:
         settings = {"data": shown, "full": True, "max_steps": 80, "learning_rate": 1e-2, "held_out": 0}
         tuned = pipeline.sft(model=tiny.save_model(out / "base"), out=out / "sft", **settings)
         tiny.as_published(tuned.path, model)
-    return Experiment(str(model), train, test, out, steps=3, responses=1)
+    return Experiment(str(model), train, test, out, steps=2, responses=1)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("data", type=Path, nargs="?", help="holds svamp/")
     parser.add_argument("--out", type=Path, default=Path("runs/reasoning-benchmark"))
-    parser.add_argument("--validate", action="store_true", help="score on a part of the training problems")
     parser.add_argument("--rehearse", action="store_true", help="run it all on a tiny model")
-    parser.add_argument("--peer-rates", type=float, nargs="*", default=[1e-4], help="TRL runs once for each")
-    parser.add_argument("--peer-minutes", type=float, help="of each run of TRL's, by default twice ours")
-    parser.add_argument("--responses", type=int, default=1, help="answers of a snapshot to each problem")
+    parser.add_argument("--steps", type=int, default=STEPS, help="of each side")
+    parser.add_argument("--responses", type=int, default=2, help="answers of a snapshot to each problem")
     given = parser.parse_args()
     if not given.data and not given.rehearse:
         parser.error("give the data's folder, or --rehearse")
-    out = given.out.resolve() / ("rehearsal" if given.rehearse else "validation" if given.validate else "test")
+    out = given.out.resolve() / ("rehearsal" if given.rehearse else "test")
     out.mkdir(parents=True, exist_ok=True)
     if given.rehearse:
-        return compare(rehearsal(out), given.peer_rates, given.peer_minutes)
+        return compare(rehearsal(out))
     train, test = given.data / "svamp/train.jsonl", given.data / "svamp/test.jsonl"
-    if given.validate:
-        train, test = validation(train, out)
-    work = Experiment(TRAINING["model"], train, test, out, TRAINING["max_steps"], given.responses)
-    compare(work, given.peer_rates, given.peer_minutes)
+    compare(Experiment(TRAINING["model"], train, test, out, given.steps, given.responses))
 
 
 if __name__ == "__main__":
