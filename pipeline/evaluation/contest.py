@@ -136,7 +136,11 @@ def length_controlled(pairs: Sequence[Group], judgments: PairJudgments) -> estim
         float(np.ptp(estimates.Shares(shares, clusters).interval()))
         for clusters in ([judgments.clusters[row] for row in rows], None)
     )
-    return rate and rate.widened(max(1, clustered / alone))
+    if not rate:
+        return None
+    rate = rate.widened(max(1, clustered / alone))
+    # The missing pairs may all be losses. The upper end stays, or a gap could hide a sure loss from the gate.
+    return replace(rate, low=rate.low * (1 - judgments.count(*MISSING) / len(pairs)))
 
 
 def contest(pairs: Sequence[Group], judgments: PairJudgments, margins: Sequence[float], responses: int = 1) -> Contest:

@@ -226,6 +226,20 @@ def test_padded_answers_please_a_judge_of_length_and_win_nothing_once_it_is_cont
     assert figures.longer == (words[:, 0] + filler > words[:, 1]).sum()
 
 
+def test_the_controlled_win_rate_allows_that_every_cut_off_pair_was_lost():
+    pairs = [Group([user("Well?")], [Response(assistant("yes")), Response(assistant("not"))])] * 400
+    verdicts = {row: (PairState.JUDGED, Verdict(float(row % 5 < 3))) for row in range(300)}
+
+    def controlled(count):
+        whole = [row < 300 for row in range(count)]
+        judgments = Pairs(pairs[:count], whole, range(count)).judgments(verdicts)
+        return contest(pairs[:count], judgments, [0] * count).length_controlled
+
+    all_whole, with_gaps = controlled(300), controlled(400)
+    assert all_whole.low > 0.5 and with_gaps.low < 180 / 400
+    assert (with_gaps.value, with_gaps.high) == (all_whole.value, all_whole.high)
+
+
 def test_plain_text_is_continued_and_judged_by_a_classifier(evaluate, tmp_path):
     tokenizer = tiny.tiny_tokenizer(template=None)
     old, new = (tiny.save_model(tmp_path / name, "gpt2", tokenizer, seed=len(name)) for name in ("older", "new"))
