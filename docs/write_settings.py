@@ -95,7 +95,7 @@ def accepted(kind: Any, metadata: Any = ()) -> str:
     if as_text in validators or to_address in validators:
         return "_Path"
     if any(get_origin(each) is Callable for each in inner):
-        return "_Function"
+        return " | ".join(["_Function", *(accepted(each) for each in inner if get_origin(each) is dict)])
     if origin in (Union, UnionType):
         return " | ".join(map(accepted, inner))
     if origin is Literal:

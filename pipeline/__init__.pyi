@@ -113,7 +113,7 @@ class _KtoSettings(_Previewing, _TrainingSettings, total=False):
 
 class _Acting(_Settings, total=False):
     tools: _Function | Sequence[_Function]
-    environment: _Function | None
+    environment: _Function | Mapping[str, Any] | None
     max_turns: int
     tool_timeout: float
 

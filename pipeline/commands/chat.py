@@ -165,7 +165,8 @@ def run(settings: ChatSettings) -> None:
     if world.size > 1:
         raise UserError("align chat runs as one process. Start it without a launcher.")
     sources = [locate(name, settings.trust_remote_code).require_generator() for name in settings.model]
-    toolbox = find_toolbox(settings, world)
+    if (toolbox := find_toolbox(settings, world)) and toolbox.rows_choose:
+        raise UserError("A chat has no row that chooses among environments. Give --environment one of their classes.")
     conversations = [Conversation(PromptedModel.of(source, settings).with_toolbox(toolbox)) for source in sources]
     loader = ModelLoader(settings, world)
     actors = [conversation.model.actor(loader) for conversation in conversations]

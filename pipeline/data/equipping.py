@@ -11,18 +11,32 @@ from pipeline.data.conversations import path_of
 from pipeline.data.datasets import Dataset, Judgments
 from pipeline.data.group import Group
 from pipeline.data.reading import Entries, Entry, groups_in
+from pipeline.data.values import show
+from pipeline.errors import UserError, suggest
 from pipeline.hashing import digest, number
+
+ENVIRONMENT = "environment"  # the column that chooses among several, as in TRL
 
 
 class Equipment(NamedTuple):
-    schemas: list[dict[str, Any]]
+    schemas: dict[str | None, list[dict[str, Any]]]  # by the environment's name, or under None if rows have no choice
     columns: Sequence[str] | None  # from which an environment sets out its task. None stands for all
     has_environment: bool = False
+
+    def choice_of(self, group: Group) -> str | None:
+        """The name of the row's environment."""
+        if None in self.schemas:
+            return None
+        given = next((value for name, value in group.columns.items() if plain_name(name) == ENVIRONMENT), None)
+        if str(given) in self.schemas:
+            return str(given)
+        problem = f"No environment is called {show(given)}" if given else f"The row has no `{ENVIRONMENT}`"
+        raise UserError(f"{problem}. {suggest(str(given), map(str, self.schemas))}")
 
     def given_to(self, group: Group) -> Group:
         """They take the place of any tools that the row lists, since only they can be called."""
         group = as_given(group) if self.has_environment else group  # which will add its text again
-        return replace(group, tools=self.schemas or None, conversational=True)
+        return replace(group, tools=self.schemas[self.choice_of(group)] or None, conversational=True)
 
     def scenario(self, group: Group) -> int:
         wanted = None if self.columns is None else set(map(plain_name, self.columns))
@@ -39,7 +53,7 @@ class EquippedDataset:
     equipment: Equipment
 
     def names(self) -> list[str]:
-        return [*self.dataset.names(), digest(self.equipment)]
+        return [*self.dataset.names(), digest(list(self.equipment.schemas.items()), *self.equipment[1:])]
 
     def content_hash(self) -> str:
         return self.dataset.content_hash()
@@ -58,5 +72,8 @@ class EquippedDataset:
                 group = entry.content
                 if scenarios and len(scenarios[path_of(group)[-1]]) > 1:
                     group = replace(group, scenario=equipment.scenario(group))
-                entry = replace(entry, content=equipment.given_to(group))
+                try:
+                    entry = replace(entry, content=equipment.given_to(group))
+                except UserError as error:
+                    raise UserError(f"{entry.file}, line {entry.line}: {error}") from None
             yield entry

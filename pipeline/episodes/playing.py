@@ -88,7 +88,7 @@ class Play:
 
     def answer(self, is_malformed: bool) -> bool:
         """Starts the reply to the model's last turn, unless that ends the episode."""
-        turn, environment = self.episode.turns[-1].message, self.session.toolbox.environment
+        turn, environment = self.episode.turns[-1].message, self.session.chosen
         is_malformed = is_malformed and bool(self.group.tools)
         calls = bool(turn.get("tool_calls")) or is_malformed
         has_user = environment and environment.has(REPLY_AS_USER) and not self.is_chat
@@ -240,14 +240,16 @@ Results = dict[int, list[Episode | Stop]]  # by task
 
 
 def from_all_processes(own: Results, toolbox: Toolbox, world: World) -> Results:
-    def with_environments(results: Results, change: Callable[[Any], Any]) -> Results:
+    def with_environments(results: Results, change: Callable[[Any, type], Any]) -> Results:
         def changed(each: Episode | Stop) -> Episode | Stop:
-            has_one = isinstance(each, Episode) and toolbox.environment
-            return replace(each, environment=change(each.environment)) if has_one else each  # type: ignore[type-var, union-attr]
+            if not (isinstance(each, Episode) and each.group and (chosen := toolbox.environment_of(each.group))):
+                return each
+            return replace(each, environment=change(each.environment, chosen.kind))
 
         return {index: list(map(changed, of_task)) for index, of_task in results.items()}
 
     # Pickle looks for an attribute's class there, and a callback may have loaded the same file again.
     sys.modules.update({module.__name__: module for module in tool_files.get(world, {}).values()})
-    gathered = {index: found for part in world.gather(with_environments(own, packed)) for index, found in part.items()}
-    return with_environments(gathered, partial(unpacked, toolbox.environment.kind if toolbox.environment else object))
+    parts = world.gather(with_environments(own, lambda environment, _: packed(environment)))
+    gathered = {index: found for part in parts for index, found in part.items()}
+    return with_environments(gathered, lambda attributes, kind: unpacked(kind, attributes))

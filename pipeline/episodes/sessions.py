@@ -16,7 +16,7 @@ from pipeline.data.group import Group, Message, user
 from pipeline.data.values import BROKEN, show
 from pipeline.episodes.episode import AnsweredCall, Failure
 from pipeline.episodes.tool_health import ToolFailed
-from pipeline.episodes.toolbox import GET_REWARD, REPLY_AS_USER, RESET, Tool, Toolbox
+from pipeline.episodes.toolbox import GET_REWARD, REPLY_AS_USER, RESET, Environment, Tool, Toolbox
 from pipeline.episodes.workers import Worker
 from pipeline.judges.event_loop import loop_for
 from pipeline.tokenization.vocabulary import RESERVED
@@ -75,7 +75,8 @@ class Session:
 
     def __init__(self, toolbox: Toolbox) -> None:
         self.toolbox, self.functions = toolbox, dict(toolbox.functions)
-        self.environment: Any = None
+        self.chosen: Environment | None = None  # by the row, once the episode has begun
+        self.environment: Any = None  # its instance
         self.worker: Worker | None = None
         self.loop = loop_for(os.getpid(), threading.get_ident())  # that of async rewards, which may share a client
 
@@ -106,8 +107,8 @@ class Session:
 
     def ask(self, method: str, work: Callable[[], Any]) -> Any:
         """For what the model did not ask of the environment. If that fails, no episode can be trusted."""
-        assert self.toolbox.environment
-        title = f"`{method}` of the environment {self.toolbox.environment.name}"
+        assert self.chosen
+        title = f"`{method}` of the environment {self.chosen.name}"
         try:
             return self.run(work)
         except Overdue:
@@ -119,8 +120,9 @@ class Session:
 
     def begin(self, group: Group) -> Message | None:
         """The prompt's last message, if the environment adds to it. An environment that has begun goes on as it is."""
-        if not (environment := self.toolbox.environment) or self.environment is not None:
+        if self.environment is not None or not (environment := self.toolbox.environment_of(group)):
             return None
+        self.chosen = environment
         self.environment = self.ask("__init__", environment.make)
         self.functions |= {name: getattr(self.environment, name) for name in environment.tools}
         added = self.ask(RESET, partial(self.environment.reset, **copy.deepcopy(environment.row_of(group))))
@@ -160,7 +162,7 @@ class Session:
         return [] if said is None else [TurnReply(user(self.text_from(REPLY_AS_USER, said)))]
 
     def reward(self) -> float | None:
-        if not self.toolbox.environment or not self.toolbox.environment.has(GET_REWARD):
+        if not self.chosen or not self.chosen.has(GET_REWARD):
             return None
         given = self.ask(GET_REWARD, self.environment.get_reward)
         try:

@@ -10,7 +10,7 @@ from transformers.utils import get_json_schema
 
 from pipeline.console import Json
 from pipeline.data.columns import plain_name
-from pipeline.data.equipping import Equipment
+from pipeline.data.equipping import ENVIRONMENT, Equipment
 from pipeline.data.group import Group
 from pipeline.distributed.world import World
 from pipeline.episodes.tool_health import ToolHealth
@@ -21,7 +21,7 @@ from pipeline.judges.function_identity import function_identity
 from pipeline.judges.functions import RewardFunction
 from pipeline.judges.rewards import Reward
 from pipeline.settings.acting import Acting
-from pipeline.settings.parts import FunctionName, reward_name
+from pipeline.settings.parts import reward_name
 from pipeline.tokenization.renderer import Chat
 from pipeline.users_code import function_in, load_module_of, place_of, tool_files, users_code
 
@@ -73,11 +73,11 @@ class Environment:
 
 @dataclass(frozen=True, kw_only=True)
 class Toolbox:
-    """All that a model can call is in `functions`, or is one of the environment's `tools`."""
+    """All that a model can call is in `functions`, or is one of the `tools` of the row's environment."""
 
     functions: dict[str, Tool]
-    environment: Environment | None
-    schemas: list[Json]
+    environments: dict[str | None, Environment]  # by the name that a row gives, or under None if all rows have one
+    equipment: Equipment
     hashes: Json  # by the name of the setting
     max_turns: int
     timeout: float
@@ -85,28 +85,29 @@ class Toolbox:
 
     @property
     def identity(self) -> str:
-        return digest(self.hashes, self.schemas, self.max_turns)
+        return digest(self.hashes, list(self.equipment.schemas.values()), self.max_turns)
 
     @property
-    def equipment(self) -> Equipment:
-        if not (environment := self.environment):
-            return Equipment(self.schemas, columns=())
-        reads_any = environment.takes_all_columns and not environment.columns
-        return Equipment(self.schemas, columns=None if reads_any else environment.columns, has_environment=True)
+    def rows_choose(self) -> bool:
+        return None not in self.equipment.schemas
+
+    def environment_of(self, group: Group) -> Environment | None:
+        return self.environments.get(self.equipment.choice_of(group))
 
     @property
     def reward(self) -> Reward | None:
-        """The environment's own. Each episode has asked for it already, where it ran."""
-        if not self.environment or not self.environment.has(GET_REWARD):
+        """The environments' own. Each episode has asked for it already, where it ran."""
+        if not (kinds := {each.kind.__name__ for each in self.environments.values() if each.has(GET_REWARD)}):
             return None
-        function = RewardFunction(self.environment.kind.__name__, lambda environment_rewards: environment_rewards)
+        name = kinds.pop() if len(kinds) == 1 else GET_REWARD
+        function = RewardFunction(name, lambda environment_rewards: environment_rewards)
         return Reward(function.name, self.hashes["environment"], function.load, function=function)
 
     def require_template(self, chat: Chat, model: str) -> None:
         if chat.continues_text or chat.has_two_parts:
             raise UserError(f"{model} does not take turns in a chat, so it can use no tools or environment.")
         lacking = [feature for feature in chat.jinja.dropped if feature.startswith("tool")]
-        if self.schemas and lacking:
+        if any(self.equipment.schemas.values()) and lacking:
             raise UserError(
                 f"The chat template of {model} cannot show {lacking[0]}. Choose a model that was trained to call "
                 "tools, or give it a --template that can."
@@ -125,6 +126,28 @@ def schema_of(function: Tool, title: str, remedy: str = "", name: str = "") -> J
     return schema
 
 
+def equipment_of(shared: list[Json], environments: dict[str | None, Environment]) -> Equipment:
+    """`shared` are the schemas of the tools that every row has."""
+    schemas = {name: [*shared, *each.tools.values()] for name, each in environments.items()} or {None: shared}
+    for together in schemas.values():
+        names = [schema["function"]["name"] for schema in together]
+        if twice := [name for name in names if names.count(name) > 1]:
+            raise UserError(f"Two tools are called {twice[0]}, and the model could not tell them apart. Rename one.")
+    columns = [column for each in environments.values() for column in each.columns]
+    columns += [] if None in schemas else [ENVIRONMENT]
+    reads_any = any(each.takes_all_columns and not each.columns for each in environments.values())
+    return Equipment(schemas, None if reads_any else columns, has_environment=bool(environments))
+
+
+def environments_in(given: Any, title: str) -> dict[str | None, Environment]:
+    """From a class, or from a dict of them."""
+    if not isinstance(given, dict):
+        return {None: Environment.of(title, given)}
+    if not given or not all(isinstance(name, str) and callable(make) for name, make in given.items()):
+        raise UserError("Several environments are a dict from each one's name to its class, such as {'shop': Shop}.")
+    return {name: Environment.of(name, make) for name, make in given.items()}
+
+
 def find_toolbox(settings: object, world: World) -> Toolbox | None:
     """Every process calls this together."""
     if not isinstance(settings, Acting) or not settings.has_tools:
@@ -132,12 +155,13 @@ def find_toolbox(settings: object, world: World) -> Toolbox | None:
     modules: dict[str, ModuleType] = {}  # a file is loaded once, so that its tools share its globals
     tool_files[world] = modules
 
-    def load(given: FunctionName, noun: str) -> Tool:
+    def load(given: Any, noun: str) -> Any:
         if not isinstance(given, str):
             return given
         if (place := place_of(given)) not in modules:
             modules[place] = load_module_of(given, noun)
-        return function_in(modules[place], given)
+        value = getattr(modules[place], given.rpartition(":")[2], None)
+        return value if noun == "environment" and isinstance(value, dict) else function_in(modules[place], given)
 
     functions = [load(given, "tool") for given in settings.tools]
     for given, function in zip(settings.tools, functions, strict=True):
@@ -145,18 +169,15 @@ def find_toolbox(settings: object, world: World) -> Toolbox | None:
             raise UserError(f"{reward_name(given)} is a class. Give it as --environment.")
     schemas = [schema_of(each, reward_name(given)) for given, each in zip(settings.tools, functions, strict=True)]
     hashes: Json = {"tools": [function_identity(function, world) for function in functions], "environment": None}
-    environment = None
+    environments: dict[str | None, Environment] = {}
     if settings.environment is not None:
-        environment = Environment.of(reward_name(settings.environment), load(settings.environment, "environment"))
-        hashes["environment"] = function_identity(environment.make, world)
-        schemas += environment.tools.values()
-    names = [schema["function"]["name"] for schema in schemas]
-    if twice := [name for name in names if names.count(name) > 1]:
-        raise UserError(f"Two tools are called {twice[0]}, and the model could not tell them apart. Rename one.")
+        environments = environments_in(load(settings.environment, "environment"), reward_name(settings.environment))
+        identities = [(name or "", function_identity(each.make, world)) for name, each in environments.items()]
+        hashes["environment"] = digest(sorted(identities))
     return Toolbox(
-        functions=dict(zip(names, functions, strict=False)),
-        environment=environment,
-        schemas=schemas,
+        functions={schema["function"]["name"]: function for schema, function in zip(schemas, functions, strict=True)},
+        environments=environments,
+        equipment=equipment_of(schemas, environments),
         hashes=hashes,
         max_turns=settings.max_turns,
         timeout=settings.tool_timeout,

@@ -1,6 +1,7 @@
 """The settings that give a model tools, or an environment to act in."""
 
-from typing import Annotated, Self
+from collections.abc import Mapping
+from typing import Annotated, Any, Self
 
 from pydantic import Field, PlainValidator, model_validator
 
@@ -8,11 +9,15 @@ from pipeline.settings.parsing import Settings
 from pipeline.settings.parts import AS_NAME, FunctionName, Functions, users_function
 
 
+def one_or_several(value: Any) -> Any:
+    return dict(value) if isinstance(value, Mapping) else users_function(value)
+
+
 class Acting(Settings):
     tools: Functions = []
     """Functions that the model may call, each as file.py:name. They run with your rights, on what the model writes."""
-    environment: Annotated[FunctionName, PlainValidator(users_function), AS_NAME] | None = None
-    """A class, as file.py:Class, of which each episode gets an instance. Its public methods are tools."""
+    environment: Annotated[FunctionName | dict[str, Any], PlainValidator(one_or_several), AS_NAME] | None = None
+    """A class, as file.py:Class, or a dict of them. Each episode gets an instance, whose public methods are tools."""
     max_turns: int = Field(10, gt=0)
     """Most turns of the model's in an episode. Each may have --max-new-tokens."""
     tool_timeout: float = Field(60, gt=0)

@@ -166,12 +166,15 @@ class Job:
         trained = sum(local(weight).nbytes for model in models for weight in model.parameters().values())
         # Gradients are as large as the weights. Adam's state is twice that, or half in 8 bits.
         reserved = 3 * trained if settings.optimizer == "adamw" else 3 * trained // 2
-        new_tokens = self.decoding(settings).max_new_tokens if isinstance(settings, Generating) else 0
+        decoding = self.decoding(settings) if isinstance(settings, Generating) else None
+        new_tokens = decoding.max_new_tokens if decoding else 0
+        episode = self.episode_limit(decoding) if decoding and self.inputs.toolbox else 0
         examples = train.largest(64)
         for model in models:
             longest = max(model.costs(examples, lambda example: example.sequences))
             # Sampled responses are split over passes, so that a pass holds one, or as much again as its prompt.
             longest += min(settings.needs().responses * new_tokens, max(new_tokens, longest))
+            longest = max(longest, episode)
             plan_memory(model.backbone, settings.token_budget, reserved, longest, settings.activation_checkpointing)
 
     def reference_logprobs(self, reference: Model, examples: Sequence[Example]) -> list[torch.Tensor]:

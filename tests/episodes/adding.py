@@ -51,6 +51,29 @@ class Hinting(Tally):
         return hint
 
 
+class Doubling:
+    def reset(self, question):
+        self.question = question
+
+    def double(self, a: int) -> int:
+        """Doubles.
+
+        Args:
+            a: The number.
+        """
+        return 2 * a
+
+    def get_reward(self):
+        return -1
+
+
+TASKS = {"tally": Tally, "doubling": Doubling}
+
+
+def is_of_its_row(environments, environment):
+    return [type(each).__name__.lower() == name for each, name in zip(environments, environment, strict=True)]
+
+
 def is_yes(completions, **_):
     return [float(completion[-1]["content"] == "yes") for completion in completions]
 

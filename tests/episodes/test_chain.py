@@ -168,6 +168,19 @@ def test_on_two_processes_a_reward_reads_a_true_copy_or_fails(desk, tmp_path):
 
 
 @pytest.mark.slow
+def test_on_two_processes_each_copy_is_of_its_rows_environment(desk, tmp_path):
+    tiny.write_rows(Path(desk["data"]), [row for name in adding.TASKS for row in questions(2, environment=name)])
+    settings = {"max_steps": 1, "batch_size": 4, "held_out": 0, "eval_every": 0, "accept_failure": True}
+    settings |= {"environment": f"{adding.__file__}:TASKS", "reward": f"{adding.__file__}:is_of_its_row"}
+    succeeded(Run("ppo", desk | settings), tmp_path / "two", count=2)
+    rewards = [json.loads(line)["rewards"] for line in (tmp_path / "two/rollouts.jsonl").read_text().splitlines()]
+    assert all(each["is_of_its_row"] == 1 for each in rewards) and {each["get_reward"] < 0 for each in rewards} == {
+        0,
+        1,
+    }
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("shard", [False, True])
 def test_two_processes_learn_from_episodes_as_one_does(desk, tmp_path, shard):
     settings = {"model": desk["model"], "data": ranked(desk), "device": "cpu", "batch_size": 3, "max_steps": 3}

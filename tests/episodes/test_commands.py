@@ -18,6 +18,7 @@ import pipeline
 from pipeline import waiting
 from pipeline.algorithms import ppo
 from pipeline.data.group import user
+from pipeline.engine import memory
 from pipeline.errors import Interrupted, UserError, Waiting
 from pipeline.preferences.store.store import Store
 from pipeline.sampling.local import LocalSampler
@@ -151,6 +152,32 @@ def test_rows_that_share_a_prompt_stay_apart_if_the_environment_reads_them(agent
         line["prompt"].rpartition("What is")[2].partition("?")[0] for line in lines(output.path / "rollouts.jsonl")
     }
     assert len(asked) >= 4 and "held-out" in " ".join(output.manifest["lineage"][-1]["summary"])
+
+
+def test_one_prompt_in_two_environments_is_two_tasks_in_every_command(agent, tmp_path):
+    rows = [row for name in adding.TASKS for row in questions(3, environment=name)]
+    data, store = tiny.write_rows(tmp_path / "rows.jsonl", rows), tmp_path / "s.db"
+    settings = {"model": agent, "environment": adding.TASKS, "max_new_tokens": 8, "device": "cpu"}
+    scored = pipeline.evaluate(data=data, judge=adding.is_of_its_row, out=tmp_path / "scored", **settings).results
+    assert scored["prompts"] == 6 and scored["models"][0]["measures"].keys() == {"get_reward"}
+    assert pipeline.sample(data=data, store=store, responses=4, **settings).values["added"] > 3
+    with Store(store, "read") as stored:
+        groups = [record.item.group for record in stored.records()]
+    shown = {(group.columns["environment"], *(tool["function"]["name"] for tool in group.tools)) for group in groups}
+    assert shown == {("tally", "add"), ("doubling", "double")}
+
+    tiny.write_rows(data, [*rows, *questions(1, environment="taly")])
+    with pytest.raises(UserError, match=r"rows.jsonl, line 7: No environment is called .taly.. Did you mean 'tally'"):
+        pipeline.evaluate(data=data, out=tmp_path / "refused", **settings)
+    with pytest.raises(UserError, match="one of their classes"):
+        pipeline.chat(**settings)
+
+
+def test_memory_is_planned_for_a_whole_episode(agent, stage, rows, monkeypatch):
+    spans, plan = [], memory.plan
+    monkeypatch.setattr(memory, "plan", lambda *given: spans.append(given[3]) or plan(*given))
+    stage("ppo", agent, environment=adding.Tally, max_length=250, **BRIEF | {"data": rows, "max_steps": 1})
+    assert spans[-1] >= 250
 
 
 def test_distillation_reads_episodes_too(agent, stage, rows, tmp_path):

@@ -56,7 +56,7 @@ def test_results_are_context_and_the_turns_are_the_responses_steps():
     assert chat.decode(episode.tokens) + "\n" == stock
     own = [turn.partition("<|im_end|>")[0] + "<|im_end|>" for turn in stock.split("<|im_start|>assistant\n")[1:]]
     assert chat.decode(episode.row.tokens[at] for at in episode.row.at) == "".join(own)
-    assert len(toolbox.schemas) == 2 and len(episode.logprobs) == episode.length
+    assert len(toolbox.equipment.schemas[None]) == 2 and len(episode.logprobs) == episode.length
 
 
 @pytest.mark.parametrize(
@@ -197,6 +197,9 @@ class Undescribed(Tally):
         ({"tools": [Tally]}, "Give it as --environment"),
         ({"tools": [f"{FILE}:ad"]}, "Did you mean 'add'"),
         ({"environment": dict}, "has no `reset`"),
+        ({"environment": {}}, "a dict from each one's name to its class"),
+        ({"environment": {"tally": "Tally"}}, "a dict from each one's name to its class"),
+        ({"environment": f"{FILE}:TASKS"}, "The row has no `environment`. Choose from: tally, doubling"),
         ({"environment": Undescribed}, "Undescribed.helper.*underscore"),
         ({"environment": Customer}, "`reset` of the environment Customer failed.*'wish'"),
         ({"environment": Unrewarding}, "returned 'good'"),
@@ -206,6 +209,17 @@ def test_a_mistake_in_the_users_code_is_named(settings, told):
     with pytest.raises(UserError, match=told):
         toolbox = toolbox_with(*settings.pop("tools", ()), **settings)
         scripted([DONE], toolbox, groups=[Group([user("Q")], columns={"question": "Q"})])
+
+
+def test_each_row_chooses_its_environment_and_has_only_that_ones_tools():
+    toolbox = toolbox_with(nap, environment=f"{FILE}:TASKS")
+    rows = [Group([user("Q")], columns={"question": "Q", "Environment": name}) for name in ("tally", "doubling")]
+    tally, doubling = scripted([calling("add", a=1, b=1), calling("double", a=4), DONE], toolbox, groups=rows)
+    assert [tool["function"]["name"] for tool in tally.group.tools] == ["nap", "add"]
+    assert [tool["function"]["name"] for tool in doubling.group.tools] == ["nap", "double"]
+    assert [call.failure for call in tally.calls] == [None, "unknown_tool"]
+    assert [call.failure for call in doubling.calls] == ["unknown_tool", None]
+    assert (tally.environment_reward, doubling.environment_reward) == (2, -1)
 
 
 def test_a_template_without_tools_is_refused():
