@@ -3,7 +3,7 @@
 python -m benchmarks.reasoning DATA_FOLDER
 python -m benchmarks.reasoning --rehearse
 
-TRL's rate and the size of its passes are chosen on a part of the training problems. Repeating the command goes on
+TRL's rate, precision and size of a pass are chosen on a part of the training problems. Repeating the command goes on
 where it stopped. Run nothing else while a model trains, since that is timed.
 """
 
@@ -38,10 +38,16 @@ READER = f"{ROOT}/data/reasoning/problems.py:boxed"
 TRAINING, EVALUATION = yaml.safe_load((ROOT / "configs/reasoning.yaml").read_text())["stages"]
 VALIDATED = 4  # about one training problem in so many stands in for the test
 STEPS, TRIAL_STEPS = 4, 2  # of each side, and of each trial of TRL's
-# Each trial has a rate, and a number of answers in a pass. The rate decides only what is learnt, and the passes only
-# the time, so one set of trials finds the best of both.
-TRIALS = {3e-5: 4, 1e-4: 2, 3e-4: 8}
 GAIN = 0.1  # that the plot marks
+
+
+class Passes(NamedTuple):
+    rows: int  # answers in one
+    dtype: torch.dtype
+
+
+# The rate decides what TRL learns in a step, and the passes how long it takes, so one set of trials finds both.
+TRIALS = {3e-5: Passes(4, torch.float32), 1e-4: Passes(4, torch.bfloat16), 3e-4: Passes(2, torch.bfloat16)}
 
 
 @dataclass(frozen=True)
@@ -106,21 +112,21 @@ class Timekeeper(TrainerCallback):
         self.clock.last = time.perf_counter()  # saving a snapshot is not training
 
 
-def train_peer(work: Experiment, rate: float, rows: int, ours: Output) -> dict[float, Path]:
+def train_peer(work: Experiment, rate: float, passes: Passes, ours: Output) -> dict[float, Path]:
     """With our adapter, room and answers in a step, and TRL's own groups, loss and lack of a KL penalty."""
     folder, settings, on_cpu = work.out / f"trl-{rate:g}", ours.manifest["settings"], not torch.cuda.is_available()
     clock, done = Clock(work.out / f"{folder.name}.clock"), folder / "done"
     if not done.exists():
         config = trl.GRPOConfig(
             str(folder),
-            per_device_train_batch_size=rows,
-            gradient_accumulation_steps=settings["batch_size"] * settings["responses"] // rows,
+            per_device_train_batch_size=passes.rows,
+            gradient_accumulation_steps=settings["batch_size"] * settings["responses"] // passes.rows,
             max_completion_length=settings["max_new_tokens"],
             max_steps=work.steps,
             learning_rate=rate,
             lr_scheduler_type="constant",  # so that every snapshot is as good as a run of its length
             use_cpu=on_cpu,
-            bf16=not on_cpu,
+            bf16=passes.dtype == torch.bfloat16,
             gradient_checkpointing=False,
             save_steps=1,
             logging_steps=1,
@@ -128,7 +134,7 @@ def train_peer(work: Experiment, rate: float, rows: int, ours: Output) -> dict[f
             disable_tqdm=True,
         )
         trainer = trl.GRPOTrainer(
-            model=AutoModelForCausalLM.from_pretrained(work.model, dtype=torch.float32 if on_cpu else torch.bfloat16),
+            model=AutoModelForCausalLM.from_pretrained(work.model, dtype=passes.dtype),
             reward_funcs=accuracy_reward,
             args=config,
             train_dataset=Dataset.from_list(list(map(load_function(READER, "reader"), read_log(work.train)))),
@@ -178,22 +184,22 @@ def draw(curves: dict[str, list[Point]], path: Path) -> None:
     figure.savefig(path, dpi=120)
 
 
-def tuned_peer(work: Experiment, ours: Output) -> tuple[float, int]:
-    """TRL's best rate, and its fastest passes. Every trial's first step has the same answers."""
+def tuned_peer(work: Experiment, ours: Output) -> tuple[float, Passes]:
+    """TRL's best rate, and its fastest passes. Every trial's first step has the same problems."""
     out = work.out / "trials"
     train, test = validation(work.train, out)
     trial = replace(work, train=train, test=test, out=out, steps=TRIAL_STEPS)
-    snapshots = {rate: train_peer(trial, rate, rows, ours) for rate, rows in TRIALS.items()}
+    snapshots = {rate: train_peer(trial, rate, passes, ours) for rate, passes in TRIALS.items()}
     first_step = {TRIALS[rate]: min(models) for rate, models in snapshots.items()}
     right = {rate: point(trial, models[max(models)], max(models)).right for rate, models in snapshots.items()}
-    print("TRL's right answers by rate:", right, "\nIts first step's minutes by answers in a pass:", first_step)
+    print("TRL's right answers by rate:", right, "\nIts first step's minutes by passes:", first_step)
     return max(right, key=right.__getitem__), min(first_step, key=first_step.__getitem__)
 
 
 def compare(work: Experiment) -> None:
     ours, snapshots = train_ours(work)
-    rate, rows = tuned_peer(work, ours)
-    trained = {"align, on default settings": snapshots, f"TRL, at {rate:g}": train_peer(work, rate, rows, ours)}
+    rate, passes = tuned_peer(work, ours)
+    trained = {"align, on default settings": snapshots, f"TRL, at {rate:g}": train_peer(work, rate, passes, ours)}
     curves = {name: curve(work, models) for name, models in trained.items()}
     for name, points in curves.items():
         print(name)
