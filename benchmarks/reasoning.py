@@ -148,7 +148,6 @@ def train_peer(work: Experiment, rate: float, passes: Passes, ours: Output) -> d
 
 
 def point(work: Experiment, model: Path, minutes: float) -> Point:
-    """In bf16 for both sides, which is faster where the processor has it."""
     report = pipeline.evaluate(
         model=model,
         baseline=work.model,
@@ -157,7 +156,6 @@ def point(work: Experiment, model: Path, minutes: float) -> Point:
         length=EVALUATION["length"],
         measure=f"{ROOT}/{EVALUATION['measure']}",
         responses=work.responses,
-        precision="bf16",
         out=work.out / "scores" / "-".join(model.relative_to(work.out).parts),
     )
     (score,) = (change for change in report.results["models"][0]["changes"] if change["name"] == "reward")
@@ -188,7 +186,7 @@ def tuned_peer(work: Experiment, ours: Output) -> tuple[float, Passes]:
     """TRL's best rate, and its fastest passes. Every trial's first step has the same problems."""
     out = work.out / "trials"
     train, test = validation(work.train, out)
-    trial = replace(work, train=train, test=test, out=out, steps=TRIAL_STEPS)
+    trial = replace(work, train=train, test=test, out=out, steps=TRIAL_STEPS, responses=2 * work.responses)
     snapshots = {rate: train_peer(trial, rate, passes, ours) for rate, passes in TRIALS.items()}
     first_step = {TRIALS[rate]: min(models) for rate, models in snapshots.items()}
     right = {rate: point(trial, models[max(models)], max(models)).right for rate, models in snapshots.items()}
@@ -238,7 +236,7 @@ def main() -> None:
     parser.add_argument("--out", type=Path, default=Path("runs/reasoning-benchmark"))
     parser.add_argument("--rehearse", action="store_true", help="run it all on a tiny model")
     parser.add_argument("--steps", type=int, default=STEPS, help="of each side")
-    parser.add_argument("--responses", type=int, default=2, help="answers of a snapshot to each problem")
+    parser.add_argument("--responses", type=int, default=1, help="answers of a snapshot to each problem")
     given = parser.parse_args()
     if not given.data and not given.rehearse:
         parser.error("give the data's folder, or --rehearse")
