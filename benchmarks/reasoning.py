@@ -9,6 +9,7 @@ where it stopped. Run nothing else while a model trains, since that is timed.
 
 import argparse
 import json
+import math
 import time
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -37,7 +38,7 @@ ROOT = Path(__file__).parents[1]
 READER = f"{ROOT}/data/reasoning/problems.py:boxed"
 TRAINING, EVALUATION = yaml.safe_load((ROOT / "configs/reasoning.yaml").read_text())["stages"]
 VALIDATED = 4  # about one training problem in so many stands in for the test
-STEPS, TRIAL_STEPS = 4, 2  # of each side, and of each trial of TRL's
+STEPS = 4  # of ours. TRL takes half as many, in about as long
 GAIN = 0.1  # that the plot marks
 
 
@@ -122,7 +123,7 @@ def train_peer(work: Experiment, rate: float, passes: Passes, ours: Output) -> d
             per_device_train_batch_size=passes.rows,
             gradient_accumulation_steps=settings["batch_size"] * settings["responses"] // passes.rows,
             max_completion_length=settings["max_new_tokens"],
-            max_steps=work.steps,
+            max_steps=math.ceil(work.steps / 2),
             learning_rate=rate,
             lr_scheduler_type="constant",  # so that every snapshot is as good as a run of its length
             use_cpu=on_cpu,
@@ -186,7 +187,7 @@ def tuned_peer(work: Experiment, ours: Output) -> tuple[float, Passes]:
     """TRL's best rate, and its fastest passes. Every trial's first step has the same problems."""
     out = work.out / "trials"
     train, test = validation(work.train, out)
-    trial = replace(work, train=train, test=test, out=out, steps=TRIAL_STEPS, responses=2 * work.responses)
+    trial = replace(work, train=train, test=test, out=out, responses=2 * work.responses)
     snapshots = {rate: train_peer(trial, rate, passes, ours) for rate, passes in TRIALS.items()}
     first_step = {TRIALS[rate]: min(models) for rate, models in snapshots.items()}
     right = {rate: point(trial, models[max(models)], max(models)).right for rate, models in snapshots.items()}
@@ -235,7 +236,7 @@ def main() -> None:
     parser.add_argument("data", type=Path, nargs="?", help="holds svamp/")
     parser.add_argument("--out", type=Path, default=Path("runs/reasoning-benchmark"))
     parser.add_argument("--rehearse", action="store_true", help="run it all on a tiny model")
-    parser.add_argument("--steps", type=int, default=STEPS, help="of each side")
+    parser.add_argument("--steps", type=int, default=STEPS, help="of ours")
     parser.add_argument("--responses", type=int, default=1, help="answers of a snapshot to each problem")
     given = parser.parse_args()
     if not given.data and not given.rehearse:
