@@ -88,6 +88,10 @@ class Toolbox:
         return digest(self.hashes, list(self.equipment.schemas.values()), self.max_turns)
 
     @property
+    def names(self) -> list[str]:
+        return sorted({*self.functions, *(name for each in self.environments.values() for name in each.tools)})
+
+    @property
     def rows_choose(self) -> bool:
         return None not in self.equipment.schemas
 

@@ -17,6 +17,10 @@ Json = dict[str, Any]
 
 MODEL_MADE = {"answers": "model-written answers", "labels": "model-labelled examples"}
 UNKNOWN_LICENCE = "The base model's licence applies, and could not be read from its card."
+NO_TOOLS = (
+    "It was trained with tools, which this folder does not hold. Send their schemas as `tools` with each request, and "
+    "make the calls. The examples below have no tools."
+)
 GATE_RESULTS = {PASSED: "**passed**", REFUSED: "**did not pass**", WAITING: "**still awaits** votes for"}
 JUDGES = {"reward": "the reward {judge}", "chat model": "a chat model", "people": "people"}
 
@@ -44,6 +48,8 @@ def training_step(step: Json, lineage: Sequence[Json] = ()) -> str:
         line += (
             f" Its teacher was {code(teacher['name'])}{', with a prompt of its own' if teacher['prompted'] else ''}."
         )
+    if tools := step.get("tools"):
+        line += f" It could call {names(tools)}."
     if made := step.get("model_made"):
         line += f" The data holds {' and '.join(MODEL_MADE[part] for part in made)}."
     for agreement in step.get("judge_agreement", ()):
@@ -122,5 +128,7 @@ def export_card(manifest: Json, licence_files: list[str], serving: list[str]) ->
         parts += ["## Evaluation", " ".join(verdict_sentences(manifest["evaluation"]))]
     lines = loading_lines(".", manifest, adapter=False, dtype='"auto"' if not is_reward else "torch.float32")
     parts += ["## Weights", " ".join(manifest["summary"]), "## Use"]
+    if any(step.get("tools") for step in lineage if not whose_step(step, lineage)):
+        parts.append(NO_TOOLS)
     parts += ["Run this in the model's folder, or set `path` to its name on the Hub.", f"```python\n{lines}\n```"]
     return "\n\n".join([*parts, *serving]) + "\n"

@@ -141,6 +141,7 @@ def model_card(stage: str, path: Path, manifest: dict[str, Any], adapter: bool, 
         + "".join(f", with the {part} `{step[part]}`" for part in ("loss", "reward") if part in step)
         + "".join(f". The chat model `{name}` {ranking}" for name, ranking in chat_judges_of(step))
         + (f", with the teacher `{step['teacher']['name']}`" if "teacher" in step else "")
+        + "".join(f", with the tool `{name}`" for name in step.get("tools", ()))
         + "".join(f". The judge `{each['judge']}` {agreement_text(each)}" for each in step.get("judge_agreement", ()))
         for step in manifest["lineage"]
     ]

@@ -53,7 +53,7 @@ def public_step(step: Json, hub_base: str | None) -> Json:
         "data": [name if name in on_hub else public_name(name) for name in step["data"]],
         "summary": [],
     }
-    plain = ("examples", "steps", "kept_step", "failure", "hub_data", "model_made")
+    plain = ("examples", "steps", "kept_step", "failure", "hub_data", "model_made", "tools")
     public |= {name: step[name] for name in plain if name in step}
     if labellers := step.get("labelled_by"):
         public["labelled_by"] = list(map(public_name, labellers))

@@ -136,6 +136,8 @@ class Publisher:
             entry["loss"] = settings.model_dump(mode="json")["loss"]
         if job.inputs.teacher:
             entry["teacher"] = job.inputs.teacher.described(source)
+        if (toolbox := job.inputs.toolbox) and toolbox.names:
+            entry["tools"] = toolbox.names
         if reward:
             entry |= {"reward": reward.name, "reward_hash": reward.identity, "rewards": reward.described()}
         lineage = [*(step for parent in job.inputs.parents for step in parent.manifest.get("lineage", [])), entry]

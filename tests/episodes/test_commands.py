@@ -173,6 +173,14 @@ def test_one_prompt_in_two_environments_is_two_tasks_in_every_command(agent, tmp
         pipeline.chat(**settings)
 
 
+def test_the_cards_name_the_tools_that_a_model_was_trained_with(agent, stage, rows, tmp_path):
+    output = stage("ppo", agent, environment=adding.Tally, **BRIEF | {"data": rows, "max_steps": 1})
+    pipeline.export(model=output, out=tmp_path / "export")
+    assert "with the tool `add`" in (output.path / "README.md").read_text()
+    card = (tmp_path / "export/README.md").read_text()
+    assert "It could call `add`." in card and "Send their schemas" in card
+
+
 def test_memory_is_planned_for_a_whole_episode(agent, stage, rows, monkeypatch):
     spans, plan = [], memory.plan
     monkeypatch.setattr(memory, "plan", lambda *given: spans.append(given[3]) or plan(*given))
