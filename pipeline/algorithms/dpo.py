@@ -10,6 +10,7 @@ from torch import Tensor
 
 from pipeline.algorithms.anchor import anchor_loss, anchored
 from pipeline.algorithms.dpo_losses import preference_loss_of, require_gradient
+from pipeline.algorithms.first_update import SizedState, sized_update
 from pipeline.algorithms.held_out import held_out_accuracy, observe_rankings
 from pipeline.algorithms.length import LengthOffset
 from pipeline.algorithms.losses import preference_terms, sums
@@ -20,7 +21,7 @@ from pipeline.data.group import standings
 from pipeline.methods.dpo import DpoSettings
 from pipeline.tensors import to_device
 from pipeline.tokenization.examples import Example
-from pipeline.training.algorithm import Algorithm, Findings, Observation, State, Step
+from pipeline.training.algorithm import Algorithm, Findings, Observation, Step
 from pipeline.training.health import HealthLimits, Likelihoods
 from pipeline.training.job import Job
 from pipeline.training.measured import Measured
@@ -45,8 +46,10 @@ def imitated(example: Example) -> list[bool]:
 
 
 class Dpo(Algorithm):
+    state: SizedState
+
     def __init__(self, settings: DpoSettings, job: Job) -> None:
-        self.settings, self.job, self.state = settings, job, State()
+        self.settings, self.job, self.state = settings, job, SizedState()
         self.loss = preference_loss_of(settings, job.inputs.functions.get("loss"))
         self.length = LengthOffset.fit(job.data.train, self.loss.of_vote) if settings.length == "neutral" else None
         if "loss" in job.inputs.functions and not settings.sft_weight:
@@ -68,7 +71,8 @@ class Dpo(Algorithm):
         # 2. The update averages over prompts, so the SFT term is scaled to be a mean over its tokens.
         best = [response for example in step.examples for response in compress(example.responses, imitated(example))]
         sft_scale = self.settings.sft_weight * len(items) / max(1, sum(map(len, best)))
-        return self.policy.update(Objective(items, lambda item: item[0].sequences, partial(self.terms, sft_scale)))
+        objective = Objective(items, lambda item: item[0].sequences, partial(self.terms, sft_scale))
+        return sized_update(self.policy, self.job, self.state, partial(self.policy.update, objective))
 
     def terms(self, sft_scale: float, batch: list[Item]) -> Terms:
         # 3. The policy's log-probability of each token, in one pass, and the rewards that they imply.

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from pipeline.algorithms.anchor import anchor_loss, anchored
+from pipeline.algorithms.first_update import SizedState, sized_update
 from pipeline.algorithms.held_out import NOTHING_HELD_OUT, inconclusive
 from pipeline.algorithms.losses import sums
 from pipeline.algorithms.previews import Previews
@@ -21,7 +22,7 @@ from pipeline.statistics.estimates import mean_of_two, proportion
 from pipeline.tensors import to_device
 from pipeline.tokenization.examples import Example
 from pipeline.tokenization.rows import TokenRow, Tokens, common_length
-from pipeline.training.algorithm import Algorithm, Findings, Observation, State, Step
+from pipeline.training.algorithm import Algorithm, Findings, Observation, Step
 from pipeline.training.health import HealthLimits, Likelihoods
 from pipeline.training.job import Job
 from pipeline.training.measured import Measured
@@ -79,8 +80,10 @@ def summed_ratios(logprobs: Sequence[tuple[Tensor, Tensor]]) -> Tensor:
 
 
 class Kto(Algorithm):
+    state: SizedState
+
     def __init__(self, settings: KtoSettings, job: Job) -> None:
-        self.settings, self.job, self.state = settings, job, State()
+        self.settings, self.job, self.state = settings, job, SizedState()
         ups = int(job.data.train.column("liked").sum())
         downs = len(job.data.train) - ups
         self.weights = thumb_weights(settings, ups, downs)
@@ -103,7 +106,8 @@ class Kto(Algorithm):
         # 2. The update averages over the thumbs.
         items = list(zip(step.examples, self.reference.of_training(step.indices), strict=True))
         objective = Objective(items, lambda item: item[0].sequences, partial(self.terms, point))
-        return self.policy.update(objective) | {"reference_point": point}
+        metrics = sized_update(self.policy, self.job, self.state, partial(self.policy.update, objective))
+        return metrics | {"reference_point": point}
 
     def terms(self, point: float, batch: list[Item]) -> Terms:
         examples, beta = [example for example, _ in batch], self.settings.beta
