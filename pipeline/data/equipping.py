@@ -1,7 +1,7 @@
 """Rows as prompts for a model that has the command's tools."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -21,7 +21,7 @@ ENVIRONMENT = "environment"  # the column that chooses among several, as in TRL
 class Equipment(NamedTuple):
     schemas: dict[str | None, list[dict[str, Any]]]  # by the environment's name, or under None if rows have no choice
     columns: Sequence[str] | None  # from which an environment sets out its task. None stands for all
-    has_environment: bool = False
+    checks: dict[str | None, Callable[[Group], None]]  # whether a row has what each environment needs
 
     def choice_of(self, group: Group) -> str | None:
         """The name of the row's environment."""
@@ -35,7 +35,7 @@ class Equipment(NamedTuple):
 
     def given_to(self, group: Group) -> Group:
         """They take the place of any tools that the row lists, since only they can be called."""
-        group = as_given(group) if self.has_environment else group  # which will add its text again
+        group = as_given(group) if self.checks else group  # an environment will add its text again
         return replace(group, tools=self.schemas[self.choice_of(group)] or None, conversational=True)
 
     def scenario(self, group: Group) -> int:
@@ -53,7 +53,8 @@ class EquippedDataset:
     equipment: Equipment
 
     def names(self) -> list[str]:
-        return [*self.dataset.names(), digest(list(self.equipment.schemas.items()), *self.equipment[1:])]
+        schemas, columns, checks = self.equipment
+        return [*self.dataset.names(), digest(list(schemas.items()), columns, bool(checks))]
 
     def content_hash(self) -> str:
         return self.dataset.content_hash()
@@ -73,6 +74,8 @@ class EquippedDataset:
                 if scenarios and len(scenarios[path_of(group)[-1]]) > 1:
                     group = replace(group, scenario=equipment.scenario(group))
                 try:
+                    if equipment.checks:
+                        equipment.checks[equipment.choice_of(group)](group)
                     entry = replace(entry, content=equipment.given_to(group))
                 except UserError as error:
                     raise UserError(f"{entry.file}, line {entry.line}: {error}") from None

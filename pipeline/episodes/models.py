@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from pipeline.console import say
 from pipeline.data.group import Group, Response, Unusable
 from pipeline.distributed.world import World
 from pipeline.engine.files.source import ModelSource, locate
@@ -101,6 +102,8 @@ class PromptedModel:
     def with_toolbox(self, toolbox: Toolbox | None) -> "PromptedModel":
         if toolbox:
             toolbox.require_template(self.chat, self.name)
+        elif tools := next(reversed(self.source.manifest.get("lineage", [])), {}).get("tools"):
+            say(f"{self.name} was trained with tools ({', '.join(tools)}), and has none. Add --tools or --environment.")
         return replace(self, toolbox=toolbox)
 
     def takes(self, group: Group) -> bool:

@@ -40,7 +40,7 @@ class ToolHealth:
                 latest[tool] = detail
                 if (tool, failure) not in self.mentioned:
                     self.mentioned.add((tool, failure))
-                    say(f"A call of {tool} failed, and the model was told: {detail}. Further ones are only counted.")
+                    say(f"A call of {tool} failed: {detail}. Further failures of this kind are only counted.")
         for tool, detail in latest.items():
             if self.in_a_row[tool] >= (STOPPED_WORKING if tool in self.has_worked else NEVER_WORKED):
                 raise ToolFailed(

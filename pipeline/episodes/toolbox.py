@@ -1,17 +1,19 @@
 """The user's tools and environment, found and checked as TRL's `tools=` and `environment_factory=` take them."""
 
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from types import ModuleType
 from typing import Any
 
+from pydantic import TypeAdapter, ValidationError
 from transformers.utils import get_json_schema
 
 from pipeline.console import Json
 from pipeline.data.columns import plain_name
 from pipeline.data.equipping import ENVIRONMENT, Equipment
 from pipeline.data.group import Group
+from pipeline.data.values import show
 from pipeline.distributed.world import World
 from pipeline.episodes.tool_health import ToolHealth
 from pipeline.errors import UserError, first_line
@@ -36,7 +38,7 @@ class Environment:
     make: Callable[[], Any]
     kind: type
     tools: dict[str, Json]  # the schema of each method that the model may call
-    columns: Sequence[str]  # that `reset` names
+    columns: dict[str, inspect.Parameter]  # that `reset` names
     takes_all_columns: bool
 
     @classmethod
@@ -56,7 +58,7 @@ class Environment:
             make=make,
             kind=type(instance),
             tools={each: schema_of(getattr(instance, each), f"{name}.{each}", remedy, each) for each in public},
-            columns=[each.name for each in parameters(reset) if each.kind not in VARIADIC],
+            columns={each.name: each for each in parameters(reset) if each.kind not in VARIADIC},
             takes_all_columns=takes_any_keyword(reset),
         )
 
@@ -67,8 +69,24 @@ class Environment:
         """The keywords that `reset` gets. As for a reward function, `answer` finds a column "Answer"."""
         row = {"prompt": group.prompt} | group.columns
         spellings = {plain_name(name): value for name, value in row.items()} | row
-        named = {name: spellings[name] for name in self.columns if name in spellings}
+        named = {name: self.argument(name, spellings[name]) for name in self.columns if name in spellings}
         return row | named if self.takes_all_columns else named
+
+    def argument(self, column: str, value: Any) -> Any:
+        """A CSV's cells are text, so they are read as the number or the truth value that `reset` hints at."""
+        hint = self.columns[column].annotation
+        kind = next((kind for kind in (int, float, bool) if hint in (kind, kind.__name__)), None)
+        try:
+            return TypeAdapter(kind).validate_python(value) if kind and isinstance(value, str) else value
+        except ValidationError:
+            wanted = f"`reset` of the environment {self.name} takes `{column}: {kind and kind.__name__}`"
+            raise UserError(f"{wanted}, but the row has {show(value)}.") from None
+
+    def require_columns(self, group: Group) -> None:
+        row = self.row_of(group)
+        for name, parameter in self.columns.items():
+            if name not in row and parameter.default is parameter.empty:
+                raise UserError(f"`reset` of the environment {self.name} needs a column `{name}`, which the row lacks.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -107,6 +125,11 @@ class Toolbox:
         function = RewardFunction(name, lambda environment_rewards: environment_rewards)
         return Reward(function.name, self.hashes["environment"], function.load, function=function)
 
+    def require_rewards(self, setting: str) -> None:
+        """For when the environments' own reward is the only one."""
+        if lacking := [each.name for each in self.environments.values() if not each.has(GET_REWARD)]:
+            raise UserError(f"The environment {lacking[0]} has no `get_reward`. Give it one, or add {setting}.")
+
     def require_template(self, chat: Chat, model: str) -> None:
         if chat.continues_text or chat.has_two_parts:
             raise UserError(f"{model} does not take turns in a chat, so it can use no tools or environment.")
@@ -140,7 +163,8 @@ def equipment_of(shared: list[Json], environments: dict[str | None, Environment]
     columns = [column for each in environments.values() for column in each.columns]
     columns += [] if None in schemas else [ENVIRONMENT]
     reads_any = any(each.takes_all_columns and not each.columns for each in environments.values())
-    return Equipment(schemas, None if reads_any else columns, has_environment=bool(environments))
+    checks = {name: each.require_columns for name, each in environments.items()}
+    return Equipment(schemas, None if reads_any else columns, checks)
 
 
 def environments_in(given: Any, title: str) -> dict[str | None, Environment]:

@@ -123,6 +123,8 @@ class Exam:
         self.judge = choose_judge(settings, continues_text, self.loader, self.journal, survey, own_reward)
         if own_reward and (settings.judge is not None or settings.chat_judge or settings.store):
             self.measures.append(Measure(own_reward.name, own_reward, direction=0, options={}))
+        elif toolbox and own_reward:
+            toolbox.require_rewards("--judge")
 
     def for_each_answer(self, by_prompt: Sequence[Any]) -> list[Any]:
         return [value for value in by_prompt for _ in range(self.settings.responses)]
@@ -300,7 +302,7 @@ class Exam:
         answers = dict(zip(self.names, marks.answered.answers, strict=True))
         steps = {name: list(own.responses[row].steps) for name, own in answers.items()}
         return {
-            "prompt": marks.answered.groups[row].prompt,
+            "prompt": as_asked(marks.answered.groups[row], marks.answered.answers[0].responses[row]).prompt,
             "responses": {name: answer_text(own.responses[row].message) for name, own in answers.items()},
             **({"steps": steps} if marks.answered.has_episodes else {}),
             "endings": {name: own.states[row].value for name, own in answers.items()},

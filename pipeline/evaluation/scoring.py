@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from pipeline.console import Json
+from pipeline.data.agent_responses import as_asked
 from pipeline.errors import UserError
 from pipeline.evaluation.changes import SHOWN
 from pipeline.evaluation.exam import Exam, Marks
@@ -51,7 +52,7 @@ def scored_model(exam: Exam, marks: Marks, model: int) -> ScoredModel:
         )
 
     def shown(row: int) -> ShownPair:
-        group = replace(answered.groups[row], responses=[answers.responses[row]])
+        group = replace(as_asked(answered.groups[row], answers.responses[row]), responses=[answers.responses[row]])
         return shown_pair(group, [0], "No score." if scores[row] is None else f"Score {scores[row]:.3g}.")
 
     lowest_first = sorted(range(len(scores)), key=lambda row: (scores[row] is None, scores[row] or 0))

@@ -10,7 +10,10 @@ from pipeline.settings.parts import AS_NAME, FunctionName, Functions, users_func
 
 
 def one_or_several(value: Any) -> Any:
-    return dict(value) if isinstance(value, Mapping) else users_function(value)
+    try:
+        return dict(value) if isinstance(value, Mapping) else users_function(value)
+    except ValueError:
+        raise ValueError("give a class or a dict of them, or its name as module:Name or file.py:Name.") from None
 
 
 class Acting(Settings):

@@ -54,6 +54,8 @@ def prepare(settings: TrainingSettings, world: World) -> Inputs:
         rewards.append(chat_judge := find_chat_reward(needs.chat_judge, trusted))
         hashes |= chat_judge.hashes
     if toolbox and toolbox.reward and needs.takes_environments_reward:
+        if not rewards:
+            toolbox.require_rewards("--reward")
         rewards.append(toolbox.reward)
         weights += [1.0] if weights else []
     if needs.takes_environments_reward and not rewards:

@@ -30,6 +30,7 @@ from tests.mock_server import mock_server
 from tests.sampling.test_batching import calls_of
 
 BRIEF = {"max_steps": 2, "batch_size": 4, "eval_limit": 2, "max_new_tokens": 8}
+PARTLY_REWARDED = {"tally": adding.Tally, "bare": type("Bare", (), {"reset": lambda self: None})}
 
 
 @pytest.fixture
@@ -173,12 +174,45 @@ def test_one_prompt_in_two_environments_is_two_tasks_in_every_command(agent, tmp
         pipeline.chat(**settings)
 
 
-def test_the_cards_name_the_tools_that_a_model_was_trained_with(agent, stage, rows, tmp_path):
+def test_the_cards_name_the_tools_that_a_model_was_trained_with(agent, stage, rows, tmp_path, capsys):
     output = stage("ppo", agent, environment=adding.Tally, **BRIEF | {"data": rows, "max_steps": 1})
     pipeline.export(model=output, out=tmp_path / "export")
     assert "with the tool `add`" in (output.path / "README.md").read_text()
     card = (tmp_path / "export/README.md").read_text()
     assert "It could call `add`." in card and "Send their schemas" in card
+    pipeline.sample(model=output, data=rows, store=tmp_path / "s.db", max_new_tokens=8, device="cpu")
+    assert "was trained with tools (add), and has none" in capsys.readouterr().err
+
+
+class Typed(adding.Tally):
+    def reset(self, level: int, price: "float", is_due: bool, code):
+        super().reset("")
+        self.row = level, price, is_due, code
+
+    def get_reward(self):
+        return self.row == (40, 2.5, False, "007")
+
+
+def test_a_csv_gives_reset_the_types_that_it_hints_at_and_a_bad_row_is_named(agent, tmp_path, capsys):
+    def evaluate(*lines):
+        (data := tmp_path / "rows.csv").write_text("\n".join(lines))
+        settings = {"environment": Typed, "max_new_tokens": 8, "device": "cpu", "overwrite": True}
+        return pipeline.evaluate(model=agent, data=data, out=tmp_path / "out", **settings).results["models"][0]
+
+    header, good = "prompt,Level,price,is_due,code", "What is 1?,40,2.5,FALSE,007"
+    with pytest.raises(UserError, match=r"rows.csv, line 3: `reset` of the environment Typed takes `level: int`"):
+        evaluate(header, good, "What is 2?,many,2.5,FALSE,007")
+    with pytest.raises(UserError, match=r"rows.csv, line 2: .* needs a column `code`"):
+        evaluate(header.removesuffix(",code"), good.removesuffix(",007"))
+    assert "Loaded" not in capsys.readouterr().err
+    assert evaluate(header, good)["score"]["value"] == 1
+
+
+def test_eval_shows_the_prompt_with_what_the_environment_added(agent, tmp_path):
+    settings = {"data": questions(2, hint=" so"), "environment": adding.Hinting, "max_new_tokens": 8, "device": "cpu"}
+    output = pipeline.evaluate(model=agent, out=tmp_path / "out", **settings)
+    assert all(line["prompt"][-1]["content"].endswith("? so") for line in lines(output.path / "samples.jsonl"))
+    assert "? so" in (output.path / "report.html").read_text()
 
 
 def test_memory_is_planned_for_a_whole_episode(agent, stage, rows, monkeypatch):
@@ -321,10 +355,13 @@ def test_a_chat_keeps_its_environment_until_a_new_conversation(agent, monkeypatc
         ("ppo", {"tools": adding.add}, "'reward' is required"),
         ("ppo", {"environment": type("Bare", (), {"reset": lambda self: None})}, "Nothing gives a reward"),
         ("evaluate", {"tools": adding.add}, "Give --judge"),
+        ("ppo", {"environment": PARTLY_REWARDED}, "environment bare has no `get_reward`.*--reward"),
+        ("evaluate", {"environment": PARTLY_REWARDED}, "environment bare has no `get_reward`.*--judge"),
         ("evaluate", {"environment": type("Bare", (), {"reset": lambda self: None})}, "Nothing judges"),
         ("evaluate", {"judge": adding.is_yes, "max_turns": 2}, "--max-turns needs --tools"),
     ],
 )
 def test_a_command_without_what_it_needs_is_refused(agent, rows, tmp_path, command, settings, told):
+    tiny.write_rows(rows, questions(12, environment="tally"))
     with pytest.raises(UserError, match=told):
         getattr(pipeline, command)(model=agent, data=rows, out=tmp_path / "out", **settings)
