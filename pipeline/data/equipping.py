@@ -1,7 +1,7 @@
 """Rows as prompts for a model that has the command's tools."""
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -21,7 +21,7 @@ ENVIRONMENT = "environment"  # the column that chooses among several, as in TRL
 class Equipment(NamedTuple):
     schemas: dict[str | None, list[dict[str, Any]]]  # by the environment's name, or under None if rows have no choice
     columns: Sequence[str] | None  # from which an environment sets out its task. None stands for all
-    checks: dict[str | None, Callable[[Group], None]]  # whether a row has what each environment needs
+    checks: Mapping[str | None, Callable[[Group], None]]  # whether a row has what each environment needs
 
     def choice_of(self, group: Group) -> str | None:
         """The name of the row's environment."""

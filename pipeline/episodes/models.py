@@ -102,7 +102,7 @@ class PromptedModel:
     def with_toolbox(self, toolbox: Toolbox | None) -> "PromptedModel":
         if toolbox:
             toolbox.require_template(self.chat, self.name)
-        elif tools := next(reversed(self.source.manifest.get("lineage", [])), {}).get("tools"):
+        elif (lineage := self.source.manifest.get("lineage")) and (tools := lineage[-1].get("tools")):
             say(f"{self.name} was trained with tools ({', '.join(tools)}), and has none. Add --tools or --environment.")
         return replace(self, toolbox=toolbox)
 
