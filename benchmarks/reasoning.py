@@ -89,7 +89,7 @@ def source(path: Path) -> str:
 
 
 def train_ours(work: Experiment) -> tuple[Output, dict[float, Path]]:
-    """Also returns a snapshot of each step, by its minutes. The watches that take them are no part of those."""
+    """Also returns the snapshots of steps 1, 2, 4 and so on, by their minutes, without the watches that took them."""
     clock = Clock(work.out / "align.clock")
     settings = {name: value for name, value in TRAINING.items() if name != "name"}
     settings |= {"model": work.model, "data": source(work.train), "max_steps": work.steps, "out": work.out / "align"}
@@ -99,6 +99,7 @@ def train_ours(work: Experiment) -> tuple[Output, dict[float, Path]]:
     return output, {
         clock.minutes(step) - sum(watches[earlier] for earlier in range(1, step)): path
         for step, path in snapshots_in(output.path).items()
+        if step.bit_count() == 1
     }
 
 
