@@ -38,6 +38,7 @@ def test_a_changed_default_strands_no_run_and_new_runs_take_it(sft, files, tmp_p
         settings = {"data": files / "rankings.jsonl", "max_steps": 2, "eval_limit": 0, "device": "cpu"}
         return pipeline.dpo(model=sft, out=tmp_path / out, **settings | changes)
 
+    monkeypatch.setattr("pipeline.algorithms.first_update.LIMIT", float("inf"))  # so that each rate is the default
     finished, set_rate = dpo("finished"), Optimizer.set_rate
     with monkeypatch.context() as patch, pytest.raises(Interrupted):
         patch.setattr(Optimizer, "set_rate", lambda *given: (signal.raise_signal(signal.SIGTERM), set_rate(*given)))
