@@ -31,6 +31,13 @@ RESET, GET_REWARD, REPLY_AS_USER = "reset", "get_reward", "reply_as_user"  # an 
 
 Tool = Callable[..., Any]
 
+# The hints by which a cell is read, each also as the text that `from __future__ import annotations` leaves of it.
+CELL_TYPES: list[tuple[Any, Any]] = [
+    (form, kind)
+    for kind in (int, float, bool, int | None, float | None, bool | None)
+    for form in (kind, inspect.formatannotation(kind))
+]
+
 
 @dataclass(frozen=True, kw_only=True)
 class Environment:
@@ -75,11 +82,12 @@ class Environment:
     def argument(self, column: str, value: Any) -> Any:
         """A CSV's cells are text, so they are read as the number or the truth value that `reset` hints at."""
         hint = self.columns[column].annotation
-        kind = next((kind for kind in (int, float, bool) if hint in (kind, kind.__name__)), None)
+        if not isinstance(value, str) or not (kind := next((kind for form, kind in CELL_TYPES if hint == form), None)):
+            return value
         try:
-            return TypeAdapter(kind).validate_python(value) if kind and isinstance(value, str) else value
+            return TypeAdapter(kind).validate_python(value.strip() or None)
         except ValidationError:
-            wanted = f"`reset` of the environment {self.name} takes `{column}: {kind and kind.__name__}`"
+            wanted = f"`reset` of the environment {self.name} takes `{column}: {inspect.formatannotation(kind)}`"
             raise UserError(f"{wanted}, but the row has {show(value)}.") from None
 
     def require_columns(self, group: Group) -> None:

@@ -185,12 +185,12 @@ def test_the_cards_name_the_tools_that_a_model_was_trained_with(agent, stage, ro
 
 
 class Typed(adding.Tally):
-    def reset(self, level: int, price: "float", is_due: bool, code):
+    def reset(self, level: int, price: "float | None", is_due: bool, code, extra: int | None = None):
         super().reset("")
-        self.row = level, price, is_due, code
+        self.row = level, price, is_due, code, extra
 
     def get_reward(self):
-        return self.row == (40, 2.5, False, "007")
+        return self.row == (40, 2.5, False, "007", None)
 
 
 def test_a_csv_gives_reset_the_types_that_it_hints_at_and_a_bad_row_is_named(agent, tmp_path, capsys):
@@ -205,7 +205,7 @@ def test_a_csv_gives_reset_the_types_that_it_hints_at_and_a_bad_row_is_named(age
     with pytest.raises(UserError, match=r"rows.csv, line 2: .* needs a column `code`"):
         evaluate(header.removesuffix(",code"), good.removesuffix(",007"))
     assert "Loaded" not in capsys.readouterr().err
-    assert evaluate(header, good)["score"]["value"] == 1
+    assert evaluate(f"{header},extra", f"{good},")["score"]["value"] == 1
 
 
 def test_eval_shows_the_prompt_with_what_the_environment_added(agent, tmp_path):
