@@ -18,10 +18,10 @@ import pipeline
 from pipeline import waiting
 from pipeline.algorithms import ppo
 from pipeline.data.group import user
-from pipeline.engine import memory
 from pipeline.errors import Interrupted, UserError, Waiting
 from pipeline.preferences.store.store import Store
 from pipeline.sampling.local import LocalSampler
+from pipeline.training import job
 from pipeline.training.optimizer import Optimizer
 from tests import tiny
 from tests.episodes import adding
@@ -216,10 +216,10 @@ def test_eval_shows_the_prompt_with_what_the_environment_added(agent, tmp_path):
 
 
 def test_memory_is_planned_for_a_whole_episode(agent, stage, rows, monkeypatch):
-    spans, plan = [], memory.plan
-    monkeypatch.setattr(memory, "plan", lambda *given: spans.append(given[3]) or plan(*given))
-    stage("ppo", agent, environment=adding.Tally, max_length=250, **BRIEF | {"data": rows, "max_steps": 1})
-    assert spans[-1] >= 250
+    longest, plan = [], job.plan_memory
+    monkeypatch.setattr(job, "plan_memory", lambda *given: longest.append(given[3]) or plan(*given))
+    stage("ppo", agent, environment=adding.Tally, max_length=450, **BRIEF | {"data": rows, "max_steps": 1})
+    assert longest == [450]
 
 
 def test_distillation_reads_episodes_too(agent, stage, rows, tmp_path):
